@@ -1,0 +1,3 @@
+from ebpf_egress.cli.main import main
+
+raise SystemExit(main())

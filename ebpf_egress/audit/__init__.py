@@ -1,0 +1,1 @@
+"""The audit log, its queries, reconciliation and notifications."""

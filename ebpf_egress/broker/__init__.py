@@ -1,0 +1,1 @@
+"""The HTTP broker: it judges each request of an inspected flow."""

@@ -1,0 +1,80 @@
+"""The `ebpf-egress` command.
+
+Only the module of the command that was asked for is imported: `run` and `status` are started so often
+that their start-up time matters. A module gives `configure_NAME(parser)` and `NAME_command(args)`.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+
+from ebpf_egress.errors import EgressError
+from ebpf_egress.text import printable
+
+COMMANDS = {
+    "run": ("run", "run a command under a contract and budget"),
+    "wait": ("run", "wait for a run's end, and exit as `run` would"),
+    "attach": ("attach", "enforce on an existing cgroup, interface or container"),
+    "finish": ("operate", "end a run as completed"),
+    "revoke": ("operate", "end a run as revoked"),
+    "detach": ("operate", "stop enforcing on the sandbox of an ended run"),
+    "narrow": ("operate", "drop part of a run's reach, for good"),
+    "widen": ("operate", "give a run audited extra reach"),
+    "reauthorize": ("operate", "open a new, linked run after a terminal one"),
+    "status": ("status", "show node health, runs and budgets"),
+    "log": ("log", "show or verify audit events"),
+    "reconcile": ("review", "compare what a run did with what it declared"),
+    "report": ("review", "write a run's report as one HTML page"),
+    "propose": ("review", "print a contract from an agent's past runs"),
+    "validate": ("contracts", "check contracts and run specs"),
+    "explain": ("contracts", "give the verdict on one request, offline"),
+    "diff": ("contracts", "show what a change widens and narrows"),
+    "import": ("contracts", "turn another tool's allowlist into a contract"),
+    "daemon": ("daemon", "run the node agent in the foreground"),
+    "ca": ("ca", "print the node's CA certificate"),
+    "doctor": ("install", "check that this node can enforce"),
+    "uninstall": ("install", "remove everything that we put in the kernel"),
+    "oci": ("oci", "the hook and runtime that container engines call"),
+    "kubernetes": ("kubernetes", "the node agent and CNI plugin for a cluster"),
+    "demo": ("demo", "watch an agent be enforced in a closed lab"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    if not words or words[0] not in COMMANDS:
+        _overview().parse_args(words)
+    name = words[0]
+    group, summary = COMMANDS[name]
+    module = importlib.import_module(f"ebpf_egress.cli.{group}")
+    parser = argparse.ArgumentParser(prog=f"ebpf-egress {name}", description=summary, allow_abbrev=False)
+    getattr(module, f"configure_{name}")(parser)
+    try:
+        status: int = getattr(module, f"{name}_command")(parser.parse_args(words[1:]))
+        sys.stdout.flush()
+    except EgressError as error:
+        for line in str(error).split("\n"):
+            print(printable(line), file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _overview() -> argparse.ArgumentParser:
+    """The parser for everything that is not a command: it prints help, the version or an error, and exits."""
+    from importlib.metadata import version
+
+    parser = argparse.ArgumentParser(
+        prog="ebpf-egress", description="Limit where an agent's sandbox reaches, and how much it sends."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('ebpf-egress')}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

@@ -1,0 +1,21 @@
+"""The errors that a user is meant to read. Each message says what is wrong and how to mend it."""
+
+
+class EgressError(Exception):
+    """An operation failed or was refused."""
+
+    exit_code = 1
+
+
+class InvalidInput(EgressError):
+    """Bad usage or an invalid file."""
+
+    exit_code = 2
+
+
+class CannotEnforce(EgressError):
+    """This node cannot enforce, so the workload must not start."""
+
+
+class DaemonDown(EgressError):
+    """No daemon answers on this node's control socket."""

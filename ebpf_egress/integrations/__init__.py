@@ -1,0 +1,1 @@
+"""Container engines, OCI, CNI and Kubernetes."""

@@ -1,0 +1,1 @@
+"""A closed network of namespaces, for the demo, tests and benchmarks."""

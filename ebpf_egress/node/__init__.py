@@ -1,0 +1,1 @@
+"""Settings, the daemon and its control API: wires the rest together."""

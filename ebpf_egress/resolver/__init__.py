@@ -1,0 +1,1 @@
+"""The pinned resolver: it answers a run only for names in its reach."""

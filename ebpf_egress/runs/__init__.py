@@ -1,0 +1,1 @@
+"""A run's lifecycle, its reach in the kernel, and the launcher."""

@@ -1,0 +1,1 @@
+"""Calls for tools inside a sandbox."""
