@@ -1,1 +1,1 @@
-"""The HTTP broker: it judges each request of an inspected flow."""
+"""The broker: judges each HTTP request of an inspected rule, and splices the tunnels that it is given."""

@@ -1,0 +1,62 @@
+"""Writes the trust stores that `trust` gives to sandboxes: a PEM bundle, Java's store, Chromium's policy."""
+
+import base64
+import json
+import os
+import shutil
+import sys
+import warnings
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, pkcs12
+
+from ebpf_egress.broker.authority import CERTIFICATE_FILE, Authority, write_atomically
+from ebpf_egress.broker.trust import stamp
+from ebpf_egress.errors import EgressError
+
+
+def write_stores(ca_dir: str, system_bundle: str, upstream_ca: str, browsers: list[str]) -> None:
+    added = [Authority(ca_dir).certificate, *_certificates(upstream_ca)]
+    everything = added + _certificates(system_bundle)
+    folder = Path(ca_dir, "stores")
+    folder.mkdir(exist_ok=True)
+    bundle = b"".join(certificate.public_bytes(Encoding.PEM) for certificate in everything)
+    write_atomically(str(folder / "bundle.pem"), bundle, 0o644)
+    entries = [pkcs12.PKCS12Certificate(root, b"root-%d" % number) for number, root in enumerate(everything)]
+    write_atomically(
+        str(folder / "cacerts"), pkcs12.serialize_java_truststore(entries, NoEncryption()), 0o644
+    )
+
+    # Chromium reads no variable and no system bundle, but it takes roots from a managed policy.
+    policy = {
+        "CACertificates": [base64.b64encode(root.public_bytes(Encoding.DER)).decode() for root in added]
+    }
+    for browser in browsers:
+        copy = folder / os.path.basename(browser)
+        managed = copy / "policies" / "managed"
+        for stale in managed.glob("*.json"):
+            stale.unlink()
+        shutil.copytree(browser, copy, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+        managed.mkdir(parents=True, exist_ok=True)
+        write_atomically(str(managed / "ebpf-egress.json"), json.dumps(policy).encode(), 0o644)
+
+    sources = [os.path.join(ca_dir, CERTIFICATE_FILE), *filter(None, (system_bundle, upstream_ca))]
+    sources += [os.path.join(browser, "policies", "managed") for browser in browsers]
+    write_atomically(str(folder / "stamp"), stamp(sources), 0o644)
+
+
+def _certificates(path: str) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(Path(path).read_bytes()) if path else []
+    except ValueError as error:
+        raise EgressError(f"{path}: not a file of PEM certificates") from error
+
+
+if __name__ == "__main__":
+    os.umask(0o022)
+    warnings.simplefilter("ignore")  # Old public roots break rules of today, such as that on serial numbers.
+    try:
+        write_stores(sys.argv[1], sys.argv[2], sys.argv[3], sys.argv[4:])
+    except (EgressError, OSError) as error:
+        sys.exit(f"cannot prepare the sandbox's trust stores: {error}")

@@ -1,0 +1,24 @@
+"""`ca`: the node's CA certificate, for sandboxes that something else starts."""
+
+import argparse
+import hashlib
+import json
+import os
+import ssl
+
+from ebpf_egress.broker.trust import certificate_pem
+from ebpf_egress.node import settings
+
+
+def configure_ca(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print it with its SHA-256 fingerprint, as JSON")
+
+
+def ca_command(args: argparse.Namespace) -> int:
+    pem = certificate_pem(os.path.join(settings.load().state_dir, "ca")).decode()
+    if args.json:
+        fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(pem)).hexdigest()
+        print(json.dumps({"certificate": pem, "sha256": fingerprint}))
+    else:
+        print(pem, end="")
+    return 0
