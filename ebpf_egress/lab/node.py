@@ -1,0 +1,232 @@
+"""The lab itself, which is also its node: the host that ebpf-egress runs on."""
+
+import contextlib
+import itertools
+import json
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import Any, Self
+
+from ebpf_egress.errors import CannotEnforce
+from ebpf_egress.lab import keeper, network
+from ebpf_egress.lab.authority import Authority
+from ebpf_egress.lab.host import Host, Site, Word, wait_for
+from ebpf_egress.lab.network import Guest
+from ebpf_egress.lab.world import DNS, World
+
+Json = dict[str, Any]
+
+
+class Lab(Host):
+    """A node with its own network and mount namespaces, joined to a `world`. Use it in a `with`.
+
+    The node has a private /run, and a resolv.conf (the file `resolv_conf`) that points at `world.dns`.
+    `settings` are added to its settings file, `config`. `ca` signs the origins' certificates and is the
+    node's `upstream_ca`; with `system_trust` it also takes the place of the system's CA bundle, so that
+    clients need no flag. `dir` is a folder that every user can read, and `scratch` one that all can write.
+    """
+
+    address, address6 = network.NODE, network.NODE6
+
+    def __init__(self, *, ipv6: bool = True, system_trust: bool = True, **settings: Any) -> None:
+        if os.geteuid():
+            raise CannotEnforce("the lab makes namespaces and cgroups, which needs root: use sudo")
+        cgroups = _cgroup2()
+        self.ipv6 = ipv6
+        self.dir = Path(tempfile.mkdtemp(prefix="egress-lab-"))
+        self.scratch = self.dir / "scratch"
+        self.state_dir = self.dir / "state"
+        self.config = self.dir / "node.yaml"
+        self.daemon_log = self.dir / "daemon.log"
+        self.cgroup_parent = cgroups / self.dir.name / "runs"
+        self.program: list[Word] = [sys.executable, "-m", "ebpf_egress"]
+        self.settings: Json = {}
+        self._guests: dict[int, Guest] = {}
+        self._numbers = itertools.count(1)
+        self._lay_out(system_trust, settings)
+        with contextlib.ExitStack() as on_failure:
+            site = _open_site(self.dir, self.cgroup_parent.parent)
+            on_failure.push(site.cleanup)
+            super().__init__(site)
+            self.world = World(site, self.ca)
+            self._wire()
+            on_failure.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Kill every process of the lab, the daemon too, and remove its cgroups and files."""
+        self.site.cleanup.close()
+
+    def configure(self, **settings: Any) -> None:
+        """Add to the settings file, for the next daemon that starts. None removes a setting."""
+        self.settings = {key: value for key, value in (self.settings | settings).items() if value is not None}
+        self.config.write_text(json.dumps(self.settings, indent=2, default=str))
+
+    def write(self, name: str, content: str | bytes, mode: int = 0o644) -> Path:
+        """Write a file under `dir`. Text is dedented."""
+        path = self.dir / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(textwrap.dedent(content).encode() if isinstance(content, str) else content)
+        path.chmod(mode)
+        return path
+
+    def inside(self, path: Word) -> Path:
+        """A way to an absolute path as the node sees it, through its own mounts."""
+        return Path(f"/proc/{self.site.keeper_pid}/root{path}")
+
+    def cgroup(self) -> Path:
+        """A new, empty cgroup to attach to. Start commands in it with `run(..., cgroup=path)`."""
+        path = self.site.cgroup / f"sandbox-{next(self._numbers)}"
+        path.mkdir()
+        return path
+
+    def guest(self, *, bridged: bool = False) -> Guest:
+        """A new guest, routed by the node or on its bridge `br0`. At most 31 are open at once."""
+        free = [n for n in network.GUEST_SLOTS if n not in self._guests or self._guests[n].closed]
+        if not free:
+            raise RuntimeError("the lab has no address for another guest: close one first")
+        self._guests[free[0]] = guest = Guest(self.site, self, free[0], bridged=bridged, ipv6=self.ipv6)
+        return guest
+
+    def egress(self, *words: Word, **options: Any) -> subprocess.CompletedProcess[Any]:
+        """Run `ebpf-egress WORDS` to its end. Options are those of `run`."""
+        return self.run(*self.program, *words, **options)
+
+    def egress_popen(self, *words: Word, **options: Any) -> subprocess.Popen[Any]:
+        return self.popen(*self.program, *words, **options)
+
+    def start_daemon(self, *words: Word, **options: Any) -> subprocess.Popen[Any]:
+        """Start `ebpf-egress daemon`, and wait for its control socket. It writes to `daemon_log`."""
+        with self.daemon_log.open("a") as log:
+            daemon = self.egress_popen("daemon", *words, **{"stdout": log, "stderr": log, **options})
+        wait_for(lambda: daemon.poll() is not None or self.daemon_pid(), "the daemon", timeout=120)
+        if daemon.returncode is not None:
+            raise CannotEnforce(f"the daemon exited {daemon.returncode}: {self.daemon_log.read_text()}")
+        return daemon
+
+    def daemon_pid(self) -> int | None:
+        """Who listens on the control socket, whether we started it or `run` did."""
+        with socket.socket(socket.AF_UNIX) as sock:
+            if sock.connect_ex(str(self.state_dir / "control.sock")):
+                return None
+            return int(struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+    def stop_daemon(self, signal_number: int = signal.SIGTERM) -> None:
+        """Signal the daemon and wait until it is gone."""
+        if not (pid := self.daemon_pid()):
+            raise RuntimeError("no daemon is running in this lab")
+        process = os.pidfd_open(pid)
+        try:
+            signal.pidfd_send_signal(process, signal_number)
+            gone = select.poll()
+            gone.register(process)
+            if not gone.poll(30_000):
+                raise TimeoutError("the daemon did not exit within 30 s")
+        finally:
+            os.close(process)
+
+    def kill_daemon(self) -> None:
+        self.stop_daemon(signal.SIGKILL)
+
+    def status(self, run: str | None = None) -> Json:
+        """One run's status; or without `run`, the `node` and all its `runs`."""
+        found: Json = json.loads(self.egress("status", run or "--all", "--json", check=True).stdout)
+        return dict(found["runs"][0]) if run else found
+
+    def events(self, **fields: Any) -> list[Json]:
+        """The audit events so far that have these fields. `host`, `ip` and `port` are the destination's."""
+        files = self.state_dir.glob("audit/*.jsonl")
+        events = [json.loads(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
+        return [event for event in sorted(events, key=lambda event: event["seq"]) if _has(event, fields)]
+
+    def wait_event(self, timeout: float = 20, **fields: Any) -> Json:
+        """The first event with these fields, once it is in the log."""
+        try:
+            return wait_for(lambda: self.events(**fields), f"an event with {fields}", timeout)[0]
+        except TimeoutError as late:
+            late.add_note("the log ends:\n" + "\n".join(json.dumps(e)[:700] for e in self.events()[-12:]))
+            raise
+
+    def _lay_out(self, system_trust: bool, settings: Json) -> None:
+        self.dir.chmod(0o755)
+        self.scratch.mkdir()
+        self.scratch.chmod(0o1777)
+        self.ca = Authority(self.dir / "lab-ca")
+        self.resolv_conf = self.write("resolv.conf", f"nameserver {DNS}\n")
+        if system_trust:
+            self.write("system-trust.pem", self.ca.path.read_bytes())
+        self.contracts_dir, self.credentials_dir = self.dir / "contracts", self.dir / "credentials"
+        self.contracts_dir.mkdir()
+        self.credentials_dir.mkdir(0o700)
+        own = ("state_dir", "cgroup_parent", "contracts_dir", "credentials_dir")
+        self.configure(**{name: getattr(self, name) for name in own}, upstream_ca=self.ca.path)
+        self.configure(**settings)
+
+    def _wire(self) -> None:
+        families = 2 if self.ipv6 else 1
+        self.sysctl("net.ipv4.ip_forward", 1)
+        self.sysctl("net.ipv6.conf.all.forwarding", 1)
+        network.join(self, "eth0", self.world, "eth0")
+        network.configure(
+            self,
+            "eth0",
+            [f"{network.NODE}/30", f"{network.NODE6}/64"][:families],
+            network.default_routes(network.GATEWAY, network.GATEWAY6 if self.ipv6 else None),
+        )
+        back = dict(zip(network.NODE_SIDE, (network.NODE, network.NODE6), strict=True))
+        network.configure(self.world, "eth0", [f"{network.GATEWAY}/30", f"{network.GATEWAY6}/64"], back)
+
+
+def _has(event: Json, fields: Json) -> bool:
+    flat = (event.get("destination") or {}) | event
+    return all(flat.get(name.removesuffix("_")) == value for name, value in fields.items())
+
+
+def _cgroup2() -> Path:
+    for line in Path("/proc/self/mounts").read_text().splitlines():
+        _, path, kind, *_ = line.split()
+        if kind == "cgroup2":
+            return Path(path)
+    raise CannotEnforce("cgroup2 is not mounted: mount -t cgroup2 none /sys/fs/cgroup")
+
+
+def _open_site(folder: Path, cgroup: Path) -> Site:
+    process = subprocess.Popen(
+        [sys.executable, "-I", "-S", keeper.__file__, folder, cgroup],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+        text=True,
+    )
+    assert process.stdout
+    if (word := process.stdout.readline()) != "ready\n":
+        cause = (word + process.stdout.read()).strip().rpartition("\n")[2]
+        process.communicate()
+        raise CannotEnforce(f"cannot make the lab's cgroup and mounts: {cause}")
+    site = Site(folder, cgroup, process.pid, contextlib.ExitStack())
+
+    def close() -> None:
+        complaint, _ = process.communicate("\n")
+        for child in site.processes:
+            child.kill()
+            with contextlib.suppress(BrokenPipeError), child:
+                pass
+        if process.returncode:
+            raise RuntimeError(f"the lab could not be cleared away: {complaint}")
+
+    site.cleanup.callback(close)
+    return site

@@ -1,0 +1,45 @@
+"""Fixtures for every test that needs the kernel. `ebpf_egress.lab` describes what a lab offers."""
+
+import contextlib
+
+import pytest
+
+
+@pytest.fixture
+def make_lab():
+    """Makes labs with other options, such as `make_lab(ipv6=False, broker_workers=2)`."""
+    from ebpf_egress.lab import Lab
+
+    with contextlib.ExitStack() as labs:
+
+        def make(**options):
+            lab = labs.enter_context(Lab(**options))
+            labs.callback(_show_daemon_log, lab)
+            return lab
+
+        yield make
+
+
+@pytest.fixture
+def lab(make_lab):
+    """A new lab with no daemon: `run` starts one on demand."""
+    return make_lab()
+
+
+@pytest.fixture
+def node(lab):
+    """The same lab, with its daemon up."""
+    lab.start_daemon()
+    return lab
+
+
+@pytest.fixture
+def world(lab):
+    return lab.world
+
+
+def _show_daemon_log(lab):
+    """pytest shows this beside a failure."""
+    for log in (lab.daemon_log, lab.state_dir / "daemon.log"):
+        if log.exists():
+            print(log.read_text(errors="replace"), end="")
