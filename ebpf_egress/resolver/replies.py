@@ -1,0 +1,124 @@
+"""The upstream's side of the protocol: our queries out, its replies in. No I/O."""
+
+import ipaddress
+import re
+from enum import Enum
+from typing import NamedTuple
+
+import dnslib
+
+from ebpf_egress.resolver import wire
+
+MAX_RECORDS = 512
+MAX_ADDRESSES = 256
+MAX_ALIASES = 16
+MAX_TTL = 3600
+MAX_NEGATIVE_TTL = 30
+# Many forwarders send no SOA with "no address of that family"; each A lookup would cost an AAAA query.
+BARE_EMPTY_TTL = 5
+
+_HOST_NAME = re.compile(r"(?=.{1,253}\Z)[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
+_TYPES = {4: wire.A, 6: wire.AAAA}
+_ADDRESS_BYTES = {wire.A: 4, wire.AAAA: 16}
+_SHORTEST_SOA = 22
+
+
+class Asked(NamedTuple):
+    """All that goes into an upstream query. Nothing else of the sandbox's message leaves the node."""
+
+    id: int
+    name: str
+    family: int
+    edns: bool = True
+
+
+class Found(NamedTuple):
+    rcode: int
+    addresses: list[str]
+    ttl: int
+    aliases: int = 0
+    # Where a CNAME chain broke off, if the server left the rest to us.
+    next_name: str | None = None
+
+
+class Unusable(Enum):
+    STRAY = "not a reply to this query"
+    TRUNCATED = "ask again over TCP"
+    NO_EDNS = "ask again without EDNS"
+    FAILED = "ask another server"
+
+
+def is_host_name(name: str) -> bool:
+    return _HOST_NAME.fullmatch(name) is not None
+
+
+def write_query(asked: Asked) -> bytes:
+    question = dnslib.DNSQuestion(asked.name.encode(), _TYPES[asked.family])
+    options = [dnslib.EDNS0(udp_len=wire.EDNS_BYTES)] if asked.edns else []
+    return bytes(dnslib.DNSRecord(dnslib.DNSHeader(asked.id), q=question, ar=options).pack())
+
+
+def read_reply(asked: Asked, message: bytes) -> Found | Unusable:
+    try:
+        reader = wire.Reader(message)
+    except wire.Malformed:
+        return Unusable.STRAY
+    header = reader.header
+    if header.id != asked.id or not header.qr or header.opcode or header.q > 1:
+        return Unusable.STRAY
+    try:
+        if header.q:
+            labels, type_, class_ = reader.question()
+            if (wire.spell(labels), type_, class_) != (asked.name, _TYPES[asked.family], wire.IN):
+                return Unusable.STRAY
+        # Some servers leave the question out of these three, none of which admits anything.
+        if header.tc:
+            return Unusable.TRUNCATED
+        if header.rcode in (wire.FORMERR, wire.NOTIMP) and asked.edns:
+            return Unusable.NO_EDNS
+        if header.rcode not in (wire.NOERROR, wire.NXDOMAIN):
+            return Unusable.FAILED
+        return _follow(asked, reader) if header.q else Unusable.STRAY
+    except wire.Malformed:
+        return Unusable.FAILED
+
+
+def _follow(asked: Asked, reader: wire.Reader) -> Found | Unusable:
+    """Walk from the name asked for to its addresses. Records off that path count for nothing."""
+    header, type_ = reader.header, _TYPES[asked.family]
+    records = [reader.record() for _ in range(min(header.a + header.auth, MAX_RECORDS))]
+    answers: dict[tuple[str, int], list[wire.Record]] = {}
+    for record in records[: header.a]:
+        if record.class_ == wire.IN and record.type in (type_, wire.CNAME):
+            answers.setdefault((wire.spell(record.labels), record.type), []).append(record)
+
+    name, ttl, aliases = asked.name, MAX_TTL, 0
+    while alias := answers.get((name, wire.CNAME)):
+        aliases += 1
+        if aliases > MAX_ALIASES:
+            return Unusable.FAILED
+        name, ttl = wire.spell(reader.target(alias[0])), min(ttl, _ttl(alias[0].ttl))
+
+    if header.rcode == wire.NOERROR and (found := answers.get((name, type_))):
+        if any(len(record.data) != _ADDRESS_BYTES[type_] for record in found):
+            return Unusable.FAILED
+        packed = list(dict.fromkeys(record.data for record in found))[:MAX_ADDRESSES]
+        ttl = min(ttl, *(_ttl(record.ttl) for record in found))
+        return Found(wire.NOERROR, [str(ipaddress.ip_address(data)) for data in packed], ttl, aliases)
+
+    for record in records[header.a :]:
+        if record.type == wire.SOA and len(record.data) >= _SHORTEST_SOA:
+            minimum = int.from_bytes(record.data[-4:])
+            return Found(header.rcode, [], min(ttl, _ttl(record.ttl), minimum, MAX_NEGATIVE_TTL), aliases)
+    if header.rcode == wire.NXDOMAIN:
+        return Found(wire.NXDOMAIN, [], 0, aliases)
+    if aliases:
+        return Found(wire.NOERROR, [], ttl, aliases, name) if is_host_name(name) else Unusable.FAILED
+    if not (header.ra or header.aa):
+        return Unusable.FAILED  # A referral from a server that does not recurse.
+    return Found(wire.NOERROR, [], BARE_EMPTY_TTL)
+
+
+def _ttl(stated: int) -> int:
+    """RFC 2181 reads a TTL with its top bit set as zero."""
+    return 0 if stated >> 31 else stated

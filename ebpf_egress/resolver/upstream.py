@@ -1,0 +1,158 @@
+"""The node's one way to its upstream servers: cache, shared lookups and failover."""
+
+import asyncio
+import ipaddress
+import re
+import socket
+import time
+from typing import NamedTuple
+
+from ebpf_egress.errors import InvalidInput
+from ebpf_egress.resolver.limits import Cache
+from ebpf_egress.resolver.replies import MAX_ALIASES, MAX_TTL, Found, is_host_name
+from ebpf_egress.resolver.transport import Server, exchange
+from ebpf_egress.resolver.wire import NOERROR, NXDOMAIN, SERVFAIL
+
+__all__ = ["NOERROR", "NXDOMAIN", "SERVFAIL", "Lookup", "Upstream", "system_servers"]
+
+CACHE_BYTES = 8 << 20
+# Under the five seconds that libc waits, so that a client hears SERVFAIL and not silence.
+LOOKUP_SECONDS = 4.0
+RETRY_SECONDS = 0.8
+DEMOTION_SECONDS = 30.0
+CROWDED_LOOKUPS = 1024
+
+_ENTRY_BYTES = 600
+_ADDRESS_BYTES = 100
+
+
+class Lookup(NamedTuple):
+    rcode: int
+    addresses: list[str]
+    ttl: float
+
+
+def clock() -> float:
+    """Counts a suspend, and ignores the wall clock."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def system_servers(path: str = "/etc/resolv.conf") -> list[str]:
+    """As libc reads the file: lines that make no sense are skipped, and the default is this host."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            listed = re.findall(r"^[ \t]*nameserver[ \t]+([^\s#;]+)", file.read(), re.MULTILINE)
+    except FileNotFoundError:
+        listed = []
+    return [text for text in listed if _server(text)] or ["127.0.0.1"]
+
+
+def _server(text: str) -> Server | None:
+    with_port = re.fullmatch(r"\[(.+)\](?::([0-9]{1,5}))?|([^:]+):([0-9]{1,5})", text)
+    host = with_port[1] or with_port[3] if with_port else text
+    port = int(with_port[2] or with_port[4] or 53) if with_port else 53
+    try:
+        ipaddress.ip_address(host)
+        family, _, _, _, address = socket.getaddrinfo(host, port, flags=socket.AI_NUMERICHOST)[0]
+    except (ValueError, OSError):
+        return None
+    return Server(family, address) if 0 < port < 65536 else None
+
+
+class Upstream:
+    def __init__(self, servers: list[str]) -> None:
+        # Each server, in the order given, with the time until which it is tried last.
+        self._servers: dict[Server, float] = {}
+        for text in servers:
+            server = _server(text.strip())
+            if server is None:
+                raise InvalidInput(
+                    f"upstream_dns: {text!r} is not an address; "
+                    "write 203.0.113.53, 203.0.113.53:5353 or [2001:db8::53]:5353"
+                )
+            self._servers[server] = 0.0
+        if not self._servers:
+            raise InvalidInput("upstream_dns: name at least one server, or leave the setting out")
+        self._cache: Cache[tuple[str, int], Lookup] = Cache(CACHE_BYTES)
+        self._pending: dict[tuple[str, int], asyncio.Task[Lookup]] = {}
+
+    @property
+    def crowded(self) -> bool:
+        """So many lookups hold sockets that a sandbox with several under way should start no more."""
+        return len(self._pending) >= CROWDED_LOOKUPS
+
+    def cached(self, name: str, family: int) -> Lookup | None:
+        hit = self._cache.get((name, family), clock())
+        return Lookup(hit[0].rcode, list(hit[0].addresses), hit[1]) if hit else None
+
+    async def addresses(self, name: str, family: int) -> Lookup:
+        """Look up a normalised name. Failure is the rcode SERVFAIL, within LOOKUP_SECONDS."""
+        if hit := self.cached(name, family):
+            return hit
+        if not is_host_name(name):
+            return Lookup(NXDOMAIN, [], 0)
+        task = self._pending.get((name, family))
+        if task is None:
+            task = self._pending[name, family] = asyncio.create_task(self._look_up(name, family))
+        # Others may wait for the same lookup, so one caller's end must not cancel it.
+        rcode, addresses, ttl = await asyncio.shield(task)
+        return Lookup(rcode, list(addresses), ttl)
+
+    async def _look_up(self, name: str, family: int) -> Lookup:
+        try:
+            async with asyncio.timeout(LOOKUP_SECONDS):
+                lookup = await self._follow_aliases(name, family)
+        except TimeoutError:
+            lookup = Lookup(SERVFAIL, [], 0)
+        finally:
+            del self._pending[name, family]
+        size = _ENTRY_BYTES + _ADDRESS_BYTES * len(lookup.addresses)
+        self._cache.put((name, family), lookup, size, clock(), lookup.ttl)
+        return lookup
+
+    async def _follow_aliases(self, name: str, family: int) -> Lookup:
+        aliases, ttl = 0, MAX_TTL
+        while found := await self._ask_servers(name, family):
+            aliases, ttl = aliases + found.aliases, min(ttl, found.ttl)
+            if aliases > MAX_ALIASES:
+                break
+            if found.next_name is None:
+                return Lookup(found.rcode, found.addresses, ttl)
+            name = found.next_name
+        return Lookup(SERVFAIL, [], 0)
+
+    async def _ask_servers(self, name: str, family: int) -> Found | None:
+        """Bring in the next server when one fails or is slow. A slow one may still win."""
+        now = clock()
+        queue = sorted(self._servers, key=lambda server: self._servers[server] > now)
+        attempts: dict[asyncio.Task[Found | None], Server] = {}
+        try:
+            while queue:
+                server = queue.pop(0)
+                attempts[asyncio.create_task(exchange(server, name, family))] = server
+                queue.append(server)  # In case its datagram is lost.
+                while attempts:
+                    done, _ = await asyncio.wait(
+                        attempts, timeout=RETRY_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                    )
+                    for task in done:
+                        if found := task.result():
+                            self._demote_those_overtaken(attempts, task)
+                            return found
+                        failed = attempts.pop(task)
+                        queue = [other for other in queue if other != failed]
+                    if queue:
+                        break
+            return None
+        finally:
+            for task in attempts:
+                task.cancel()
+
+    def _demote_those_overtaken(
+        self, attempts: dict[asyncio.Task[Found | None], Server], winner: asyncio.Task[Found | None]
+    ) -> None:
+        for task, server in attempts.items():
+            if task is winner:
+                break
+            self._servers[server] = clock() + DEMOTION_SECONDS
+        self._servers[attempts[winner]] = 0.0
