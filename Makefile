@@ -1,0 +1,59 @@
+# Each target does its own set-up on Debian or Ubuntu, and asks for sudo where it needs root.
+VENV ?= .venv
+PYTHON ?= python3
+# More arguments for pytest or the benchmarks: make test ARGS=tests/policy, make bench ARGS=bulk
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+OBJECT := ebpf_egress/kernel/egress.bpf.o
+export VENV PYTHON
+
+.PHONY: help demo test lint bench setup setup-test
+.NOTPARALLEL:
+
+help:
+	@echo "make demo    watch an agent be enforced in a closed lab"
+	@echo "make test    run the linters, then every test on the real kernel"
+	@echo "make lint    run ruff, mypy and import-linter"
+	@echo "make bench   measure the cost of enforcement beside its peers"
+
+demo: setup
+	$(SUDO) $(BIN)/ebpf-egress demo
+
+test: lint setup-test
+	$(SUDO) $(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(BIN)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/mypy benchmarks
+	$(BIN)/lint-imports
+
+bench: setup $(BIN)/.dev
+	scripts/setup-packages.sh scripts/packages/bench-*.txt
+	$(SUDO) $(BIN)/python -m benchmarks $(ARGS)
+
+setup: $(OBJECT)
+	@scripts/setup-packages.sh scripts/packages/base.txt
+
+setup-test: setup $(BIN)/.dev
+	scripts/setup-packages.sh scripts/packages/test-*.txt
+	set -e; for step in $(wildcard scripts/setup.d/*.sh); do $(SUDO) env PATH="$(BIN):$$PATH" bash $$step; done
+
+$(BIN)/.installed: pyproject.toml
+	scripts/setup-packages.sh scripts/packages/base.txt
+	scripts/setup-venv.sh
+	$(PIP) --no-build-isolation --editable .
+	touch $@
+
+$(BIN)/.dev: $(BIN)/.installed
+	$(PIP) --no-build-isolation --editable '.[dev]'
+	touch $@
+
+$(OBJECT): $(wildcard bpf/*.c bpf/*.h) bpf/compile.py | $(BIN)/.installed
+	$(BIN)/python bpf/compile.py
+
+-include make/*.mk
