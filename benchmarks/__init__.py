@@ -1,0 +1,1 @@
+"""What enforcement costs, measured in the lab beside its peers. See docs/performance.md."""

@@ -1,0 +1,61 @@
+"""Interleaved rounds, and the rows that they give."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How many rounds to take, and how long one timed load should last."""
+
+    rounds: int
+    seconds: float
+
+    def interleave(self, **contenders: Callable[[], float]) -> dict[str, list[float]]:
+        """Measure each contender once a round, after a round of warming up.
+
+        Every other round goes backwards, so that drift in the machine favours nobody.
+        """
+        found: dict[str, list[float]] = {name: [] for name in contenders}
+        for number in range(self.rounds + 1):
+            for name in list(contenders)[:: -1 if number % 2 else 1]:
+                found[name].append(contenders[name]())
+        return {name: figures[1:] for name, figures in found.items()}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One figure for each round, for us and perhaps a peer.
+
+    A target bounds the ratio of ours to theirs, or with no peer the median of ours.
+    """
+
+    work: str
+    unit: str
+    ours: Sequence[float]
+    beside: str | None = None
+    theirs: Sequence[float] = ()
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def ratios(self) -> list[float]:
+        return [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=bool(self.beside))]
+
+    @property
+    def figure(self) -> float:
+        """What the target is about. Ratios are taken within a round, where the noise is shared."""
+        return median(self.ratios or self.ours)
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_least is not None:
+            return self.figure >= self.at_least
+        return None if self.at_most is None else self.figure <= self.at_most
+
+
+def percentile(figures: Sequence[float], percent: float) -> float:
+    """By nearest rank, so it is always a figure that was seen."""
+    return sorted(figures)[max(0, math.ceil(len(figures) * percent / 100) - 1)]

@@ -1,0 +1,71 @@
+"""Results as a JSON file, and as the cells of a table."""
+
+import json
+import os
+import platform
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Self
+
+from benchmarks.harness.measure import Row
+
+VERSION = 1
+HEADINGS = ("Work", "Ours", "Beside", "Ratio", "Target")
+
+
+@dataclass
+class Results:
+    machine: str
+    benchmarks: dict[str, list[Row]] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        saved = json.loads(path.read_text())
+        if saved["version"] != VERSION:
+            raise ValueError(f"{path} has version {saved['version']}; this harness reads {VERSION}")
+        rows = {name: [Row(**row) for row in rows] for name, rows in saved["benchmarks"].items()}
+        return cls(saved["machine"], rows)
+
+    def save(self, path: Path) -> None:
+        text = json.dumps({"version": VERSION} | asdict(self), indent=1)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(re.sub(r"\[[-+\d.e,\s]+\]", _on_one_line, text) + "\n")
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for rows in self.benchmarks.values() for row in rows]
+
+
+def this_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return (
+        f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB, "
+        f"Linux {platform.release().split('-')[0]}, Python {platform.python_version()}"
+    )
+
+
+def cells(row: Row) -> tuple[str, ...]:
+    """Medians. The spread is the lowest and highest round: of the ratio, or with no peer of our figure."""
+    ours = f"{number(median(row.ours))} {row.unit}"
+    beside = ratio = target = ""
+    if row.beside:
+        beside = f"{row.beside}: {number(median(row.theirs))}"
+        ratio = f"{row.figure:.2f}x ({min(row.ratios):.2f} to {max(row.ratios):.2f})"
+    elif len(row.ours) > 1:
+        ours += f" ({number(min(row.ours))} to {number(max(row.ours))})"
+    if row.met is not None:
+        bound = f"≥ {row.at_least:g}" if row.at_least is not None else f"≤ {row.at_most:g}"
+        target = f"{bound}{'x' if row.beside else ' ' + row.unit}, {'met' if row.met else 'missed'}"
+    return row.work, ours, beside, ratio, target
+
+
+def number(value: float) -> str:
+    """Three significant digits."""
+    return f"{float(f'{value:.3g}'):,.10g}"
+
+
+def _on_one_line(figures: re.Match[str]) -> str:
+    return json.dumps([float(f"{figure:.6g}") for figure in json.loads(figures[0])])
