@@ -1,0 +1,78 @@
+"""The flags that say which policy a command uses. `run` imports this, so it imports nothing heavy."""
+
+import argparse
+
+_KEYS = (
+    "contracts",
+    "spec",
+    "allow",
+    "reach",
+    "credentials",
+    "identity",
+    "max_destinations",
+    "max_bytes",
+    "window",
+    "id",
+    "task",
+    "on_terminal",
+    "observe",
+)
+
+
+def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("policy")
+    group.add_argument(
+        "-c",
+        "--contract",
+        dest="contracts",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a contract, an exception or a folder of them (repeatable)",
+    )
+    group.add_argument("--spec", metavar="FILE", help="a run spec, which narrows a contract for one task")
+    group.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="DESTINATION",
+        help="reach this destination (repeatable); beside a contract, keep only this much of it",
+    )
+    group.add_argument(
+        "--reach",
+        action="append",
+        default=[],
+        metavar="CLASS_OR_RULE[:CAPABILITY]",
+        help="keep only this part of the contract (repeatable)",
+    )
+    group.add_argument(
+        "--credentials",
+        action="append",
+        metavar="NAME[,NAME...]",
+        help="keep only these of the contract's credentials; '' for none",
+    )
+    group.add_argument("--identity", help="on whose behalf the agent acts, such as user:alice")
+    group.add_argument("--id", help="the run's id (default: a new one)")
+    group.add_argument("--task", metavar="KEY", help="once exhausted, this task needs `reauthorize`")
+    group.add_argument(
+        "--on-terminal",
+        choices=("kill", "freeze", "isolate"),
+        help="what happens to the sandbox when the run ends (default: kill for run, isolate for attach)",
+    )
+    group.add_argument("--observe", action="store_true", help="log what would be denied, and let it pass")
+    add_budget_flags(parser)
+
+
+def add_budget_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("budget")
+    group.add_argument("--max-destinations", metavar="COUNT", help="distinct destinations, or unlimited")
+    group.add_argument("--max-bytes", metavar="SIZE", help="bytes out, such as 10MiB, or unlimited")
+    group.add_argument("--window", metavar="DURATION", help="how long the run may last, such as 30m")
+
+
+def policy_flags(args: argparse.Namespace) -> dict[str, object]:
+    """The parsed flags as plain JSON values. One that the command does not have is None."""
+    flags = {key: getattr(args, key, None) for key in _KEYS}
+    if (lists := flags["credentials"]) is not None:
+        flags["credentials"] = [name.strip() for text in lists for name in text.split(",") if name.strip()]
+    return dict(flags)

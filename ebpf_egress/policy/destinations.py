@@ -1,0 +1,132 @@
+"""What a rule points at: a scheme, a host pattern, a port and perhaps a path prefix."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ebpf_egress.policy import names, paths
+from ebpf_egress.policy.sources import quoted, suggestion
+
+SCHEMES = ("https", "http", "tcp", "udp")
+DEFAULT_PORTS = {"https": 443, "http": 80}
+
+_PREFIX_LENGTH = re.compile(r"/[0-9]{1,3}(:[0-9]+)?")
+_RAW = re.compile(r"(?P<host>\[[^\]]*\](?:/[0-9]+)?|[^:\[\]]*)(?::(?P<port>[^/]*))?/?")
+_WEB = re.compile(r"(?P<host>\[[^\]]*\]|[^:/\[\]]*)(?::(?P<port>[^/]*))?(?P<path>/.*)?")
+
+
+@dataclass(frozen=True)
+class Destination:
+    scheme: str
+    host: str
+    port: int
+    path: paths.Segments | None = None
+    # What the contract said, when `--allow` kept only this part of it. Narrowing must not make a rule
+    # outrank another, or earn it the trust that goes with naming a host exactly.
+    part_of: "Destination | None" = None
+
+    def __str__(self) -> str:
+        base, slash, length = self.host.partition("/")
+        host = f"[{base}]{slash}{length}" if ":" in base else self.host
+        port = "" if self.port == DEFAULT_PORTS.get(self.scheme) else f":{self.port}"
+        path = "" if self.path is None else "/" + "/".join(self.path)
+        if names.is_address(self.host) and _PREFIX_LENGTH.fullmatch(path):
+            path += "/"
+        return f"{self.scheme}://{host}{port}{path}"
+
+    @property
+    def written(self) -> "Destination":
+        return self.part_of or self
+
+    @property
+    def is_web(self) -> bool:
+        return self.scheme in DEFAULT_PORTS
+
+    @property
+    def protocol(self) -> str:
+        return "udp" if self.scheme == "udp" else "tcp"
+
+    @cached_property
+    def rank(self) -> tuple[int, ...]:
+        """Sorts the most specific first: by host, then by the path's length and its literal segments."""
+        path = self.written.path or ()
+        host = names.specificity(self.written.host)
+        return tuple(-n for n in (*host, len(path), len(path) - path.count("*")))
+
+    def carries(self, scheme: str) -> bool:
+        return scheme == self.scheme or (self.scheme == "tcp" and scheme != "udp")
+
+    def covers(self, other: "Destination") -> bool:
+        return (
+            self.port == other.port
+            and self.carries(other.scheme)
+            and names.covers(self.host, other.host)
+            and paths.starts_with(other.path or (), self.path or ())
+        )
+
+    def overlaps(self, other: "Destination") -> bool:
+        """Could one request match both? True when unsure."""
+        pairs = zip(self.path or (), other.path or (), strict=False)
+        return (
+            self.port == other.port
+            and (self.carries(other.scheme) or other.carries(self.scheme))
+            and all(a == b or "*" in (a, b) for a, b in pairs)
+            and names.overlap(self.host, other.host)
+        )
+
+    def cut_to(self, other: "Destination") -> "Destination | None":
+        """The part of this destination that lies within `other`, if it can be written as one."""
+        if other.covers(self):
+            return self
+        if self.port != other.port or not (self.carries(other.scheme) or other.carries(self.scheme)):
+            return None
+        part = replace(
+            self,
+            scheme=other.scheme if self.scheme == "tcp" else self.scheme,
+            host=other.host if names.covers(self.host, other.host) else self.host,
+            path=other.path if self.path is None else max(self.path, other.path or (), key=_path_detail),
+            part_of=self.written,
+        )
+        if part.is_web and "/" in part.host:
+            return None
+        return part if self.covers(part) and other.covers(part) else None
+
+
+def parse_destination(text: str) -> Destination:
+    scheme, separator, rest = text.strip().partition("://")
+    scheme, rest = (scheme.lower(), rest) if separator else ("https", scheme)
+    if scheme not in SCHEMES:
+        raise ValueError(f"unknown scheme {quoted(scheme)}{suggestion(scheme, SCHEMES)}")
+    if re.search(r"\s", rest) or "," in rest.partition("/")[0]:
+        raise ValueError("a destination has no spaces or commas; give several as a list")
+    if "?" in rest or "#" in rest:
+        raise ValueError("a destination has no query or fragment; end it at the path")
+    if "@" in rest.partition("/")[0]:
+        raise ValueError("a destination has no user name; see `credential`")
+    is_web = scheme in DEFAULT_PORTS
+    match = (_WEB if is_web else _RAW).fullmatch(rest)
+    if not match or ":" in (match["port"] or ""):
+        shape = "HOST[:PORT][/PATH]" if is_web else "HOST:PORT, with no path"
+        raise ValueError(f"write {scheme}://{shape}, and an IPv6 address in brackets")
+    if not is_web and "/" in match["host"] and not re.fullmatch(r"[^/]*[0-9\]]/[0-9]+", match["host"]):
+        raise ValueError(f"write {scheme}://HOST:PORT, with no path")
+    host = names.normal_pattern(match["host"])
+    if match["port"] is None and not is_web:
+        raise ValueError(f"the port is missing; write {scheme}://HOST:PORT")
+    port = DEFAULT_PORTS[scheme] if match["port"] is None else parse_port(match["port"])
+    if host == names.ANY_HOST and not is_web:
+        raise ValueError('"**" is only for https:// and http://')
+    path = match["path"] if is_web else None
+    if path and names.is_address(host) and _PREFIX_LENGTH.fullmatch(path):
+        raise ValueError(f"write a network as tcp://CIDR:PORT; if {path} is a path, end it with a slash")
+    return Destination(scheme, host, port, None if path is None else paths.parse_prefix(path))
+
+
+def parse_port(text: str) -> int:
+    if not re.fullmatch("[1-9][0-9]{0,4}", text) or int(text) > 65535:
+        raise ValueError(f"a port is one number from 1 to 65535, not {quoted(text)}")
+    return int(text)
+
+
+def _path_detail(path: paths.Segments) -> tuple[int, int]:
+    return len(path), -path.count("*")

@@ -1,0 +1,82 @@
+"""The address guard: private and special addresses are reached only by a rule that says so."""
+
+from collections.abc import Container
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv6Address, ip_network
+
+from ebpf_egress.policy.destinations import Destination
+from ebpf_egress.policy.names import Address, Network, network_within, parse_address
+from ebpf_egress.policy.rules import Rule
+
+GUARDED: tuple[Network, ...] = tuple(
+    ip_network(text)
+    for text in (
+        "0.0.0.0/8",
+        "10.0.0.0/8",
+        "100.64.0.0/10",
+        "127.0.0.0/8",
+        "169.254.0.0/16",
+        "172.16.0.0/12",
+        "192.0.0.0/24",
+        "192.168.0.0/16",
+        "224.0.0.0/4",
+        "240.0.0.0/4",
+        "::/96",
+        "::ffff:0:0/96",
+        "64:ff9b:1::/48",
+        "fc00::/7",
+        "fe80::/10",
+        "fec0::/10",
+        "ff00::/8",
+    )
+)
+_NAT64 = ip_network("64:ff9b::/96")
+
+
+@lru_cache(maxsize=4096)
+def readings(text: str) -> tuple[Address, ...]:
+    """An address, and the IPv4 address that a NAT64 or 6to4 gateway would turn it into."""
+    address = parse_address(text)
+    if isinstance(address, IPv6Address):
+        inner = IPv4Address(address.packed[12:]) if address in _NAT64 else address.sixtofour
+        if inner:
+            return address, inner
+    return (address,)
+
+
+@lru_cache(maxsize=4096)
+def is_guarded(address: str) -> bool:
+    return any(reading in network for reading in readings(address) for network in GUARDED)
+
+
+def admits(rule: Rule, address: str, own: Container[str] = ()) -> bool:
+    """May a name of this rule resolve to this address? `own` holds the node's addresses."""
+    if not is_guarded(address) and not any(str(reading) in own for reading in readings(address)):
+        return True
+    return any(reading in network for reading in readings(address) for network in rule.networks)
+
+
+@lru_cache(maxsize=1024)
+def open_networks(destination: Destination, extra: tuple[Network, ...]) -> tuple[Network, ...]:
+    """What an address or CIDR reaches, given its rule's `networks`.
+
+    Naming a private address or range is saying so. A wider CIDR such as 0.0.0.0/0 is not.
+    """
+    named, written = ip_network(destination.host), ip_network(destination.written.host)
+    parts = [named]
+    for hole in GUARDED:
+        if network_within(hole, written) and hole != written:
+            parts = [rest for part in parts for rest in _without(part, hole)]
+    if parts != [named]:
+        parts += [network for network in extra if network_within(network, named) and network != named]
+        if any(network_within(named, network) for network in extra):
+            return (named,)
+    return tuple(parts)
+
+
+def _without(network: Network, hole: Network) -> list[Network]:
+    if network_within(network, hole):
+        return []
+    if not network_within(hole, network):
+        return [network]
+    return [rest for half in network.subnets() for rest in _without(half, hole)]

@@ -1,0 +1,155 @@
+"""Find the rules for a host and path in time that does not grow with the number of rules."""
+
+from collections.abc import Iterable, Iterator
+from ipaddress import ip_network
+from typing import Generic, NamedTuple, TypeVar
+
+from ebpf_egress.policy import names
+from ebpf_egress.policy.destinations import Destination
+from ebpf_egress.policy.paths import Segments
+from ebpf_egress.policy.rules import Rule
+
+T = TypeVar("T")
+
+
+class _Label(Generic[T]):
+    """A node in the tree of wildcard patterns, which is read from the last label to the first."""
+
+    __slots__ = ("children", "ends", "globs", "value")
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Label[T]] = {}
+        self.globs: dict[tuple[str, str], list[str]] = {}  # by their literal start and end
+        self.ends: set[tuple[int, int]] = set()  # the lengths of those
+        self.value: T | None = None
+
+    def child(self, label: str) -> "_Label[T]":
+        if label not in self.children:
+            self.children[label] = _Label()
+            if "*" in label and label != "**":
+                start, *_, end = label.split("*")
+                self.globs.setdefault((start, end), []).append(label)
+                self.ends.add((len(start), len(end)))
+        return self.children[label]
+
+    def collect(self, labels: list[str], left: int, found: list[T]) -> None:
+        if not left:
+            if self.value is not None:
+                found.append(self.value)
+            return
+        if (below := self.children.get("**")) and below.value is not None:
+            found.append(below.value)
+        label = labels[left - 1]
+        if "*" not in label and label in self.children:
+            self.children[label].collect(labels, left - 1, found)
+        for start, end in self.ends if label != "**" else ():
+            for glob in self.globs.get((label[:start], label[len(label) - end :]), ()):
+                if names.label_matches(glob, label):
+                    self.children[glob].collect(labels, left - 1, found)
+
+
+class HostTable(Generic[T]):
+    """Values by host pattern."""
+
+    def __init__(self, values: dict[str, T]) -> None:
+        self._exact: dict[str, T] = {}
+        self._wildcards: _Label[T] = _Label()
+        self._networks: dict[tuple[int, int], dict[int, T]] = {}
+        for pattern, value in values.items():
+            if "/" in pattern:
+                network = ip_network(pattern)
+                table = self._networks.setdefault((network.max_prefixlen, network.prefixlen), {})
+                table[int(network.network_address) >> (network.max_prefixlen - network.prefixlen)] = value
+            elif "*" in pattern:
+                node = self._wildcards
+                for label in reversed(pattern.split(".")):
+                    node = node.child(label)
+                node.value = value
+            else:
+                self._exact[pattern] = value
+
+    def matching(self, host: str) -> list[T]:
+        """The values of the patterns that match a host, or that cover a pattern."""
+        found = [self._exact[host]] if host in self._exact else []
+        if not names.is_address(host):
+            if self._wildcards.children:
+                labels = host.split(".")
+                self._wildcards.collect(labels, len(labels), found)
+        elif self._networks:
+            network = ip_network(host)
+            for (bits, length), table in self._networks.items():
+                if bits == network.max_prefixlen and length <= network.prefixlen:
+                    value = table.get(int(network.network_address) >> (bits - length))
+                    found += [] if value is None else [value]
+        return found
+
+
+class Entry(NamedTuple):
+    """One destination of one rule. Entries sort with the most specific first."""
+
+    order: tuple[tuple[int, ...], str, int]
+    rule: Rule
+    destination: Destination
+
+
+class PathTree:
+    __slots__ = ("children", "entries", "example")
+
+    def __init__(self, example: Entry) -> None:
+        self.children: dict[str, PathTree] = {}
+        self.entries: list[Entry] = []
+        self.example = example  # some entry at or below this node
+
+    def add(self, entry: Entry) -> None:
+        node = self
+        for segment in entry.destination.path or ():
+            if segment not in node.children:
+                node.children[segment] = PathTree(entry)
+            node = node.children[segment]
+        node.entries.append(entry)
+
+    def walk(self, segments: Segments) -> tuple[list[Entry], tuple[int, Entry]]:
+        """The entries whose prefix starts the path; and how far any got, with an entry that got so far."""
+        found, level, depth = list(self.entries), [self], 0
+        for segment in segments:
+            keys = (segment, "*") if segment != "*" else ("*",)
+            below = [node.children[key] for node in level for key in keys if key in node.children]
+            if not below:
+                break
+            level, depth = below, depth + 1
+            for node in level:
+                found += node.entries
+        return found, (depth, level[0].example)
+
+
+class Site:
+    """The entries for one host pattern."""
+
+    __slots__ = ("entries", "ports")
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.ports: dict[int, dict[str, PathTree]] = {}
+
+
+class RuleIndex:
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        pairs = ((rule, destination) for rule in rules for destination in rule.destinations)
+        self.entries = sorted(Entry((to.rank, rule.id, n), rule, to) for n, (rule, to) in enumerate(pairs))
+        sites: dict[str, Site] = {}
+        for entry in self.entries:
+            destination = entry.destination
+            site = sites.setdefault(destination.host, Site())
+            site.entries.append(entry)
+            schemes = site.ports.setdefault(destination.port, {})
+            schemes.setdefault(destination.scheme, PathTree(entry)).add(entry)
+        self.sites = HostTable(sites).matching
+
+    def for_host(self, host: str) -> list[Entry]:
+        return sorted(entry for site in self.sites(host) for entry in site.entries)
+
+    def covering(self, destination: Destination) -> Iterator[Entry]:
+        for site in self.sites(destination.host):
+            for tree in site.ports.get(destination.port, {}).values():
+                if tree.example.destination.carries(destination.scheme):
+                    yield from tree.walk(destination.path or ())[0]
