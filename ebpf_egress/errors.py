@@ -19,3 +19,7 @@ class CannotEnforce(EgressError):
 
 class DaemonDown(EgressError):
     """No daemon answers on this node's control socket."""
+
+
+class UnknownRun(InvalidInput):
+    """This node has no run of that id."""

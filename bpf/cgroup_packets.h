@@ -1,0 +1,258 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* Cgroup hooks on packets. They run after NAT and before segmentation. */
+#pragma once
+#include "local.h"
+#include "ticket.h"
+#include "tunnel.h"
+
+enum { DROP, PASS };
+
+/* Stop a connection for good. A reset still passes, so that both ends let go. */
+OUTLINE int stop(struct __sk_buff *skb, struct bpf_sock *sk, const struct sandbox *sandbox, struct flow *flow,
+		 const struct packet *packet)
+{
+	flow->path = PATH_STOPPED;
+	if (packet->flags & TCP_RST && !packet->payload)
+		return PASS;
+	ask_for_reset(skb, sk, sandbox);
+	return DROP;
+}
+
+INLINE void describe_inbound(struct flow *flow, const struct packet *packet, bool outgoing)
+{
+	flow->address = outgoing ? packet->target : packet->source;
+	flow->port = outgoing ? packet->source_port : packet->target_port;
+	flow->protocol = packet->protocol;
+}
+
+/* Judge a connection that connect() did not make: it was accepted, or is older than our hooks. */
+OUTLINE enum reason recognise(struct __sk_buff *skb, const struct sandbox *sandbox, struct flow *flow,
+			      const struct packet *packet, bool outgoing)
+{
+	enum peer peer = peer_of(skb, sandbox, packet, outgoing);
+	if (peer == PEER_OWN)
+		flow->path = PATH_OWN;
+	if (peer == PEER_OWN || peer == PEER_NONE)
+		return ALLOWED;
+
+	describe_inbound(flow, packet, outgoing);
+	enum reason reason = judge_inbound(sandbox, flow);
+	if (reason != INBOUND_NOT_ALLOWED)
+		return reason;
+	flow->port = outgoing ? packet->target_port : packet->source_port;
+	return UNKNOWN_FLOW;
+}
+
+/* A steered or own connection is free, so its SYN must really be going where connect() expected. */
+INLINE enum reason stays_local(struct __sk_buff *skb, const struct sandbox *sandbox, const struct flow *flow,
+			       const struct packet *packet)
+{
+	enum reason refusal = flow->path == PATH_STEERED ? SERVICE_DOWN : flow->reason ?: UNKNOWN_FLOW;
+	if (skb->ifindex != LOOPBACK_IFINDEX)
+		return refusal;
+	if (!opens_connection(packet))
+		return ALLOWED;
+	enum peer peer = peer_of(skb, sandbox, packet, true);
+	if (flow->path == PATH_STEERED)
+		return peer == PEER_OUR_LISTENER && issue_ticket(skb, flow, packet) ? ALLOWED : refusal;
+	return peer == PEER_OWN || peer == PEER_NONE ? ALLOWED : refusal;
+}
+
+/* What leaves by a container's link is counted there. What it sends to its own loopback never gets that far. */
+INLINE bool counted_elsewhere(struct __sk_buff *skb, const struct sandbox *sandbox)
+{
+	return sandbox->flags & SANDBOX_LINK_DEBITS && skb->ifindex != LOOPBACK_IFINDEX;
+}
+
+INLINE int send_segment(struct __sk_buff *skb, struct bpf_sock *sk, const struct sandbox *sandbox,
+			struct flow *flow, const struct packet *packet)
+{
+	enum reason reason = ALLOWED;
+	enum layer layer = LAYER_PACKET;
+
+	if (flow->path == PATH_NONE) {
+		reason = opens_connection(packet) ? UNKNOWN_FLOW : recognise(skb, sandbox, flow, packet, true);
+		if (reason)
+			goto deny;
+		if (flow->path == PATH_NONE)
+			return PASS; /* its local peer is gone, and the kernel will say so */
+	}
+	if (flow->path == PATH_STOPPED)
+		return stop(skb, sk, sandbox, flow, packet);
+	if (flow->path == PATH_OWN || flow->path == PATH_STEERED) {
+		reason = stays_local(skb, sandbox, flow, packet);
+		if (reason)
+			goto deny;
+		return PASS;
+	}
+
+	if (!flow->synced) {
+		flow->next_seq = payload_seq(packet);
+		flow->synced = true;
+	}
+	reason = recheck(sandbox, flow);
+	if (reason)
+		goto deny;
+	if (!packet->payload || counted_elsewhere(skb, sandbox))
+		return PASS;
+
+	if (flow->path == PATH_TUNNEL && !flow->greeted) {
+		enum greeting greeting = greet(skb, sk, flow, packet);
+		if (greeting != GREETING_PASSES)
+			return greeting == GREETING_WAITS ? DROP : stop(skb, sk, sandbox, flow, packet);
+		layer = LAYER_TLS;
+	}
+	reason = spend_segment(flow, payload_seq(packet), packet->payload, layer);
+	if (!reason)
+		return PASS;
+deny:
+	flow->run = sandbox->run;
+	/* Flows that a run's end cuts short are told by its one `run_ended` event. */
+	if (reason != RUN_ENDED)
+		report_denial(flow, reason, layer);
+	return stop(skb, sk, sandbox, flow, packet);
+}
+
+/* A UDP socket may talk to anyone, so each datagram is judged. */
+INLINE int send_datagram(struct __sk_buff *skb, const struct sandbox *sandbox, const struct flow *socket,
+			 const struct packet *packet, struct flow *flow)
+{
+	enum peer peer = peer_of(skb, sandbox, packet, true);
+	if (peer == PEER_OWN)
+		return PASS;
+
+	enum reason reason;
+	bool to_resolver = socket->path == PATH_STEERED && is_loopback(&packet->target) &&
+			   (peer != PEER_FOREIGN || !socket->roaming);
+	if (to_resolver) {
+		flow->address = socket->address;
+		flow->port = socket->port;
+		reason = judge(sandbox, flow);
+		if (!reason && peer == PEER_OUR_LISTENER)
+			return issue_ticket(skb, flow, packet) ? PASS : DROP;
+		report_denial(flow, reason ?: SERVICE_DOWN, LAYER_PACKET);
+		return DROP;
+	}
+
+	reason = judge(sandbox, flow);
+	if (reason && peer == PEER_NONE)
+		return PASS; /* nobody on the node listens there, and the kernel will say so */
+	/* NAT may have changed the address. What was asked for is certain only if there has been one peer. */
+	if (reason && socket->port && !socket->roaming) {
+		flow->address = socket->address;
+		flow->port = socket->port;
+		reason = judge(sandbox, flow);
+	}
+	if (!reason && flow->path != PATH_DIRECT)
+		reason = UNKNOWN_FLOW; /* for port 53, from a socket that we did not steer */
+	if (!reason && !counted_elsewhere(skb, sandbox))
+		reason = spend(flow, packet->payload ?: 1, 0, LAYER_PACKET);
+	if (!reason)
+		return PASS;
+	report_denial(flow, reason == ADDRESS_NOT_RESOLVED && is_loopback(&flow->address) ? LOCAL_LISTENER : reason,
+		      LAYER_PACKET);
+	return DROP;
+}
+
+INLINE struct bpf_sock *socket_of(struct __sk_buff *skb)
+{
+	struct bpf_sock *sk = skb->sk;
+	return sk ? bpf_sk_fullsock(sk) : NULL;
+}
+
+SEC("cgroup_skb/egress")
+int on_egress(struct __sk_buff *skb)
+{
+	struct sandbox *sandbox = this_sandbox();
+	struct bpf_sock *sk = socket_of(skb);
+	if (!sandbox || !sk)
+		return DROP;
+	struct flow *socket = bpf_sk_storage_get(&flows, sk, NULL, BPF_STORAGE_CREATE);
+	if (!socket)
+		return DROP;
+
+	struct packet packet;
+	enum reason reason = read_packet(skb, 0, &packet);
+	/* A raw socket from before the attach can write any header. */
+	if (!reason && sk->type != (packet.protocol == IPPROTO_TCP ? SOCK_STREAM : SOCK_DGRAM))
+		reason = PROTOCOL_NOT_ALLOWED;
+	if (!reason && packet.protocol == IPPROTO_TCP) {
+		if (sk->state == TCP_STATE_LISTEN)
+			return packet.payload ? DROP : PASS; /* the answer to a SYN that on_ingress let in */
+		return send_segment(skb, sk, sandbox, socket, &packet);
+	}
+
+	struct flow flow = {
+		.sandbox = sandbox->number,
+		.run = sandbox->run,
+		.address = packet.target,
+		.port = packet.target_port,
+		.protocol = packet.protocol,
+		.process = socket->process,
+	};
+	if (!reason)
+		return send_datagram(skb, sandbox, socket, &packet, &flow);
+	report_denial(&flow, reason, LAYER_PACKET);
+	return sk->protocol == IPPROTO_TCP && sk->type == SOCK_STREAM ? stop(skb, sk, sandbox, socket, &packet) : DROP;
+}
+
+/* A SYN for a listener, or a datagram. */
+INLINE int receive_unasked(struct __sk_buff *skb, const struct sandbox *sandbox, const struct packet *packet)
+{
+	enum peer peer = peer_of(skb, sandbox, packet, false);
+	if (peer == PEER_OWN || peer == PEER_OUR_LISTENER)
+		return PASS;
+
+	struct flow flow = { .address = packet->source, .port = packet->source_port, .protocol = packet->protocol };
+	enum reason reason = INBOUND_NOT_ALLOWED;
+	if (packet->protocol == IPPROTO_UDP && !judge(sandbox, &flow) && flow.path == PATH_DIRECT)
+		return PASS;
+	describe_inbound(&flow, packet, false);
+	if (packet->protocol == IPPROTO_TCP)
+		reason = judge_inbound(sandbox, &flow) ?: spend(&flow, 0, 0, LAYER_CONNECT);
+	if (!reason)
+		return PASS;
+	flow.path = PATH_INBOUND;
+	report_denial(&flow, reason, LAYER_PACKET);
+	return DROP;
+}
+
+SEC("cgroup_skb/ingress")
+int on_ingress(struct __sk_buff *skb)
+{
+	struct sandbox *sandbox = this_sandbox();
+	struct bpf_sock *sk = socket_of(skb);
+	if (!sandbox || !sk)
+		return DROP;
+
+	struct packet packet;
+	if (sk->type != SOCK_STREAM || sk->state == TCP_STATE_LISTEN) {
+		if (read_packet(skb, 0, &packet))
+			return DROP;
+		if (packet.protocol == IPPROTO_TCP && !opens_connection(&packet))
+			return sk->type == SOCK_STREAM ? PASS : DROP;
+		return receive_unasked(skb, sandbox, &packet);
+	}
+
+	struct flow *flow = bpf_sk_storage_get(&flows, sk, NULL, BPF_STORAGE_CREATE);
+	if (!flow)
+		return DROP;
+	if (flow->path == PATH_OWN || flow->path == PATH_STEERED)
+		return PASS;
+	enum reason reason = RUN_ENDED;
+	if (flow->path != PATH_NONE && flow->path != PATH_STOPPED) {
+		reason = recheck(sandbox, flow);
+		if (!reason)
+			return PASS;
+	}
+
+	if (read_packet(skb, 0, &packet))
+		return DROP;
+	if (flow->path == PATH_NONE)
+		reason = recognise(skb, sandbox, flow, &packet, false);
+	if (!reason)
+		return PASS;
+	if (reason != RUN_ENDED)
+		report_denial(flow, reason, LAYER_PACKET);
+	return stop(skb, sk, sandbox, flow, &packet);
+}

@@ -1,0 +1,62 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* The only way for user space to change a live run, by BPF_PROG_RUN. Reading a ledger and writing it back
+ * would refund whatever was debited in between.
+ */
+#pragma once
+#include "budget.h"
+
+#define REQUEST_AT 16 /* the request travels as a packet, after room for an Ethernet header */
+
+enum operation { OP_DEBIT, OP_END, OP_SET_EXPIRY };
+
+struct request {
+	u32 operation;
+	u32 state;   /* OP_END */
+	u64 expires; /* OP_SET_EXPIRY, for debit.rule */
+	struct debit debit; /* debit.to.run names the run, for every operation */
+};
+
+INLINE enum reason end_run(u32 run, enum run_state state)
+{
+	u64 now = bpf_ktime_get_boot_ns();
+	struct ledger *ledger = bpf_map_lookup_elem(&ledgers, &run);
+	if (!ledger)
+		return RUN_ENDED;
+
+	bpf_spin_lock(&ledger->lock);
+	enum reason reason = why_closed(ledger, now);
+	if (reason == WINDOW_OVER)
+		close_ledger(ledger, RUN_EXPIRED, WINDOW_OVER, ledger->deadline);
+	else if (!reason && state != RUN_ACTIVE)
+		close_ledger(ledger, state, RUN_ENDED, now);
+	bpf_spin_unlock(&ledger->lock);
+	return reason;
+}
+
+/* An expiry can only come sooner. */
+INLINE enum reason set_expiry(u32 run, u32 number, u64 expires)
+{
+	struct rule_key key = { run, number };
+	struct rule *rule = bpf_map_lookup_elem(&rules, &key);
+	if (!rule)
+		return RULE_DROPPED;
+	if (expires < rule->expires)
+		rule->expires = expires;
+	return ALLOWED;
+}
+
+SEC("tc")
+int control(struct __sk_buff *skb)
+{
+	struct request request;
+	if (bpf_skb_load_bytes(skb, REQUEST_AT, &request, sizeof(request)))
+		return MALFORMED_PACKET;
+	if (request.operation == OP_END)
+		return end_run(request.debit.to.run, request.state);
+	if (request.operation == OP_SET_EXPIRY)
+		return set_expiry(request.debit.to.run, request.debit.rule, request.expires);
+
+	enum reason reason = debit(&request.debit);
+	bpf_skb_store_bytes(skb, REQUEST_AT, &request, sizeof(request), 0);
+	return reason;
+}

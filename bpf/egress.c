@@ -1,0 +1,7 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* Every program, in one object, so that they share their maps and load or fail together. */
+#include "cgroup_calls.h"
+#include "cgroup_packets.h"
+#include "control.h"
+
+char LICENSE[] SEC("license") = "Dual BSD/GPL";

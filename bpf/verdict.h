@@ -1,0 +1,137 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* The one verdict, shared by every hook. A missing entry means deny. */
+#pragma once
+#include "budget.h"
+
+#define DNS_PORT 53
+#define API_PORT 80
+#define API_ADDRESS 0xc0000008 /* 192.0.0.8, which RFC 7600 keeps from ever being a real destination */
+
+INLINE enum reason rule_lapsed(u32 run, u32 number, u64 now)
+{
+	if (!number)
+		return ALLOWED;
+	struct rule_key key = { run, number };
+	struct rule *rule = bpf_map_lookup_elem(&rules, &key);
+	if (!rule || !rule->expires)
+		return RULE_DROPPED;
+	return now >= rule->expires ? RULE_EXPIRED : ALLOWED;
+}
+
+OUTLINE struct grant *find_grant(const struct flow *flow, u32 name, u16 port)
+{
+	struct grant_key key = { flow->sandbox, name, flow->address, port, port ? flow->protocol : 0 };
+	return bpf_map_lookup_elem(&grants, &key);
+}
+
+OUTLINE struct grant *find_network(const struct flow *flow, u16 list, u16 port)
+{
+	struct network_key key = { 8 * (sizeof(key) - sizeof(u32)), flow->sandbox, port, list, flow->address };
+	return bpf_map_lookup_elem(&networks, &key);
+}
+
+/* Put the flow under a grant, if one of its rules still holds. */
+OUTLINE enum reason take_grant(struct flow *flow, const struct grant *grant, u64 now)
+{
+	u32 rule = grant->rule;
+	enum reason reason = rule_lapsed(flow->run, rule, now);
+	if (reason) {
+		rule = grant->heir;
+		if (rule_lapsed(flow->run, rule, now))
+			return reason;
+	}
+	flow->name = grant->name;
+	flow->rule = rule;
+	flow->path = grant->path;
+	return ALLOWED;
+}
+
+/* Under --observe a would-be denial passes, but not past `deny` or the address guard. */
+INLINE enum reason overlook(struct flow *flow, enum reason reason)
+{
+	struct grant *resolved = find_grant(flow, 0, 0);
+	if (find_network(flow, LIST_DENY, 0))
+		return HOST_DENIED;
+	if (find_network(flow, LIST_GUARD, 0))
+		return ADDRESS_GUARD;
+	flow->name = resolved ? resolved->name : 0;
+	flow->rule = 0;
+	flow->path = PATH_DIRECT;
+	flow->reason = reason;
+	return ALLOWED;
+}
+
+INLINE bool is_ours(const struct flow *flow)
+{
+	struct address api = from_ipv4(swap32(API_ADDRESS));
+	return flow->port == DNS_PORT ||
+	       (flow->port == API_PORT && flow->protocol == IPPROTO_TCP && same_address(&flow->address, &api));
+}
+
+/* Judge a new flow by its address, port and protocol. If it is allowed, set its path, name and rule. */
+OUTLINE enum reason judge(const struct sandbox *sandbox, struct flow *flow)
+{
+	u64 now = bpf_ktime_get_boot_ns();
+	flow->sandbox = sandbox->number;
+	flow->run = sandbox->run;
+	flow->name = flow->rule = flow->reason = 0;
+	flow->path = PATH_NONE;
+
+	enum reason reason = run_closed(flow->run, now);
+	if (reason)
+		return reason;
+	if (is_ours(flow)) {
+		flow->path = PATH_STEERED;
+		return ALLOWED;
+	}
+
+	/* Port 0 is where an observed name is kept; nothing can listen there. */
+	struct grant *grant = flow->port ? find_grant(flow, 0, flow->port) : NULL;
+	reason = grant ? take_grant(flow, grant, now) : ADDRESS_NOT_RESOLVED;
+
+	if (sandbox->flags & SANDBOX_NETWORKS && (reason || flow->path == PATH_TUNNEL)) {
+		grant = find_network(flow, flow->protocol, flow->port);
+		if (grant && find_network(flow, LIST_DENY, 0))
+			return HOST_DENIED;
+		if (grant && reason)
+			reason = take_grant(flow, grant, now);
+		else if (grant && grant->path == PATH_DIRECT)
+			take_grant(flow, grant, now);
+	}
+	return reason && sandbox->flags & SANDBOX_OBSERVE ? overlook(flow, reason) : reason;
+}
+
+/* Judge a connection to the sandbox. The flow holds the peer's address and the sandbox's port. */
+OUTLINE enum reason judge_inbound(const struct sandbox *sandbox, struct flow *flow)
+{
+	flow->sandbox = sandbox->number;
+	flow->run = sandbox->run;
+	flow->path = PATH_INBOUND;
+
+	enum reason reason = run_closed(flow->run, bpf_ktime_get_boot_ns());
+	if (reason || find_network(flow, LIST_INBOUND, flow->port))
+		return reason;
+	if (!(sandbox->flags & SANDBOX_OBSERVE) || find_network(flow, LIST_DENY, 0))
+		return INBOUND_NOT_ALLOWED;
+	flow->reason = INBOUND_NOT_ALLOWED;
+	return ALLOWED;
+}
+
+/* May an open flow go on? It needs its rule, not its grant, so reclaiming a grant cuts nothing. */
+OUTLINE enum reason recheck(const struct sandbox *sandbox, struct flow *flow)
+{
+	u64 now = bpf_ktime_get_boot_ns();
+	enum reason reason = run_closed(flow->run, now);
+	if (reason)
+		return reason;
+	reason = rule_lapsed(flow->run, flow->rule, now);
+	if (!reason)
+		return ALLOWED;
+
+	/* Another rule may permit the same, with no more checks than this flow has had. */
+	struct grant *grant = flow->name ? find_grant(flow, flow->name, flow->port) :
+					   find_network(flow, flow->protocol, flow->port);
+	if (grant && (grant->path == flow->path || grant->path == PATH_DIRECT) && !take_grant(flow, grant, now))
+		return ALLOWED;
+	return sandbox->flags & SANDBOX_OBSERVE ? overlook(flow, reason) : reason;
+}

@@ -1,0 +1,169 @@
+"""Loading the programs over the pinned maps. A load that fails changes nothing."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ebpf_egress.errors import CannotEnforce
+from ebpf_egress.kernel import libbpf
+
+OBJECT = os.path.join(os.path.dirname(__file__), "egress.bpf.o")
+FORMAT = "v1"  # of the maps: a change to a layout in bpf/maps.h needs a new folder and a migration
+LOG_LINES = 12
+_WARNING = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    fd: int
+    section: str
+    hook: int  # the kernel's attach type
+
+
+@dataclass(frozen=True)
+class Programs:
+    folder: str  # of the pinned maps
+    fresh: bool  # there were none before
+    by_name: dict[str, Program]
+    signature: int  # the id of a map that all our hooks use, and nobody else's
+
+    def ours_on(self, target: int, hook: int) -> int | None:
+        """A new descriptor for the program that this node, of whatever release, has on a hook."""
+        for program_id in libbpf.attached(target, hook):
+            with contextlib.suppress(FileNotFoundError):
+                fd = libbpf.open_program(program_id)
+                if self.signature in libbpf.maps_used_by(fd):
+                    return fd
+                os.close(fd)
+        return None
+
+    def pin(self) -> None:
+        """Publish these programs, once every hook has been switched over to them."""
+        for name, program in self.by_name.items():
+            staged = f"{self.folder}/programs/staged"
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(staged)
+            libbpf.pin(program.fd, staged)
+            os.rename(staged, f"{self.folder}/programs/{name}")
+
+
+def load(root: str, path: str = OBJECT, event_buffer: int | None = None) -> Programs:
+    """Load the object at `path`, keeping the maps pinned under `root` and making those that are missing."""
+    lib = libbpf.library()
+    folder = f"{root}/{FORMAT}"
+    os.makedirs(root, mode=0o700, exist_ok=True)
+    if others := set(os.listdir(root)) - {FORMAT, "staged"}:
+        raise CannotEnforce(
+            f"{root} holds maps of format {min(others)}, and this release reads {FORMAT}; "
+            "nothing was changed: start the release that made them"
+        )
+    fresh = not os.path.isdir(folder)
+
+    with _explained(path):
+        handle = lib.bpf_object__open_file(os.fsencode(path), None)
+        if not handle:
+            libbpf.checked(-ctypes.get_errno())
+        try:
+            maps = {lib.bpf_map__name(m).decode(): m for m in _each(lib.bpf_object__next_map, handle)}
+            kept = [name for name in maps if os.path.exists(f"{folder}/{name}")]
+            for name in kept:
+                _keep(name, maps[name], f"{folder}/{name}")
+            if event_buffer and "events" in maps and fresh:
+                libbpf.checked(lib.bpf_map__set_max_entries(maps["events"], event_buffer))
+            libbpf.checked(lib.bpf_object__load(handle))
+
+            programs = {
+                lib.bpf_program__name(p).decode(): Program(
+                    os.dup(lib.bpf_program__fd(p)),
+                    lib.bpf_program__section_name(p).decode(),
+                    lib.bpf_program__expected_attach_type(p),
+                )
+                for p in _each(lib.bpf_object__next_program, handle)
+            }
+            _require_all(path, folder, {*maps, *(f"programs/{name}" for name in programs)})
+            made = {
+                name: lib.bpf_map__fd(m) for name, m in maps.items() if name not in kept and "." not in name
+            }
+            _pin_maps(root, folder, made)
+            return Programs(folder, fresh, programs, libbpf.map_info(lib.bpf_map__fd(maps["sandboxes"])).id)
+        finally:
+            lib.bpf_object__close(handle)
+
+
+def _each(following: Callable[[int, int | None], int | None], handle: int) -> Iterator[int]:
+    item = following(handle, None)
+    while item:
+        yield item
+        item = following(handle, item)
+
+
+def _keep(name: str, definition: int, path: str) -> None:
+    lib = libbpf.library()
+    fd = libbpf.open_pin(path)
+    try:
+        info = libbpf.map_info(fd)
+        pinned = (info.type, info.key_size, info.value_size)
+        wanted = tuple(
+            get(definition) for get in (lib.bpf_map__type, lib.bpf_map__key_size, lib.bpf_map__value_size)
+        )
+        if pinned != wanted:
+            raise CannotEnforce(
+                f'these programs are incompatible with the pinned map "{name}": its type, key size and value '
+                f"size are {pinned}, and they expect {wanted}; nothing was changed"
+            )
+        libbpf.checked(lib.bpf_map__reuse_fd(definition, fd))
+    finally:
+        os.close(fd)
+
+
+def _require_all(path: str, folder: str, offered: set[str]) -> None:
+    """An object that lacks a map would forget state, and one that lacks a program would leave a hook open."""
+    needed = {"sandboxes", "programs/control", "programs/on_egress"}
+    if os.path.isdir(folder):
+        needed |= {*os.listdir(folder), *(f"programs/{name}" for name in os.listdir(f"{folder}/programs"))}
+    if missing := needed - offered - {"programs", "programs/staged"}:
+        raise CannotEnforce(
+            f"{path} is incompatible: it lacks {', '.join(sorted(missing))}; nothing was changed"
+        )
+
+
+def _pin_maps(root: str, folder: str, maps: dict[str, int]) -> None:
+    """A first set of maps appears whole or not at all."""
+    target = folder
+    if not os.path.isdir(folder):
+        target = f"{root}/staged"
+        shutil.rmtree(target, ignore_errors=True)
+        os.makedirs(f"{target}/programs")
+    for name, fd in maps.items():
+        libbpf.pin(fd, f"{target}/{name}")
+    os.rename(target, folder)
+
+
+@contextlib.contextmanager
+def _explained(path: str) -> Iterator[None]:
+    """Turn a failure into an error that ends with what libbpf and the verifier said."""
+    said: deque[str] = deque(maxlen=LOG_LINES)
+    libc = ctypes.CDLL(None)
+
+    def note(level: int, pattern: bytes, arguments: int) -> int:
+        text = ctypes.c_char_p()
+        if level == _WARNING and libc.vasprintf(ctypes.byref(text), pattern, ctypes.c_void_p(arguments)) >= 0:
+            said.extend((text.value or b"").decode(errors="replace").splitlines())
+            libc.free(text)
+        return 0
+
+    printer = libbpf.PRINTER(note)
+    libbpf.library().libbpf_set_print(printer)
+    try:
+        yield
+    except OSError as error:
+        advice = "it needs root and Linux 6.1 or later: see `ebpf-egress doctor`"
+        raise CannotEnforce(
+            "\n".join([f"cannot load {path}: {error.strerror}; nothing was changed; {advice}", *said])
+        ) from None
+    finally:
+        libbpf.library().libbpf_set_print(libbpf.PRINTER())

@@ -1,0 +1,107 @@
+"""Finding and destroying a sandbox's sockets, by sock_diag.
+
+This is packed by hand because it stands between a spent budget and the reset: pyroute2 has neither
+SOCK_DESTROY nor the cgroup attribute.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from ebpf_egress.kernel import namespaces
+from ebpf_egress.kernel.structs import SocketId
+
+NETLINK_SOCK_DIAG = 4
+SOCK_DIAG_BY_FAMILY, SOCK_DESTROY = 20, 21
+NLMSG_ERROR, NLMSG_DONE = 2, 3
+REQUEST, ACK, DUMP = 1, 4, 0x300
+INET_DIAG_CGROUP_ID = 21
+# Every TCP state but SYN_RECV, TIME_WAIT, CLOSE and LISTEN. A connected UDP socket counts as established.
+CONNECTED = sum(1 << state for state in (1, 2, 4, 5, 8, 9, 11))
+SYN_SENT = 2
+WAIT = 2.0
+
+_HEADER = struct.Struct("=IHHII")
+_QUERY = struct.Struct("=BBxxI48s")
+_REPLY = struct.Struct("=BBxx48s8xI8x")
+_ATTRIBUTE = struct.Struct("=HH")
+_MAPPED = bytes(10) + b"\xff\xff"
+
+
+class Connection(NamedTuple):
+    family: int
+    protocol: int
+    identity: bytes  # the kernel's inet_diag_sockid
+    unsent: int = 0
+
+    def end(self, remote: bool) -> tuple[bytes, int]:
+        """One end's address, mapped to IPv6, and port."""
+        address = self.identity[20:36] if remote else self.identity[4:20]
+        port = int.from_bytes(self.identity[2:4] if remote else self.identity[:2], "big")
+        return (_MAPPED + address[:4] if self.family == socket.AF_INET else address), port
+
+    @classmethod
+    def of(cls, id_: SocketId) -> "Connection":
+        ports = struct.pack("!HH", id_.local_port, id_.remote_port)
+        identity = ports + bytes(id_.local) + bytes(id_.remote) + struct.pack("=IQ", id_.device, id_.cookie)
+        return cls(id_.family, socket.IPPROTO_TCP, identity)
+
+
+class SocketTable:
+    """The sockets of one network namespace."""
+
+    def __init__(self, namespace: int | None) -> None:
+        with namespaces.entered(namespace):
+            self._link = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, NETLINK_SOCK_DIAG)
+        self._link.settimeout(WAIT)
+
+    def close(self) -> None:
+        self._link.close()
+
+    def connections(self, cgroups: Container[int], protocol: int = socket.IPPROTO_TCP) -> list[Connection]:
+        found = []
+        for family in (socket.AF_INET, socket.AF_INET6):
+            for body in self._ask(SOCK_DIAG_BY_FAMILY, DUMP, _QUERY.pack(family, protocol, CONNECTED, b"")):
+                if _cgroup_in(body) in cgroups:
+                    _, state, identity, unsent = _REPLY.unpack_from(body)
+                    found.append(Connection(family, protocol, identity, 0 if state == SYN_SENT else unsent))
+        return found
+
+    def destroy(self, connection: Connection) -> None:
+        """The owner gets ECONNABORTED and the peer a reset. The cookie keeps us from hitting a successor."""
+        query = _QUERY.pack(connection.family, connection.protocol, CONNECTED, connection.identity)
+        with contextlib.suppress(FileNotFoundError):
+            list(self._ask(SOCK_DESTROY, ACK, query))
+
+    def _ask(self, kind: int, flags: int, query: bytes) -> Iterator[bytes]:
+        self._link.send(_HEADER.pack(_HEADER.size + len(query), kind, REQUEST | flags, 0, 0) + query)
+        while True:
+            data, at = self._link.recv(65536), 0
+            while at < len(data):
+                length, answer = _HEADER.unpack_from(data, at)[:2]
+                body = data[at + _HEADER.size : at + length]
+                if answer in (NLMSG_DONE, NLMSG_ERROR):
+                    if error := -int.from_bytes(body[:4], "little", signed=True):
+                        raise OSError(error, os.strerror(error))
+                    return
+                yield body
+                at += (length + 3) & ~3
+
+
+def _cgroup_in(body: bytes) -> int:
+    at = _REPLY.size
+    while at < len(body):
+        length, kind = _ATTRIBUTE.unpack_from(body, at)
+        if kind == INET_DIAG_CGROUP_ID:
+            return int.from_bytes(body[at + 4 : at + 12], "little")
+        at += (length + 3) & ~3
+    return 0
+
+
+def outward(connections: list[Connection]) -> list[Connection]:
+    """Leave out the connections that have both their ends in the list."""
+    ends = {(c.end(remote=False), c.end(remote=True)) for c in connections}
+    return [c for c in connections if (c.end(remote=True), c.end(remote=False)) not in ends]

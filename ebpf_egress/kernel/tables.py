@@ -1,0 +1,99 @@
+"""The maps that say where each sandbox may go."""
+
+import socket
+from collections import defaultdict
+from ctypes import c_uint32
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network, IPv6Network
+from typing import NamedTuple
+
+from ebpf_egress.kernel import libbpf, structs
+from ebpf_egress.kernel.structs import Address, Path
+
+PROTOCOLS = {"tcp": socket.IPPROTO_TCP, "udp": socket.IPPROTO_UDP}
+_FIXED_BITS = 64  # the sandbox, port and list, which come before the address in a network's key
+
+
+class Socket(NamedTuple):
+    """Where a grant leads. Port and protocol 0 mark an address as resolved, for --observe."""
+
+    address: str
+    port: int
+    protocol: int
+
+
+class Grant(NamedTuple):
+    name: int = 0
+    rule: int = 0
+    heir: int = 0
+    path: int = Path.NONE
+
+
+class Network(NamedTuple):
+    listed: int  # a protocol's number, or a NetworkList
+    port: int
+    network: IPv4Network | IPv6Network
+
+
+@dataclass
+class Stored:
+    """What the maps hold for one sandbox."""
+
+    names: dict[str, int] = field(default_factory=dict)
+    grants: dict[tuple[int, Socket], Grant] = field(default_factory=dict)
+    networks: list[structs.NetworkKey] = field(default_factory=list)
+
+
+class Tables:
+    def __init__(self, folder: str) -> None:
+        self._sandboxes = libbpf.Map(folder, "sandboxes", c_uint32, structs.Sandbox)
+        self._names = libbpf.Map(folder, "names", structs.NameKey, c_uint32)
+        self._grants = libbpf.Map(folder, "grants", structs.GrantKey, structs.Grant)
+        self._networks = libbpf.Map(folder, "networks", structs.NetworkKey, structs.Grant)
+
+    def put_sandbox(self, entry: structs.Sandbox) -> None:
+        self._sandboxes.put(c_uint32(entry.number), entry)
+
+    def remove_sandbox(self, sandbox: int) -> None:
+        self._sandboxes.discard(c_uint32(sandbox))
+
+    def put_name(self, sandbox: int, name: str, number: int) -> None:
+        self._names.put(structs.NameKey(sandbox, name.encode()), c_uint32(number))
+
+    def remove_name(self, sandbox: int, name: str) -> None:
+        self._names.discard(structs.NameKey(sandbox, name.encode()))
+
+    def put_grant(self, sandbox: int, name: int, to: Socket, grant: Grant) -> None:
+        self._grants.put(_grant_key(sandbox, name, to), structs.Grant(*grant))
+
+    def remove_grant(self, sandbox: int, name: int, to: Socket) -> None:
+        self._grants.discard(_grant_key(sandbox, name, to))
+
+    def put_network(self, sandbox: int, entry: Network, grant: Grant) -> bytes:
+        """Gives the key to remove it by."""
+        network = entry.network
+        bits = _FIXED_BITS + 128 - network.max_prefixlen + network.prefixlen
+        key = structs.NetworkKey(
+            bits, sandbox, entry.port, entry.listed, Address.of(str(network.network_address))
+        )
+        self._networks.put(key, structs.Grant(*grant))
+        return bytes(key)
+
+    def remove_network(self, key: bytes) -> None:
+        self._networks.discard(structs.NetworkKey.from_buffer_copy(key))
+
+    def stored(self) -> dict[int, Stored]:
+        """Everything, by sandbox, for a daemon that is taking over."""
+        found: dict[int, Stored] = defaultdict(Stored, {key.value: Stored() for key in self._sandboxes})
+        for name, number in self._names.items():
+            found[name.sandbox].names[name.text.decode()] = number.value
+        for key, grant in self._grants.items():
+            to = Socket(str(key.address), key.port, key.protocol)
+            found[key.sandbox].grants[key.name, to] = Grant(grant.name, grant.rule, grant.heir, grant.path)
+        for network in self._networks:
+            found[network.sandbox].networks.append(network)
+        return dict(found)
+
+
+def _grant_key(sandbox: int, name: int, to: Socket) -> structs.GrantKey:
+    return structs.GrantKey(sandbox, name, Address.of(to.address), to.port, to.protocol)

@@ -1,0 +1,47 @@
+"""Telling the kernel which listeners are ours, and asking it who reached them."""
+
+import ctypes
+import socket
+import struct
+from ctypes import c_int, c_uint32
+
+from ebpf_egress.kernel import libbpf, structs
+
+TCP_SAVE_SYN = 27
+TCP_SAVED_SYN = 28
+SYN_LIMIT = 512
+KEY = struct.Struct("=I4sHH")  # structs.TicketKey
+
+
+class Tickets:
+    def __init__(self, folder: str) -> None:
+        self._listeners = libbpf.Map(folder, "listeners", c_int, c_uint32)
+        self._tickets = libbpf.Map(folder, "tickets", structs.TicketKey, structs.Ticket)
+        # Every DNS query comes through here, so nothing is allocated for one.
+        self.last = structs.Ticket()
+        self._key = structs.TicketKey()
+        self._arguments = (self._tickets.fd, ctypes.byref(self._key), ctypes.byref(self.last))
+        self._lookup = libbpf.library().bpf_map_lookup_elem
+
+    def claim(self, listener: socket.socket, sandbox: int) -> None:
+        """Traffic is steered only to a socket that has been claimed for its sandbox."""
+        if listener.type == socket.SOCK_STREAM:
+            listener.setsockopt(socket.IPPROTO_TCP, TCP_SAVE_SYN, 1)
+        self._listeners.put(c_int(listener.fileno()), c_uint32(sandbox))
+
+    def check_datagram(self, sandbox: int, source_port: int, datagram: bytes) -> bool:
+        """Did the sandbox send this? If so, `last` is its ticket."""
+        KEY.pack_into(self._key, 0, sandbox, datagram, source_port, 17)
+        return not self._lookup(*self._arguments)
+
+    def check_connection(self, sandbox: int, source_port: int, connection: socket.socket) -> bool:
+        """The same for an accepted connection. A port can be used again, but its SYN cannot be guessed."""
+        syn = connection.getsockopt(socket.IPPROTO_TCP, TCP_SAVED_SYN, SYN_LIMIT)
+        if not syn:
+            return False
+        tcp = 20 if syn[0] >> 4 == 4 else 40
+        KEY.pack_into(self._key, 0, sandbox, syn[tcp + 4 : tcp + 8], source_port, 6)
+        if self._lookup(*self._arguments):
+            return False
+        self._tickets.discard(self._key)
+        return True
