@@ -1,0 +1,158 @@
+"""`run` and `wait`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
+from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
+from ebpf_egress.node.remote import call
+from ebpf_egress.runs.launcher.inheritance import check_streams
+from ebpf_egress.runs.launcher.init import Launch
+from ebpf_egress.runs.launcher.result import ResultFile
+from ebpf_egress.runs.launcher.supervisor import Supervisor
+from ebpf_egress.runs.launcher.user import User
+from ebpf_egress.text import duration, printable, size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+NEVER_STARTED = 125
+EXIT_CODES = {"revoked": 122, "budget_exhausted": 123, "expired": 124}
+DENIALS_SHOWN = 8
+
+
+def configure_run(parser: argparse.ArgumentParser) -> None:
+    def refuse(message: str) -> NoReturn:
+        # The usual 2 would pass for the command's own status.
+        parser.exit(NEVER_STARTED, f"{parser.format_usage()}{parser.prog}: error: {printable(message)}\n")
+
+    parser.error = refuse  # type: ignore[method-assign]
+    parser.usage = "%(prog)s POLICY [--user USER] [--result-file FILE] -- COMMAND..."
+    parser.epilog = (
+        "Exits with the command's status, or 122 revoked, 123 budget exhausted, 124 window over, "
+        "125 never started, 126 not executable, 127 not found."
+    )
+    add_policy_flags(parser)
+    parser.add_argument("--user", metavar="USER[:GROUP]", help="run as this user (default: who called sudo)")
+    parser.add_argument("--result-file", metavar="FILE", help="write the run's final status here, as JSON")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its arguments")
+
+
+def run_command(args: argparse.Namespace) -> int:
+    try:
+        command = args.command[1:] if args.command[:1] == ["--"] else args.command
+        if not command:
+            raise InvalidInput("there is no command to run; put it last, after --")
+        if os.geteuid() != 0:
+            raise CannotEnforce(
+                "enforcing needs root; call this with sudo, and the command still runs as you"
+            )
+        check_streams()
+        user = User(args.user)
+        result_file = None if args.result_file is None else ResultFile(args.result_file)
+        run = call("launch", start=True, flags=policy_flags(args))
+    except (EgressError, OSError) as error:
+        _explain(error)
+        return NEVER_STARTED
+
+    if user.uid == 0:
+        _say("warning: the command keeps uid 0, so this is no boundary; use sudo from an account, or --user")
+    view = {key: run[key] for key in ("cgroup", "env", "files", "mounts", "hide")}
+    supervisor = Supervisor(Launch(command, user, seccomp=bytes.fromhex(run["seccomp"]), **view), _say)
+    started = True
+    try:
+        own_status = supervisor.run()
+    except CannotEnforce as error:
+        _explain(error)
+        started, own_status = False, NEVER_STARTED
+
+    code = own_status
+    try:
+        status = call("finish", start=True, run=run["id"], exit_status=own_status, follow=True)
+        if started:
+            code = EXIT_CODES.get(status["state"], own_status)
+            _summarise(status)
+        if result_file:
+            result_file.write(_json(status).encode() + b"\n")
+    except EgressError as error:
+        _explain(error)
+        return code or 1
+    if code == own_status:
+        supervisor.pass_on_interrupt()
+    return code
+
+
+def configure_wait(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("--json", action="store_true", help="print the run's final status")
+
+
+def wait_command(args: argparse.Namespace) -> int:
+    status = call("wait", start=True, run=args.run, follow=True)
+    if args.json:
+        print(_json(status))
+    else:
+        _summarise(status)
+    return EXIT_CODES.get(status["state"], status.get("exit_status") or 0)
+
+
+def _json(status: dict[str, Any]) -> str:
+    import json
+
+    return json.dumps(status)
+
+
+def _summarise(status: dict[str, Any]) -> None:
+    """Harnesses feed stderr to the model, so all but the state is for a terminal only."""
+    headline = f"run {status['id']} {status['state']}"
+    if not os.isatty(2):
+        _say(headline)
+        return
+    _say(headline + (f" ({status['reason']})" if status["state"] != "completed" and status["reason"] else ""))
+    budget = status["budget"]
+    _write(
+        f"  sent {_share(budget['bytes_out'], size)}, destinations {_share(budget['destinations'], str)}, "
+        f"time {_share(budget['window'], duration)}"
+    )
+    denied = status["denied"]
+    for denial in denied[:DENIALS_SHOWN]:
+        times = f", {denial['count']} times" if denial["count"] > 1 else ""
+        _write(f"  denied {_destination(denial)} ({denial['reason']}{times})")
+        if denial.get("suggestion"):
+            _write(f"    to allow it: {denial['suggestion']}")
+    if len(denied) > DENIALS_SHOWN:
+        _write(f"  and more: ebpf-egress log --run {status['id']} --decision deny")
+    if status["state"] == "budget_exhausted":
+        _write(f"  to go on: ebpf-egress reauthorize {status['id']} --by WHO --ticket TICKET")
+
+
+def _share(figure: dict[str, Any], show: Any) -> str:
+    return f"{show(figure['used'])} of {'unlimited' if figure['limit'] is None else show(figure['limit'])}"
+
+
+def _destination(denial: dict[str, Any]) -> str:
+    host = denial["host"] or denial["ip"] or denial["protocol"]
+    if not denial["port"]:
+        return str(host)
+    return f"[{host}]:{denial['port']}" if ":" in host else f"{host}:{denial['port']}"
+
+
+def _explain(error: Exception) -> None:
+    for line in str(error).split("\n"):
+        _write(line)
+
+
+def _say(message: str) -> None:
+    _write(f"ebpf-egress: {message}")
+
+
+def _write(line: str) -> None:
+    """A reader of stderr that has gone must not change the exit status, or keep the run from closing."""
+    try:
+        os.write(2, f"{printable(line)}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
+    except OSError:
+        return
