@@ -207,6 +207,7 @@ class ResponseReader(_Reader):
         else:
             self.until_close, self.keep_alive = True, False
             self._expect_body(1 << 62)
+        response.bodyless = self.complete
         return response
 
 

@@ -21,6 +21,8 @@ HOP_BY_HOP = frozenset(
     (b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade", b"te", b"http2-settings")
 )
 _REWRITTEN = HOP_BY_HOP | {b"host", b"content-length"}
+# Alt-Svc would send clients to QUIC or to another port, where they are denied.
+_NOT_FROM_ORIGINS = HOP_BY_HOP | {b"alt-svc", b"ebpf-egress"}
 # Given twice, we might judge one value and the origin heed the other.
 _SINGLE = frozenset((b"host", b"content-length", b"content-type", b"authorization"))
 
@@ -106,25 +108,30 @@ class Request:
 class Response:
     """A response's head. `headers` holds what goes end to end, Content-Length included."""
 
-    __slots__ = ("fields", "headers", "phrase", "status")
+    __slots__ = ("bodyless", "fields", "headers", "phrase", "status")
 
     def __init__(self, status: int, phrase: bytes, headers: Headers) -> None:
         self.status = status
         self.phrase = phrase
+        self.bodyless = False
         self.fields = {name.lower(): value for name, value in headers}
-        self.headers = [header for header in headers if header[0].lower() not in HOP_BY_HOP]
+        self.headers = [header for header in headers if header[0].lower() not in _NOT_FROM_ORIGINS]
+        if b"connection" in self.fields and self.fields[b"connection"] != b"keep-alive":
+            named = set(tokens(self.fields[b"connection"])) - {b"content-length"}
+            self.headers = [header for header in self.headers if header[0].lower() not in named]
 
 
 def json_response(status: int, phrase: bytes, document: dict[str, Any]) -> tuple[Response, bytes]:
-    """An answer of the broker's own. The marker tells it from an origin's, where the broker removes it."""
+    """An answer of the broker's own. Its marker header tells it from an origin's."""
     body = orjson.dumps(document, option=orjson.OPT_APPEND_NEWLINE)
     headers = [
         (b"Content-Type", b"application/json"),
         (b"Content-Length", b"%d" % len(body)),
         (b"Cache-Control", b"no-store"),
-        (b"Ebpf-Egress", b"broker"),
     ]
-    return Response(status, phrase, headers), body
+    response = Response(status, phrase, headers)
+    response.headers.append((b"Ebpf-Egress", b"broker"))
+    return response, body
 
 
 def refusal(reason: Reason, run_id: str) -> tuple[Response, bytes]:

@@ -192,6 +192,9 @@ class Wire(asyncio.Protocol):
                 tls.do_handshake()
                 self._handshaking = False
                 self.peer.received(b"")
+                if self._held and incoming.pending:
+                    self._arrived_bytes += incoming.pending
+                    self._arrived.appendleft(incoming.read())
             while incoming.pending:
                 piece = tls.read(RECORD_BYTES)
                 if not piece:

@@ -1,0 +1,119 @@
+"""One run's connections to origins. They are kept for reuse, and never serve another run."""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from functools import partial
+
+from ebpf_egress.broker import limits
+from ebpf_egress.broker.dial import Place, dial, open_wire
+from ebpf_egress.broker.messages import Request
+from ebpf_egress.broker.origin_http1 import OriginHttp1
+from ebpf_egress.broker.origin_http2 import OriginHttp2
+from ebpf_egress.broker.pool import Located
+from ebpf_egress.broker.turns import Turns
+
+Origin = OriginHttp1 | OriginHttp2
+_Key = tuple[str, str, int]
+
+
+class Origins:
+    def __init__(self, turns: Turns, tls: Callable[[bool], ssl.SSLContext]) -> None:
+        """`tls` gives the verifying context, offering HTTP/2 or not."""
+        self._turns = turns
+        self._tls = tls
+        self._tick = 0
+        self._idle: dict[_Key, list[OriginHttp1]] = {}
+        self._idle_count = 0
+        self._links: dict[_Key, list[OriginHttp2]] = {}
+        self._without_http2: set[_Key] = set()
+        self._opening: dict[_Key, asyncio.Event] = {}
+
+    def take(self, request: Request) -> Origin | None:
+        """A connection that can carry the request now. Use it at once, or give it back with `spare`."""
+        key = (request.scheme, request.host, request.port)
+        if request.http2 and key not in self._without_http2:
+            for link in self._links.get(key, ()):
+                if link.has_room:
+                    link.idle_since = self._tick
+                    return link
+        elif idle := self._idle.get(key):
+            self._idle_count -= 1
+            return idle.pop()
+        return None
+
+    def spare(self, request: Request, origin: Origin) -> None:
+        if isinstance(origin, OriginHttp1):
+            self._set_idle((request.scheme, request.host, request.port), origin, True)
+
+    async def open(self, request: Request, located: Located) -> Origin:
+        key = (request.scheme, request.host, request.port)
+        if not request.http2 or key in self._without_http2:
+            return await self._open(key, located, http2=False)
+        # A burst of streams shares the connection that the first of them opens.
+        if first := self._opening.get(key):
+            await first.wait()
+            return self.take(request) or await self._open(key, located, http2=key not in self._without_http2)
+        self._opening[key] = asyncio.Event()
+        try:
+            return await self._open(key, located, http2=True)
+        finally:
+            self._opening.pop(key).set()
+
+    def each_second(self) -> None:
+        self._tick += 1
+        self._close_idle(self._tick - limits.IDLE_ORIGIN_SECONDS)
+
+    def retire(self) -> None:
+        """Reuse nothing that is open now: its address may have been admitted by a rule that is gone."""
+        for links in self._links.values():
+            for link in links:
+                link.going_away = True
+        self._close_idle(self._tick + 1)
+
+    async def _open(self, key: _Key, located: Located, *, http2: bool) -> Origin:
+        scheme, host, port = key
+        sock, address = await dial(located.addresses, port)
+        wire = await open_wire(self._turns, sock, self._tls(http2) if scheme == "https" else None, host)
+        wire.hold(False)
+        place = Place(located.name, address, port)
+        if wire.tls and wire.tls.selected_alpn_protocol() != "h2" and http2:
+            http2 = False
+            if len(self._without_http2) >= limits.REQUESTS:
+                self._without_http2.clear()
+            self._without_http2.add(key)
+        if not http2:
+            return OriginHttp1(wire, place, partial(self._set_idle, key))
+        link = OriginHttp2(wire, place)
+        link.idle_since = self._tick
+        self._links.setdefault(key, []).append(link)
+        return link
+
+    def _set_idle(self, key: _Key, origin: OriginHttp1, idle: bool) -> None:
+        if not idle:
+            if origin in self._idle.get(key, ()):
+                self._idle[key].remove(origin)
+                self._idle_count -= 1
+        elif self._idle_count < limits.IDLE_ORIGINS:
+            origin.idle_since = self._tick
+            self._idle.setdefault(key, []).append(origin)
+            self._idle_count += 1
+        else:
+            origin.close()
+
+    def _close_idle(self, before: int) -> None:
+        for key, idle in list(self._idle.items()):
+            while idle and idle[0].idle_since < before:
+                self._idle_count -= 1
+                idle.pop(0).close()
+            if not idle:
+                del self._idle[key]
+        spare = limits.IDLE_ORIGINS
+        for key, links in list(self._links.items()):
+            for link in links:
+                spare -= not link.streams
+                if not link.streams and (link.idle_since < before or spare < 0):
+                    link.close()
+            links[:] = [link for link in links if not link.closed]
+            if not links:
+                del self._links[key]
