@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from socket import SOCK_STREAM
@@ -16,9 +17,9 @@ from typing import Any, TypeVar
 
 from pyroute2 import IPRoute
 
+from ebpf_egress.kernel import namespaces
 from ebpf_egress.lab.keeper import check, libc
 
-CLONE_NEWNET = 0x40000000
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 T = TypeVar("T")
@@ -61,9 +62,8 @@ class Host:
             "LANG": "C.UTF-8",
             "EBPF_EGRESS_CONFIG": str(site.folder / "node.yaml"),
         } | {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}
-        with _returning():
-            check(libc.unshare(CLONE_NEWNET), "unshare")
-            self.netns_fd = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        with ThreadPoolExecutor(1) as thread:
+            self.netns_fd = thread.submit(_new_namespace).result()
         site.cleanup.callback(self._release)
         self.sysctl("net.ipv4.ip_unprivileged_port_start", 0)
         self.sysctl("net.ipv4.ping_group_range", "0 65534")
@@ -77,12 +77,9 @@ class Host:
         """A path to the network namespace, for `nsenter --net=` or a container's configuration."""
         return f"/proc/{os.getpid()}/fd/{self.netns_fd}"
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self) -> contextlib.AbstractContextManager[None]:
         """Move this thread into the network namespace. Sockets, threads and children made there stay."""
-        with _returning():
-            check(libc.setns(self.netns_fd, CLONE_NEWNET), "setns")
-            yield
+        return namespaces.entered(self.netns_fd)
 
     @contextlib.contextmanager
     def netlink(self) -> Iterator[Any]:
@@ -191,11 +188,7 @@ class Host:
             self.netns_fd = -1
 
 
-@contextlib.contextmanager
-def _returning() -> Iterator[None]:
-    home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-    try:
-        yield
-    finally:
-        check(libc.setns(home, CLONE_NEWNET), "setns")
-        os.close(home)
+def _new_namespace() -> int:
+    """This leaves the calling thread inside it."""
+    check(libc.unshare(namespaces.CLONE_NEWNET), "unshare")
+    return os.open(namespaces.OWN, os.O_RDONLY)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ebpf_egress.errors import CannotEnforce
+from ebpf_egress.kernel import mounts
 from ebpf_egress.lab import keeper, network
 from ebpf_egress.lab.authority import Authority
 from ebpf_egress.lab.host import Host, Site, Word, wait_for
@@ -39,7 +40,7 @@ class Lab(Host):
     def __init__(self, *, ipv6: bool = True, system_trust: bool = True, **settings: Any) -> None:
         if os.geteuid():
             raise CannotEnforce("the lab makes namespaces and cgroups, which needs root: use sudo")
-        cgroups = _cgroup2()
+        cgroups = Path(mounts.cgroup_root())
         self.ipv6 = ipv6
         self.dir = Path(tempfile.mkdtemp(prefix="egress-lab-"))
         self.scratch = self.dir / "scratch"
@@ -193,14 +194,6 @@ class Lab(Host):
 def _has(event: Json, fields: Json) -> bool:
     flat = (event.get("destination") or {}) | event
     return all(flat.get(name.removesuffix("_")) == value for name, value in fields.items())
-
-
-def _cgroup2() -> Path:
-    for line in Path("/proc/self/mounts").read_text().splitlines():
-        _, path, kind, *_ = line.split()
-        if kind == "cgroup2":
-            return Path(path)
-    raise CannotEnforce("cgroup2 is not mounted: mount -t cgroup2 none /sys/fs/cgroup")
 
 
 def _open_site(folder: Path, cgroup: Path) -> Site:
