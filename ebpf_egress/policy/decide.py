@@ -168,6 +168,8 @@ def _objection(
     elif not rule.opaque:
         if rule.methods is not None and request.method not in rule.methods:
             return Reason.METHOD_NOT_ALLOWED
+        if request.method in ("TRACE", "TRACK"):  # the origin would echo an injected credential
+            return Reason.METHOD_NOT_ALLOWED
         if not _needs_at(entry, request, needs) <= rule.capabilities:
             return Reason.CAPABILITY_NOT_ALLOWED
         if reason := rule.payload.refusal(request):

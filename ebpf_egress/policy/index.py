@@ -85,9 +85,9 @@ class HostTable(Generic[T]):
 
 
 class Entry(NamedTuple):
-    """One destination of one rule. Entries sort with the most specific first."""
+    """One destination of one rule. They sort most specific first; a tunnel gets what its equals leave."""
 
-    order: tuple[tuple[int, ...], str, int]
+    order: tuple[tuple[int, ...], bool, str, int]
     rule: Rule
     destination: Destination
 
@@ -135,7 +135,9 @@ class Site:
 class RuleIndex:
     def __init__(self, rules: Iterable[Rule]) -> None:
         pairs = ((rule, destination) for rule in rules for destination in rule.destinations)
-        self.entries = sorted(Entry((to.rank, rule.id, n), rule, to) for n, (rule, to) in enumerate(pairs))
+        self.entries = sorted(
+            Entry((to.rank, rule.opaque, rule.id, n), rule, to) for n, (rule, to) in enumerate(pairs)
+        )
         sites: dict[str, Site] = {}
         for entry in self.entries:
             destination = entry.destination
