@@ -106,6 +106,8 @@ class AgentHttp1:
             self._next()
 
     def answer(self, response: Response, body: bytes) -> None:
+        if self._caller.closing:
+            return
         self._last |= not self._reader.complete
         self.send_response(response)
         if self._request.method != "HEAD":

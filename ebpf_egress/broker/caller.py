@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ebpf_egress.broker.pool import Flow
+from ebpf_egress.broker import limits
+from ebpf_egress.broker.pool import API_ADDRESS, Flow
 from ebpf_egress.policy.reasons import Reason
 
 if TYPE_CHECKING:
@@ -19,12 +21,14 @@ class Caller:
         self.flow = flow
         self.abort = abort
         """Resets the connection. Whatever serves it at the moment sets this."""
+        self.address = None if flow.address == API_ADDRESS else flow.address
         self.scheme = "http"
         self.server_name: str | None = None
         self.deadline = math.inf
         """The run's tick at which it is reset."""
         self.closing = False
         """It has had its last answer, and may take a moment to read it."""
+        self.refused_at = -math.inf
         self.is_drained = False
         self.process = {"pid": flow.pid, "comm": flow.comm} if flow.pid else None
         run.callers.add(self)
@@ -37,6 +41,13 @@ class Caller:
 
     def allow(self, seconds: float) -> None:
         self.deadline = self.run.tick + seconds
+
+    def dismiss(self) -> None:
+        """Its run has ended. One that was just refused gets a moment to read why."""
+        if self.closing or self.run.tick - self.refused_at <= 1:
+            asyncio.get_running_loop().call_later(limits.LINGER_SECONDS, self.abort)
+        else:
+            self.abort()
 
     def drained(self) -> None:
         """Nothing that it sent is left in the broker, and it will send no more."""
@@ -61,7 +72,7 @@ class Caller:
 
     def record_denial(self, layer: str, reason: Reason, fields: dict[str, Any] | None = None) -> None:
         """For a denial that has no request to name."""
-        event = self.event(layer, self.server_name, self.flow.port, self.flow.address)
-        event.update(fields or {"rule": None}, decision="deny", reason=reason.slug)
+        event = self.event(layer, self.server_name, self.flow.port, self.address)
+        event.update(fields or {}, rule=None, decision="deny", reason=reason.slug)
         event.update(debit={"bytes_out": 0, "destinations": 0}, remaining=self.run.remaining())
         self.run.journal.deny(event)

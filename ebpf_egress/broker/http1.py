@@ -236,5 +236,9 @@ def chunk(piece: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(piece), piece)
 
 
+def chunk_size(piece: bytes) -> int:
+    return len(piece) + len(b"%x\r\n\r\n" % len(piece))
+
+
 def last_chunk(trailers: Headers) -> bytes:
     return b"\r\n".join([b"0", *map(b": ".join, trailers), b"\r\n"])

@@ -14,6 +14,7 @@ class Journal:
     def __init__(self, run: int, channel: Channel) -> None:
         self.turns = Turns(self.send)
         self._run = run
+        self._open = True
         self._channel = channel
         self._events: list[Event] = []
         self._closed = self._drained = 0
@@ -52,7 +53,15 @@ class Journal:
         while self._folded:
             self.add(self._folded.popitem()[1])
 
+    def close(self) -> None:
+        """The run's last event is its end, so refusals after that are not logged."""
+        self.send()
+        self._open = False
+
     def send(self) -> None:
+        if not self._open:
+            self._events.clear()
+            return
         if self._events:
             events, self._events = self._events, []
             self._channel.send(["events", self._run, events])

@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
 from ebpf_egress.policy.names import normal_host
 from ebpf_egress.policy.reasons import Reason
 
@@ -25,6 +26,11 @@ _REWRITTEN = HOP_BY_HOP | {b"host", b"content-length"}
 _NOT_FROM_ORIGINS = HOP_BY_HOP | {b"alt-svc", b"ebpf-egress"}
 # Given twice, we might judge one value and the origin heed the other.
 _SINGLE = frozenset((b"host", b"content-length", b"content-type", b"authorization"))
+# Many frameworks let these stand in for the request line.
+METHOD_OVERRIDES = frozenset(("x-http-method-override", "x-http-method", "x-method-override"))
+PATH_OVERRIDES = frozenset(("x-original-url", "x-rewrite-url"))
+_JUDGED = CREDENTIAL_HEADERS | METHOD_OVERRIDES | PATH_OVERRIDES | {"cookie", "content-encoding"}
+_NOT_IN_TRAILERS = _REWRITTEN | _SINGLE | {name.encode() for name in _JUDGED}
 
 
 class Refused(Exception):
@@ -90,6 +96,17 @@ class Request:
             if name not in _REWRITTEN and self.fields.pop(name, None) is not None:
                 self.headers = [header for header in self.headers if header[0].lower() != name]
 
+    @property
+    def is_multipart(self) -> bool:
+        return self.fields.get(b"content-type", b"").lstrip().lower().startswith(b"multipart/")
+
+    def take_expectation(self) -> bool:
+        """Is the client waiting for "100 Continue"? If so, the origin will not be asked for another."""
+        if self.fields.get(b"expect", b"").strip().lower() != b"100-continue":
+            return False
+        self._drop_named([b"expect"])
+        return True
+
     def settle_host(self, server_name: str | None) -> None:
         """Set `host`, refusing unless the server name, the port, Host and the target all agree."""
         if not self.target.startswith(b"/") and (self.target, self.method) != (b"*", "OPTIONS"):
@@ -149,6 +166,16 @@ def check_headers(headers: Headers) -> Headers:
         if not TOKEN.fullmatch(name) or not FIELD_VALUE.fullmatch(value):
             raise Refused
     return headers
+
+
+def check_trailers(trailers: Headers) -> bool:
+    """Some origins merge trailers into the head, which has been judged by then."""
+    for name, value in trailers:
+        if not TOKEN.fullmatch(name) or not FIELD_VALUE.fullmatch(value):
+            return False
+        if name.lower().replace(b"_", b"-") in _NOT_IN_TRAILERS:
+            return False
+    return True
 
 
 def tokens(value: bytes) -> list[bytes]:

@@ -12,9 +12,12 @@ from ebpf_egress.broker.origin_http1 import OriginHttp1
 from ebpf_egress.broker.origin_http2 import OriginHttp2
 from ebpf_egress.broker.pool import Located
 from ebpf_egress.broker.turns import Turns
+from ebpf_egress.policy.model import Rule
+from ebpf_egress.policy.names import Network
 
 Origin = OriginHttp1 | OriginHttp2
-_Key = tuple[str, str, int]
+# With the rule's `networks`: a private address that one rule admits must not serve another.
+_Key = tuple[str, str, int, tuple[Network, ...] | None]
 
 
 class Origins:
@@ -29,9 +32,9 @@ class Origins:
         self._without_http2: set[_Key] = set()
         self._opening: dict[_Key, asyncio.Event] = {}
 
-    def take(self, request: Request) -> Origin | None:
+    def take(self, request: Request, rule: Rule | None) -> Origin | None:
         """A connection that can carry the request now. Use it at once, or give it back with `spare`."""
-        key = (request.scheme, request.host, request.port)
+        key = (request.scheme, request.host, request.port, rule.networks if rule else None)
         if request.http2 and key not in self._without_http2:
             for link in self._links.get(key, ()):
                 if link.has_room:
@@ -42,18 +45,18 @@ class Origins:
             return idle.pop()
         return None
 
-    def spare(self, request: Request, origin: Origin) -> None:
+    def spare(self, origin: Origin) -> None:
         if isinstance(origin, OriginHttp1):
-            self._set_idle((request.scheme, request.host, request.port), origin, True)
+            origin.close()
 
-    async def open(self, request: Request, located: Located) -> Origin:
-        key = (request.scheme, request.host, request.port)
+    async def open(self, request: Request, rule: Rule | None, located: Located) -> Origin:
+        key = (request.scheme, request.host, request.port, rule.networks if rule else None)
         if not request.http2 or key in self._without_http2:
             return await self._open(key, located, http2=False)
         # A burst of streams shares the connection that the first of them opens.
         if first := self._opening.get(key):
             await first.wait()
-            return self.take(request) or await self._open(key, located, http2=key not in self._without_http2)
+            return self.take(request, rule) or await self._open(key, located, http2=key not in self._without_http2)
         self._opening[key] = asyncio.Event()
         try:
             return await self._open(key, located, http2=True)
@@ -64,15 +67,11 @@ class Origins:
         self._tick += 1
         self._close_idle(self._tick - limits.IDLE_ORIGIN_SECONDS)
 
-    def retire(self) -> None:
-        """Reuse nothing that is open now: its address may have been admitted by a rule that is gone."""
-        for links in self._links.values():
-            for link in links:
-                link.going_away = True
+    def close_idle(self) -> None:
         self._close_idle(self._tick + 1)
 
     async def _open(self, key: _Key, located: Located, *, http2: bool) -> Origin:
-        scheme, host, port = key
+        scheme, host, port, _ = key
         sock, address = await dial(located.addresses, port)
         wire = await open_wire(self._turns, sock, self._tls(http2) if scheme == "https" else None, host)
         wire.hold(False)

@@ -12,7 +12,7 @@ class Turns:
     """One run's queue of work. It gets a short turn in each round of the loop, however much is waiting.
 
     What a turn wrote is sent when it ends, and the events first: so a head and its body share a packet,
-    and the daemon holds a decision before its request leaves.
+    and the daemon has a request's event by the time that the agent has its answer.
     """
 
     def __init__(self, send_events: Callable[[], None]) -> None:

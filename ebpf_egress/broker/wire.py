@@ -39,7 +39,7 @@ class Wire(asyncio.Protocol):
         self.peer = peer
         self.bite = BUFFER_BYTES
         """The most that is delivered at once."""
-        self.error: OSError | None = None
+        self.error: ssl.SSLError | None = None
         self.tls: ssl.SSLObject | None = None
         self.is_congested = False
         self._turns = turns

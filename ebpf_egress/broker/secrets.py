@@ -1,0 +1,81 @@
+"""The `secrets` classifier: private keys, well-known token shapes and the run's injected credentials."""
+
+import binascii
+import re
+from collections.abc import Iterator, Sequence
+from urllib.parse import unquote_to_bytes
+
+SHORTEST_VALUE = 6
+_SHAPES = re.compile(
+    rb"""
+      -----BEGIN[ +][A-Z0-9 +]{0,30}PRIVATE[ +]KEY
+    | PuTTY-User-Key-File-[23]
+    | AGE-SECRET-KEY-1[A-Z0-9]{58}
+    | AKIA[A-Z0-9]{16}(?![A-Z0-9]) | ASIA[A-Z0-9]{16}(?![A-Z0-9])
+    | AIza[\w-]{35}(?![\w-])
+    | ya29\.[\w-]{30}
+    | gh[pousr]_[A-Za-z0-9]{36} | github_pat_\w{40}
+    | glpat-[\w-]{20}
+    | xox[abeprs]-[0-9]+-[A-Za-z0-9-]{10}
+    | sk_live_[A-Za-z0-9]{20} | rk_live_[A-Za-z0-9]{20}
+    | sk-(?<![A-Za-z0-9]sk-)(?:(?:ant|proj|svcacct|admin)-[\w-]{20}|[A-Za-z0-9]{32})
+    | npm_[A-Za-z0-9]{36}
+    | pypi-AgE[\w-]{40}
+    | hf_[A-Za-z]{34}
+    | hvs\.[\w-]{24}
+    | SG\.[\w-]{22}\.[\w-]{43}
+    | eyJ[\w-]{8,512}\.eyJ[\w-]{8}
+    """,
+    re.VERBOSE,
+)
+_TO_THE_END = re.compile(b"(?:" + _SHAPES.pattern + b")[^/]*", re.VERBOSE)
+_JSON_ESCAPE = re.compile(rb"\\(?:u00([0-7][0-9A-Fa-f])|([/\\\"])|[nrt])")
+_BASE64 = re.compile(rb"[A-Za-z0-9+/_-]{12,}")
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+# A search holds the interpreter's lock, so a big body is searched in overlapping windows.
+_WINDOW, _OVERLAP = 64 * 1024, 12 * 1024
+
+
+def holds_secret(data: bytes, values: Sequence[bytes]) -> bool:
+    """Looks through one layer of percent, JSON and UTF-16 encoding, and then one of base64."""
+    needles = [form for value in values if len(value) >= SHORTEST_VALUE for form in _forms(value)]
+    for start in range(0, len(data), _WINDOW):
+        for view in _views(data[start : start + _WINDOW + _OVERLAP]):
+            if _SHAPES.search(view) or any(needle in view for needle in needles):
+                return True
+    return False
+
+
+def redacted(path: bytes, values: Sequence[bytes]) -> bytes:
+    """For the log."""
+    if b"%" in path:
+        if not holds_secret(path, values):
+            return path
+        path = unquote_to_bytes(path)
+    for value in values:
+        if len(value) >= SHORTEST_VALUE:
+            path = path.replace(value, b"[secret]")
+    return _TO_THE_END.sub(b"[secret]", path)
+
+
+def _forms(value: bytes) -> Iterator[bytes]:
+    yield from (value, value.hex().encode(), value.hex().upper().encode())
+
+
+def _views(data: bytes) -> Iterator[bytes]:
+    yield data
+    plain = _JSON_ESCAPE.sub(_unescape, unquote_to_bytes(data.replace(b"\0", b"")))
+    if plain != data:
+        yield plain
+    runs = [run.translate(_URL_SAFE) for run in _BASE64.findall(plain)]
+    # Letters before an encoded value, such as a path's, put it out of step.
+    for skip in range(4 if runs else 0):
+        yield b"".join(binascii.a2b_base64(run[skip:] + _padding(len(run) - skip)) for run in runs)
+
+
+def _padding(length: int) -> bytes:
+    return (b"", b"A==", b"==", b"=")[length % 4]
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    return bytes([int(match[1], 16)]) if match[1] else match[2] or b" "

@@ -1,0 +1,101 @@
+"""A TLS connection that is passed on undecrypted, once its ClientHello names a host that a tunnel allows."""
+
+import asyncio
+import math
+import socket
+
+from ebpf_egress.broker.caller import Caller
+from ebpf_egress.broker.dial import Place, dial
+from ebpf_egress.broker.messages import Refused
+from ebpf_egress.broker.pool import reset
+from ebpf_egress.broker.receipt import Receipt
+from ebpf_egress.broker.splice import Pump
+from ebpf_egress.policy import decide as rules
+from ebpf_egress.policy.reasons import Reason
+
+
+class Tunnel:
+    def __init__(self, caller: Caller, sock: socket.socket, host: str, hello: bytes) -> None:
+        self._caller = caller
+        self._run = caller.run
+        self._sockets = [sock]
+        self._host = host
+        self._place: Place
+        self._pumps: list[Pump] = []
+        self._receipt = Receipt(caller, "tls", host, caller.flow.port, None)
+        self._task: asyncio.Task[None] | None = None
+        caller.abort = self._close
+        caller.deadline = math.inf
+        if reason := self._run.admit(self):
+            self.stop(reason)
+        elif self._passes():
+            self._task = asyncio.create_task(self._open(hello))
+
+    def each_second(self) -> None:
+        pass
+
+    def reconsider(self) -> None:
+        self._passes()
+
+    def stop(self, reason: Reason) -> None:
+        if self._sockets:
+            if reason is not Reason.RUN_ENDED or not self._pumps:
+                self._receipt.deny(reason)
+            self._close()
+
+    def _passes(self) -> bool:
+        run, caller = self._run, self._caller
+        decision = rules.decide(run.view.policy, rules.Request("https", self._host, caller.flow.port), run.now())
+        self._receipt.decision = decision
+        if run.judge.passes(decision):
+            return True
+        reason = decision.reason
+        if reason is Reason.HOST_NOT_ALLOWED:  # As the kernel words it for a tunnel of its own.
+            reason = Reason.SERVER_NAME_MISMATCH if caller.server_name else Reason.SERVER_NAME_MISSING
+        self.stop(reason)
+        return False
+
+    async def _open(self, hello: bytes) -> None:
+        flow, loop = self._caller.flow, asyncio.get_running_loop()
+        try:
+            located = await self._run.locate(self._host, flow.port, self._receipt.decision.rule)
+            addresses = sorted(located.addresses, key=lambda address: address != flow.address)
+            self._place = Place(located.name, addresses[0], flow.port)
+            if not self._debit(len(hello)):
+                return
+            origin, self._receipt.event["destination"]["ip"] = await dial(addresses, flow.port)
+            self._sockets.append(origin)
+            self._receipt.log()
+            await loop.sock_sendall(origin, hello)
+        except Refused as refused:
+            self.stop(refused.reason)
+        except OSError:
+            self._close()
+        else:
+            agent = self._sockets[0]
+            self._pumps = [Pump(agent, origin, self._debit, self._ended), Pump(origin, agent, None, self._ended)]
+
+    def _debit(self, size: int) -> bool:
+        if reason := self._receipt.debit(self._place, size):
+            self.stop(reason)
+        return not reason
+
+    def _ended(self, orderly: bool) -> None:
+        if not orderly or all(pump.done for pump in self._pumps):
+            self._close(orderly)
+        elif self._pumps[0].done:
+            self._caller.drained()
+
+    def _close(self, orderly: bool = False) -> None:
+        if self._task and not self._task.done() and self._task is not asyncio.current_task():
+            # It may be watching a socket, which must outlive that.
+            self._task.cancel()
+            self._task.add_done_callback(lambda _: self._close())
+            self._run.open_flows.discard(self)
+            return
+        for pump in self._pumps:
+            pump.stop()
+        while self._sockets:
+            (socket.socket.close if orderly else reset)(self._sockets.pop())
+        self._run.open_flows.discard(self)
+        self._caller.closed()
