@@ -1,0 +1,120 @@
+"""One attempt to hand a notification to a webhook or a command."""
+
+import asyncio
+import base64
+import contextlib
+import os
+import signal
+import socket
+import ssl
+import threading
+from concurrent.futures import Future
+from typing import Any, Protocol
+from urllib.parse import unquote, urlsplit
+
+WEBHOOK_SECONDS = 10
+COMMAND_SECONDS = 30
+
+
+class NotDelivered(Exception):
+    """The message is the cause, fit to show an operator."""
+
+
+class Target(Protocol):
+    label: str
+
+    async def send(self, body: bytes, key: str) -> None: ...
+
+
+def from_setting(setting: dict[str, Any], ca: str | None) -> Target:
+    return Webhook(setting["webhook"], ca) if "webhook" in setting else Command(setting["exec"])
+
+
+class Webhook:
+    """Only a 2xx is a delivery. Redirects are not followed: they would turn the POST into a GET."""
+
+    def __init__(self, url: str, ca: str | None) -> None:
+        self._url, self._ca = urlsplit(url), ca
+        self._address = self._url.netloc.rpartition("@")[2]
+        self._context: ssl.SSLContext | None = None
+        self.label = f"webhook {self._address}"  # The rest of such a URL is often its secret.
+
+    async def send(self, body: bytes, key: str) -> None:
+        from http.client import HTTPConnection, HTTPException, HTTPSConnection
+
+        answer: Future[int] = Future()
+        answer.set_running_or_notify_cancel()
+        opened: list[HTTPConnection] = []
+
+        def post() -> None:
+            try:
+                connection = (
+                    HTTPSConnection(self._address, timeout=WEBHOOK_SECONDS, context=self._trust())
+                    if self._url.scheme == "https"
+                    else HTTPConnection(self._address, timeout=WEBHOOK_SECONDS)
+                )
+                opened.append(connection)
+                with contextlib.closing(connection):
+                    path = self._url._replace(scheme="", netloc="", fragment="").geturl()
+                    connection.request("POST", path or "/", body, self._headers(key))
+                    answer.set_result(connection.getresponse().status)
+            except (OSError, HTTPException, ValueError) as error:
+                answer.set_exception(NotDelivered(getattr(error, "strerror", None) or type(error).__name__))
+
+        # A thread of its own: a pool would let a stalled target hold up the others, and the daemon's exit.
+        threading.Thread(target=post, daemon=True).start()
+        try:
+            async with asyncio.timeout(WEBHOOK_SECONDS):  # 3.11's `wait_for` can swallow a cancellation.
+                status = await asyncio.wrap_future(answer)
+        except TimeoutError:
+            with contextlib.suppress(IndexError, AttributeError, OSError):
+                opened[0].sock.shutdown(socket.SHUT_RDWR)
+            raise NotDelivered(f"no answer in {WEBHOOK_SECONDS} s") from None
+        if not 200 <= status < 300:
+            raise NotDelivered(f"HTTP {status}")
+
+    def _trust(self) -> ssl.SSLContext:
+        if self._context is None:
+            context = ssl.create_default_context()
+            if self._ca:
+                context.load_verify_locations(self._ca)
+            self._context = context
+        return self._context
+
+    def _headers(self, key: str) -> dict[str, str]:
+        headers = {"Content-Type": "application/json", "User-Agent": "ebpf-egress", "Idempotency-Key": key}
+        if self._url.username is not None:
+            pair = f"{unquote(self._url.username)}:{unquote(self._url.password or '')}"
+            headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
+        return headers
+
+
+class Command:
+    """The notification goes to standard input, never into arguments. Only exit status 0 is a delivery."""
+
+    def __init__(self, argv: list[str]) -> None:
+        self._argv = argv
+        self.label = f"command {argv[0]}"
+
+    async def send(self, body: bytes, key: str) -> None:
+        try:
+            # A file, not a pipe: a command that exits without reading it has not failed.
+            with open(os.memfd_create("notification"), "w+b") as message:
+                message.write(body + b"\n")
+                message.seek(0)
+                process = await asyncio.create_subprocess_exec(
+                    *self._argv, stdin=message, stdout=asyncio.subprocess.DEVNULL, start_new_session=True
+                )
+        except OSError as error:
+            raise NotDelivered(error.strerror) from None
+        try:
+            async with asyncio.timeout(COMMAND_SECONDS):
+                status = await process.wait()
+        except TimeoutError:
+            raise NotDelivered(f"still running after {COMMAND_SECONDS} s") from None
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        if status:
+            raise NotDelivered(f"exit status {status}")
