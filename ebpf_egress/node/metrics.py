@@ -1,0 +1,173 @@
+"""Prometheus metrics and `/healthz`. No label holds a host, a path or a run's id."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from ebpf_egress.audit.records import Event
+from ebpf_egress.errors import EgressError
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+Health = Callable[[], dict[str, Any]]
+
+MAX_AGENTS = 64
+MAX_CONNECTIONS = 16
+_REQUEST_BYTES = 8192
+_REQUEST_SECONDS = 5
+_END_STATES = "completed", "budget_exhausted", "expired", "revoked"
+_ALERT_KINDS = "budget", "reconcile", "denial-rate", "new-denied-destinations"
+_COUNTERS = {
+    "decisions": ("Logged decisions.", ("agent", "decision", "layer", "reason")),
+    "runs_started": ("Runs started.", ("mode",)),
+    "runs_ended": ("Runs ended.", ("state",)),
+    "bytes_out": ("Bytes debited to runs that have ended.", ("agent",)),
+    "denials": ("Denials of runs that have ended, repeats included.", ("agent",)),
+    "authorisations": ("Changes to a run's reach or budget.", ("event",)),
+    "alerts": ("Alerts raised.", ("kind",)),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._counts: dict[str, Counter[tuple[str, ...]]] = {name: Counter() for name in _COUNTERS}
+        self._agents: set[str] = set()
+        self._connections = 0
+        # `increase()` misses the step that creates a series, so those that alerts rest on start at zero.
+        for name, values in (
+            ("runs_started", ("enforce", "observe")),
+            ("runs_ended", _END_STATES),
+            ("authorisations", ("narrowed", "widened", "reauthorized")),
+            ("alerts", _ALERT_KINDS),
+        ):
+            self._counts[name].update({(value,): 0 for value in values})
+
+    def observe(self, event: Event) -> None:
+        counts = self._counts
+        match event.get("event"):
+            case "decision":
+                decision = "would_deny" if event.get("would_deny") else event["decision"]
+                labels = self._agent(event), decision, event.get("layer") or "", event.get("reason") or ""
+                counts["decisions"][labels] += 1
+            case "run_started":
+                counts["runs_started"][("observe" if event.get("observe") else "enforce",)] += 1
+            case "run_ended":
+                counts["runs_ended"][(event["state"],)] += 1
+                counts["bytes_out"][(self._agent(event),)] += event["budget"]["bytes_out"]["used"]
+                counts["denials"][(self._agent(event),)] += event["denials"]
+            case "narrowed" | "widened" | "reauthorized" as kind:
+                counts["authorisations"][(kind,)] += 1
+            case "alert":
+                counts["alerts"][(event["kind"],)] += 1
+
+    def _agent(self, event: Event) -> str:
+        agent = event.get("agent") or ""
+        if len(self._agents) < MAX_AGENTS:
+            self._agents.add(agent)
+        return agent if agent in self._agents else "(other)"
+
+    def exposition(self, node: dict[str, Any]) -> bytes:
+        from prometheus_client import CollectorRegistry, generate_latest
+        from prometheus_client.registry import Collector
+
+        families = [*self._counters(), *_node_metrics(node)]
+
+        class Snapshot(Collector):
+            def collect(self) -> "list[Metric]":
+                return families
+
+        registry = CollectorRegistry()
+        registry.register(Snapshot())
+        return generate_latest(registry)
+
+    def _counters(self) -> "Iterator[Metric]":
+        from prometheus_client.core import CounterMetricFamily
+
+        for name, (text, labels) in _COUNTERS.items():
+            family = CounterMetricFamily(f"ebpf_egress_{name}", text, labels=labels)
+            for values, count in self._counts[name].items():
+                family.add_metric(values, count)
+            yield family
+
+    async def serve(self, address: str, health: Health) -> None:
+        """Answer on `host:port` until cancelled."""
+        host, _, port = address.rpartition(":")
+        try:
+            server = await asyncio.start_server(
+                lambda reader, writer: self._answer(reader, writer, health),
+                host.strip("[]") or None,
+                int(port),
+                limit=_REQUEST_BYTES,
+            )
+        except (OSError, ValueError, OverflowError) as error:
+            raise EgressError(f"metrics: cannot listen on {address}: {error}") from error
+        with contextlib.closing(server):
+            await asyncio.Future()
+
+    async def _answer(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, health: Health
+    ) -> None:
+        self._connections += 1
+        try:
+            if self._connections <= MAX_CONNECTIONS:
+                async with asyncio.timeout(_REQUEST_SECONDS):
+                    writer.write(self._response(await reader.readuntil(b"\r\n\r\n"), health))
+                    writer.close()
+                    await writer.wait_closed()
+        except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+            pass
+        finally:
+            self._connections -= 1
+            writer.transport.abort()
+
+    def _response(self, request: bytes, health: Health) -> bytes:
+        method, path = _method_and_path(request)
+        status, media, body = "404 Not Found", "text/plain", b"try /metrics or /healthz\n"
+        if method not in (b"GET", b"HEAD"):
+            status = "400 Bad Request"
+        elif path == b"/metrics":
+            status, media = "200 OK", "text/plain; version=0.0.4; charset=utf-8"
+            body = self.exposition(health())
+        elif path == b"/healthz":
+            node = health()
+            status = "200 OK" if node["healthy"] else "503 Service Unavailable"
+            media, body = "application/json", orjson.dumps(node) + b"\n"
+        head = f"HTTP/1.1 {status}\r\nContent-Type: {media}\r\nContent-Length: {len(body)}\r\n"
+        return f"{head}Connection: close\r\n\r\n".encode() + (b"" if method == b"HEAD" else body)
+
+
+def _method_and_path(request: bytes) -> tuple[bytes, bytes]:
+    import httptools
+
+    class Target(bytearray):
+        on_url = bytearray.extend
+
+    target = Target()
+    parser = httptools.HttpRequestParser(target)
+    try:
+        parser.feed_data(request)
+        return parser.get_method(), httptools.parse_url(bytes(target)).path
+    except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        return b"", b""
+
+
+def _node_metrics(node: dict[str, Any]) -> "Iterator[Metric]":
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    log = node["log"]
+    for name, text, value in (
+        ("healthy", "1 if the node reports no problem.", node["healthy"]),
+        ("runs_active", "Runs that are active.", node["runs"].get("active", 0)),
+        ("outbox_pending", "Notifications that a target has yet to take.", node["outbox_pending"]),
+        ("log_writable", "0 while the audit log cannot be written.", log["writable"]),
+        ("log_head_seq", "The number of the audit log's last record.", log["seq"]),
+        # As a label, each new head would be a new series. A float holds 48 bits exactly.
+        ("log_head_hash", "The first 12 hex digits of that record's hash.", int(log["hash"][:12], 16)),
+    ):
+        yield GaugeMetricFamily(f"ebpf_egress_{name}", text, value)
+    yield CounterMetricFamily("ebpf_egress_events_lost", "Kernel events lost.", node["events_lost"])
