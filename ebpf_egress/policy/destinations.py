@@ -61,7 +61,7 @@ class Destination:
             self.port == other.port
             and self.carries(other.scheme)
             and names.covers(self.host, other.host)
-            and paths.starts_with(other.path or (), self.path or ())
+            and paths.stays_within(other.path or (), self.path or ())
         )
 
     def overlaps(self, other: "Destination") -> bool:

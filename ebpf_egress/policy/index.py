@@ -154,4 +154,5 @@ class RuleIndex:
         for site in self.sites(destination.host):
             for tree in site.ports.get(destination.port, {}).values():
                 if tree.example.destination.carries(destination.scheme):
-                    yield from tree.walk(destination.path or ())[0]
+                    entries, _ = tree.walk(destination.path or ())
+                    yield from (entry for entry in entries if entry.destination.covers(destination))

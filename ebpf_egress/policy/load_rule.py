@@ -30,7 +30,7 @@ METHODS = (
     *("PROPFIND", "PROPPATCH", "REPORT", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK"),
 )
 
-_DEFAULT_METHODS = frozenset({"GET", "HEAD"})
+DEFAULT_METHODS = frozenset({"GET", "HEAD"})
 _FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "trailer")
 _method = scalars.one_of(METHODS)
 capability = scalars.one_of(CAPABILITIES)
@@ -66,7 +66,7 @@ def plain_rule(id: str, destination: Destination) -> Rule:
         raise ValueError("any host must state its capabilities, so it needs a rule in a contract")
     if destination.path is None:
         return Rule(id, (destination,))
-    return Rule(id, (destination,), capabilities=given_by(_DEFAULT_METHODS), methods=_DEFAULT_METHODS)
+    return Rule(id, (destination,), capabilities=given_by(DEFAULT_METHODS), methods=DEFAULT_METHODS)
 
 
 def credential_name(text: str) -> str:
@@ -100,7 +100,7 @@ def _permissions(
         )
     if stated:
         return methods or None, stated
-    methods = methods or _DEFAULT_METHODS
+    methods = methods or DEFAULT_METHODS
     return methods, given_by(methods)
 
 

@@ -24,6 +24,7 @@ def merge(contracts: Sequence[Contract], now: float, problems: list[Problem]) ->
     rules = with_payloads((rule for contract in contracts for rule in contract.rules), classes, problems)
     problems += _duplicates(rules)
     stated = {key: value for key, (value, _) in stated_budget(contracts).items()}
+    capped = tuple(sorted(stated))
     stated.setdefault("credentials", named_credentials(rules))
     policy = Policy(
         agent=first.agent,
@@ -32,6 +33,7 @@ def merge(contracts: Sequence[Contract], now: float, problems: list[Problem]) ->
         deny=tuple(entry for contract in contracts for entry in contract.deny),
         inbound=tuple(entry for contract in contracts for entry in contract.inbound),
         payload_classes=classes,
+        capped=capped,
         sources=tuple(pin(contract.source) for contract in contracts),
     )
     problems += ties(policy, now)

@@ -30,6 +30,7 @@ class Policy:
     payload_classes: Mapping[str, PayloadClass] = field(default_factory=dict, hash=False)
     sources: tuple[tuple[str, str], ...] = ()  # each file's name and SHA-256
     dropped: tuple[Rule, ...] = ()  # these allow nothing; they let a denial say why
+    capped: tuple[str, ...] = ()  # the budget's limits that were stated: a default is no ceiling
 
     def to_json(self) -> dict[str, Any]:
         return stored.encode(vars(self))

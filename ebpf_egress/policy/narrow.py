@@ -28,7 +28,8 @@ def apply(policy: Policy, spec: Spec, ceilings: Mapping[str, Stated], problems: 
             message = f"{key}: {spell_limit(key, value)} is more than the {most}; a run can only ask for less"
             problems.append(Problem(place, message))
     budget = replace(policy.budget, **{key: stated.value for key, stated in spec.budget.items()})
-    policy = replace(policy, budget=budget, identity=spec.identity or policy.identity)
+    capped = tuple(sorted({*policy.capped, *spec.budget}))
+    policy = replace(policy, budget=budget, capped=capped, identity=spec.identity or policy.identity)
     return policy if spec.reach is None else _keep_reach(policy, spec.reach, problems)
 
 

@@ -7,7 +7,6 @@ those readings.
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from urllib.parse import quote, unquote
 
 Segments = tuple[str, ...]
@@ -58,18 +57,17 @@ def parse_prefix(path: str) -> Segments:
     return segments
 
 
-def starts_with(segments: Sequence[str], prefix: Segments) -> bool:
-    """Also tells whether one prefix lies within another."""
+def _starts_with(segments: Segments, prefix: Segments) -> bool:
     return len(segments) >= len(prefix) and all(
         want in ("*", have) for want, have in zip(prefix, segments, strict=False)
     )
 
 
 def stays_within(segments: Segments, prefix: Segments) -> bool:
-    """Is a path inside the prefix however an origin reads it?"""
+    """Is a path, or another prefix, inside this prefix however an origin reads it?"""
     if not prefix:
         return True
-    if not starts_with(segments, prefix):
+    if not _starts_with(segments, prefix):
         return False
     for position, want in enumerate(prefix):
         if want == "*":

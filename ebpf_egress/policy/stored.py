@@ -35,6 +35,7 @@ def encode(policy: Mapping[str, Any]) -> Json:
         "payload_classes": {name: _encode_payload(p) for name, p in policy["payload_classes"].items()},
         "sources": [{"name": name, "sha256": digest} for name, digest in policy["sources"]],
         "dropped": [encode_rule(rule) for rule in policy["dropped"]],
+        "capped": list(policy["capped"]),
     }
 
 
@@ -53,6 +54,7 @@ def decode(value: Mapping[str, Any]) -> Json:
         "payload_classes": {name: _decode_payload(name, p) for name, p in value["payload_classes"].items()},
         "sources": tuple((source["name"], source["sha256"]) for source in value["sources"]),
         "dropped": tuple(map(_decode_rule, value["dropped"])),
+        "capped": tuple(value["capped"]),
     }
 
 

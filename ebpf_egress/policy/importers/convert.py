@@ -1,0 +1,81 @@
+"""Tell which tool a file is from, and read each allowlist in it."""
+
+import re
+
+from ebpf_egress.policy import document
+from ebpf_egress.policy.document import Node
+from ebpf_egress.policy.importers import cilium, proxies
+from ebpf_egress.policy.importers.draft import Draft, items, mapping, text
+from ebpf_egress.policy.sources import PolicyError, Problem, Source, quoted, refusal, suggestion
+
+FORMATS = ("list", "smokescreen", "sandbox-runtime", "cilium")
+
+_STRUCTURED = re.compile(r'^\s*(\{|\[\s*([{"\]]|$)|-?\s*[\w"-]+:(\s|$))', re.MULTILINE)
+_LIST_KEYS = ("endpoints", "allowed-endpoints")
+_TELLTALES = {
+    "cilium": {"apiVersion"},
+    "smokescreen": {"services", "default"},
+    "sandbox-runtime": {"network", "allowedDomains"},
+    "list": set(_LIST_KEYS),
+}
+
+
+def convert(source: Source, format: str | None = None, deep_wildcards: bool = False) -> list[Draft]:
+    """One draft for each service, policy or list in the file. Those with no name are numbered from 1."""
+    content = document.decode(source)
+    if format in (None, "list") and not _STRUCTURED.search(content):
+        entries = list(proxies.plain_lines(content))
+        drafts = [proxies.plain_list(Draft(source.name, ""), entries, deep_wildcards)] if entries else []
+    else:
+        problems: list[Problem] = []
+        documents = document.parse_all(source, problems)
+        if problems:
+            raise PolicyError(problems)
+        drafts = _structured(source.name, documents, format, deep_wildcards)
+    if not drafts:
+        raise refusal(f"found no allowlist; the formats are {', '.join(FORMATS)}", source.name)
+    for number, draft in enumerate(drafts, 1):
+        draft.name = draft.name or (str(number) if len(drafts) > 1 else "")
+    return drafts
+
+
+def select(drafts: list[Draft], name: str | None) -> Draft:
+    """Joining several would give each the reach of all, so one must be chosen."""
+    known = [draft.name for draft in drafts]
+    if name is None and len(drafts) > 1:
+        listed = ", ".join(known) if len(known) <= 8 else f"{', '.join(known[:3])}, ... {known[-1]}"
+        advice = "choose one with --select NAME, or write them all with --output FOLDER/"
+        raise refusal(f"it holds {len(drafts)} allowlists ({listed}); {advice}", drafts[0].file)
+    chosen = [draft for draft in drafts if name in (None, draft.name)]
+    if len(chosen) != 1:
+        cause = "several allowlists are" if chosen else "no allowlist is"
+        hint = "" if chosen else suggestion(name or "", filter(None, known))
+        raise refusal(f"{cause} named {quoted(name or '')}{hint}", drafts[0].file)
+    return chosen[0]
+
+
+def agent_name(draft: Draft) -> str:
+    stem = re.split(r"[/\\]", draft.file)[-1].lstrip(".").partition(".")[0]
+    name = f"{stem}-{draft.name}" if draft.name.isdigit() else draft.name or stem
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("._-")[:128] or "imported"
+
+
+def _structured(file: str, documents: list[Node], format: str | None, deep: bool) -> list[Draft]:
+    records = [record for node in documents for record in items(node)]
+    if format in (None, "list") and records and all(isinstance(node.value, str) for node in records):
+        return [proxies.plain_list(Draft(file, ""), records, deep)]
+    keys = {key for record in records for key in mapping(record)}
+    format = format or next((name for name, telltales in _TELLTALES.items() if keys & telltales), None)
+    if format == "cilium":
+        return list(cilium.policies(file, documents))
+    found = [mapping(record) for record in records if format and _TELLTALES[format] & set(mapping(record))]
+    if format == "smokescreen":
+        return [draft for acl in found for draft in proxies.smokescreen(file, acl)]
+    if format == "sandbox-runtime":
+        return [proxies.sandbox_runtime(Draft(file, ""), settings) for settings in found]
+    return [proxies.plain_list(Draft(file, ""), _endpoints(record), deep) for record in found]
+
+
+def _endpoints(record: dict[str, Node]) -> list[Node]:
+    nodes = [node for key in _LIST_KEYS for node in items(record.get(key))]
+    return [Node(node.line, word) for node in nodes for word in text(node).split() or [""]]

@@ -1,0 +1,113 @@
+"""A contract being put together from another tool's allowlist."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from ebpf_egress.policy import names
+from ebpf_egress.policy.capabilities import given_by
+from ebpf_egress.policy.destinations import Destination, parse_destination
+from ebpf_egress.policy.document import Node
+from ebpf_egress.policy.sources import Place, Problem, quoted, refusal
+
+WEB_PORTS = ("443", "80")
+
+
+class Draft:
+    def __init__(self, file: str, name: str) -> None:
+        self.file, self.name = file, name
+        self.rules: dict[str, dict[str, Any]] = {}
+        self.denied: dict[str, None] = {}
+        self._notes: dict[str, Problem] = {}
+        self._ids: dict[str, int] = {}
+
+    @property
+    def notes(self) -> list[Problem]:
+        return sorted(self._notes.values())
+
+    def note(self, line: int, message: str) -> None:
+        self._notes.setdefault(message, Problem(Place(self.file, line), message))
+
+    def allow(self, line: int, host: str, ports: Iterable[str], protocol: str = "tcp") -> None:
+        """Ports 443 and 80 become https and http, which also check the name. The rest stay opaque."""
+        for port in ports:
+            is_web = protocol == "tcp" and port in WEB_PORTS and not names.is_address(host)
+            scheme = {"443": "https", "80": "http"}[port] if is_web else protocol
+            self.allow_url(line, f"{scheme}://{bracketed(host)}:{port}")
+
+    def allow_url(self, line: int, url: str, **limits: Any) -> None:
+        try:
+            destination = parse_destination(url)
+        except ValueError as error:
+            self.note(line, f"left out {quoted(url)}: {error}")
+            return
+        if destination.host == names.ANY_HOST and not limits:
+            if destination.path is not None:
+                self.note(line, f"left out {quoted(url)}: a rule for any host must state its capabilities")
+                return
+            limits = {"capabilities": ["tunnel"]}
+        elif destination.host == names.ANY_HOST:
+            limits["capabilities"] = sorted(given_by(limits["methods"]))
+        key = f"{destination.host} {destination.path is None} {limits}"
+        if key not in self.rules:
+            self.rules[key] = {"id": self._new_id(destination), "destination": [], **limits}
+        rule = self.rules[key]
+        if str(destination) not in rule["destination"]:
+            rule["destination"].append(str(destination))
+
+    def deny(self, line: int, host: str) -> None:
+        try:
+            self.denied[names.normal_pattern(host)] = None
+        except ValueError as error:
+            # Leaving out a denial would widen the contract.
+            raise refusal(
+                f"cannot carry over the denial of {quoted(host)}: {error}", self.file, line
+            ) from None
+
+    def as_yaml(self, agent: str) -> str:
+        rules = [
+            rule | {"destination": rule["destination"][0]} if len(rule["destination"]) == 1 else rule
+            for rule in self.rules.values()
+        ]
+        contract = {"version": 1, "agent": agent, "rules": rules}
+        contract |= {"deny": list(self.denied)} if self.denied else {}
+        header = "".join(f"# {note}\n" for note in self.notes)
+        return header + yaml.safe_dump(contract, sort_keys=False)
+
+    def _new_id(self, destination: Destination) -> str:
+        stem = (
+            re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\*+", "any", destination.host)).strip("-.")[:100] or "rule"
+        )
+        self._ids[stem] = self._ids.get(stem, 0) + 1
+        return stem if self._ids[stem] == 1 else f"{stem}_{self._ids[stem]}"
+
+
+def bracketed(host: str) -> str:
+    base, slash, length = host.partition("/")
+    return f"[{base}]{slash}{length}" if ":" in base and "[" not in base else host
+
+
+def split_port(entry: str) -> tuple[str, str | None]:
+    match = re.fullmatch(r"(\[.*\](?:/[0-9]+)?|[^:]*):([^:]*)", entry)
+    return (match[1], match[2]) if match else (entry, None)
+
+
+def any_depth(host: str) -> str:
+    """For tools in which `*.a.test` matches at any depth."""
+    return "*" + host if host.startswith("*.") or host == "*" else host
+
+
+def mapping(node: Node | None) -> dict[str, Node]:
+    return node.value if node and isinstance(node.value, dict) else {}
+
+
+def items(node: Node | None) -> list[Node]:
+    if node is None or node.is_null:
+        return []
+    return node.value if isinstance(node.value, list) else [node]
+
+
+def text(node: Node | None) -> str:
+    return node.value.strip() if node and isinstance(node.value, str) and not node.is_null else ""

@@ -1,0 +1,161 @@
+"""Does one rule permit all that another does? If not, in what respects?"""
+
+import json
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from ipaddress import collapse_addresses
+from typing import NamedTuple
+
+from ebpf_egress.policy import guard, names, scalars
+from ebpf_egress.policy.capabilities import CAPABILITIES, READ, READ_METHODS, TUNNEL, WRITE, WRITING
+from ebpf_egress.policy.index import Entry
+from ebpf_egress.policy.merge import amount
+from ebpf_egress.policy.model import Credential, PayloadClass, Policy, Rule
+from ebpf_egress.policy.payloads import BUILT_IN
+from ebpf_egress.policy.stored import timestamp
+
+
+class Gap(NamedTuple):
+    """A respect in which the inner rule goes beyond the outer one, and what each says."""
+
+    aspect: str
+    outer: str
+    inner: str
+
+
+def in_force(policy: Policy, entry: Entry, now: float) -> bool:
+    credential = entry.rule.credential
+    budgeted = credential is None or credential.name in (None, *policy.budget.credentials)
+    return budgeted and entry.rule.live(now) and not policy.denial(entry.destination.host)
+
+
+def gaps(outer: Entry, inner: Entry, method: str | None = None) -> list[Gap]:
+    """For an outer destination that covers the inner one. With `method`, for that method alone."""
+    return list(_gaps(outer, inner, method))
+
+
+def permits(rule: Rule) -> str:
+    """A rule's permissions in a few words."""
+    if rule.opaque:
+        return "any traffic"
+    words = [_methods(rule)] if rule.methods else [_capabilities(rule)]
+    words += [f"payload {rule.payload_class}"] if rule.payload_class != "any" else []
+    words += [f"credential {rule.credential}"] if rule.credential else []
+    return "; ".join(words)
+
+
+def networks_within(inner: Iterable[names.Network], outer: Iterable[names.Network]) -> bool:
+    listed = list(outer)
+    joined: list[names.Network] = [
+        *collapse_addresses(network for network in listed if network.version == 4),
+        *collapse_addresses(network for network in listed if network.version == 6),
+    ]
+    return all(any(names.network_within(network, wide) for wide in joined) for network in inner)
+
+
+def _gaps(outer_entry: Entry, inner_entry: Entry, method: str | None) -> Iterator[Gap]:
+    outer, inner = outer_entry.rule, inner_entry.rule
+    if inner.opaque and not outer.opaque:
+        yield Gap("capabilities", permits(outer), permits(inner))
+    elif not outer.opaque:
+        methods = {method} if method else inner.methods or _implied_methods(inner)
+        if outer.methods is not None and (methods is None or not methods <= outer.methods):
+            yield Gap("methods", _methods(outer), _methods(inner))
+        if not inner.capabilities <= outer.capabilities:
+            yield Gap("capabilities", _capabilities(outer), _capabilities(inner))
+        elif (methods is None or "POST" in methods) and _fetches_git(inner_entry) > _fetches_git(outer_entry):
+            yield Gap("capabilities", "no git fetch (a wildcard host)", "git fetch")
+        if not _payload_within(inner.payload, outer.payload):
+            yield Gap("payload", _payload(outer.payload), _payload(inner.payload))
+    if not _credential_within(inner, outer):
+        yield Gap("credential", _credential(outer), _credential(inner))
+    if not networks_within(_networks(inner_entry), _networks(outer_entry)):
+        yield Gap(
+            "networks", *(", ".join(map(str, _networks(e))) or "none" for e in (outer_entry, inner_entry))
+        )
+    if amount(inner.bytes_out) > amount(outer.bytes_out):
+        yield Gap("budget", _share(outer), _share(inner))
+    if amount(inner.expires_at) > amount(outer.expires_at):
+        yield Gap("expiry", _expiry(outer), _expiry(inner))
+
+
+def _implied_methods(rule: Rule) -> frozenset[str] | None:
+    """POST is for git's fetch."""
+    return None if rule.capabilities & WRITING else READ_METHODS | {"POST"}
+
+
+def _fetches_git(entry: Entry) -> bool:
+    return (WRITE if "*" in entry.destination.written.host else READ) in entry.rule.capabilities
+
+
+def _networks(entry: Entry) -> tuple[names.Network, ...]:
+    if names.is_address(entry.destination.host):
+        return guard.open_networks(entry.destination, entry.rule.networks)
+    return entry.rule.networks
+
+
+def _payload_within(inner: PayloadClass, outer: PayloadClass) -> bool:
+    if outer.name in ("none", "identifier-only"):
+        return inner.name in ("none", outer.name)
+    if inner.name in ("none", "identifier-only"):
+        return not outer.reads_body
+    types = inner.content_types
+    return (
+        amount(inner.max_bytes) <= amount(outer.max_bytes)
+        and (outer.content_types is None or (types is not None and all(map(outer.accepts_type, types))))
+        and (outer.json_schema is None or _canonical(outer) == _canonical(inner))
+        and set(outer.forbid) <= set(inner.forbid)
+    )
+
+
+def _canonical(payload: PayloadClass) -> str:
+    """As text, since Python holds 1 and True equal and JSON Schema does not."""
+    return json.dumps(payload.json_schema, sort_keys=True)
+
+
+def _credential_within(inner_rule: Rule, outer_rule: Rule) -> bool:
+    inner, outer = (Credential() if rule.opaque else rule.credential for rule in (inner_rule, outer_rule))
+    if inner is None or inner == outer:
+        return True
+    if outer is None or inner.name or outer.name:
+        return False
+    return outer.own_sha256 is None or (inner.own_sha256 is not None and inner.own_sha256 <= outer.own_sha256)
+
+
+def _methods(rule: Rule) -> str:
+    return ", ".join(sorted(rule.methods)) if rule.methods else "any that its capabilities imply"
+
+
+def _capabilities(rule: Rule) -> str:
+    return TUNNEL if rule.opaque else ", ".join(c for c in CAPABILITIES if c in rule.capabilities)
+
+
+def _payload(payload: PayloadClass) -> str:
+    if payload.name in BUILT_IN:
+        return payload.name
+    limits = [] if payload.max_bytes is None else [f"up to {scalars.exact_size(payload.max_bytes)}"]
+    limits += payload.content_types or ()
+    limits += [f"no {kind}" for kind in payload.forbid]
+    if payload.json_schema is not None:
+        limits.append(f"schema {sha256(_canonical(payload).encode()).hexdigest()[:8]}")
+    return f"{payload.name} ({', '.join(limits) or 'no limits'})"
+
+
+def _credential(rule: Rule) -> str:
+    credential = Credential() if rule.opaque else rule.credential
+    if credential is None:
+        return "none"
+    if credential.basic_user is not None:
+        return f'{credential.name} as user "{credential.basic_user}"'
+    if credential.name:
+        return f'{credential.name} in "{credential.header}: {credential.prefix}..."'
+    digests = ", ".join(sorted(digest[:8] for digest in credential.own_sha256 or ()))
+    return f"the agent's own ({digests})" if digests else "the agent's own"
+
+
+def _share(rule: Rule) -> str:
+    return "no share" if rule.bytes_out is None else f"a share of {scalars.exact_size(rule.bytes_out)}"
+
+
+def _expiry(rule: Rule) -> str:
+    return "never" if rule.expires_at is None else timestamp(rule.expires_at)

@@ -1,0 +1,86 @@
+"""Check files as a run would read them, and gather every error and warning."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ebpf_egress.errors import InvalidInput
+from ebpf_egress.policy.assemble import Read, assemble
+from ebpf_egress.policy.load import Contract, Spec, load
+from ebpf_egress.policy.merge import merge
+from ebpf_egress.policy.model import Policy
+from ebpf_egress.policy.review.lint import warnings
+from ebpf_egress.policy.sources import Place, PolicyError, Problem, Source
+
+
+@dataclass
+class Findings:
+    files: list[str] = field(default_factory=list)
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    policies: list[Policy] = field(default_factory=list)
+
+
+def validate(paths: Sequence[str], read: Read, now: float) -> Findings:
+    findings = Findings()
+    units: list[list[Contract]] = []
+    loose: list[Contract] = []
+    for path in paths:
+        contracts = list(_load(path, read, now, findings))
+        if [contract.source.name for contract in contracts] == [path]:
+            loose += contracts
+        else:
+            units += _by_agent(contracts)
+    # Two contracts named one by one may be alternatives. An exception adds to its agent's contract.
+    for group in _by_agent(loose):
+        exceptions = [contract for contract in group if contract.is_exception]
+        units += [[contract, *exceptions] for contract in group if not contract.is_exception] or [exceptions]
+    for unit in units:
+        policy = merge(unit, now, findings.errors)
+        if not any(problem.place.file == c.source.name for problem in findings.errors for c in unit):
+            findings.policies.append(policy)
+            findings.warnings += warnings(policy, now, {c.rules[0].id for c in unit if c.is_exception})
+    findings.errors = sorted(dict.fromkeys(findings.errors), key=lambda problem: problem.place)
+    findings.warnings = list(dict.fromkeys(findings.warnings))
+    return findings
+
+
+def _load(path: str, read: Read, now: float, findings: Findings) -> Iterator[Contract]:
+    """Gives the contracts at a path, and checks its run specs on the way."""
+    try:
+        sources = [Source(*file) for file in read(path)]
+    except InvalidInput as error:
+        findings.errors.append(Problem(Place(path), str(error).removeprefix(f"{path}: ")))
+        return
+    if not sources:
+        findings.errors.append(Problem(Place(path), "this folder has no .yaml or .yml file"))
+    for source in sources:
+        if source.name not in findings.files:
+            findings.files.append(source.name)
+            loaded = load(source, findings.errors)
+            if isinstance(loaded, Contract):
+                yield loaded
+            elif loaded:
+                _check_spec(source, loaded, read, now, findings)
+
+
+def _check_spec(source: Source, spec: Spec, read: Read, now: float, findings: Findings) -> None:
+    if not spec.contracts:
+        findings.warnings.append(
+            Problem(spec.place, 'it names no "contract", so it was not checked against one')
+        )
+        return
+    try:
+        policy = assemble({"spec": source.name}, lambda p: [source] if p == source.name else read(p), now)
+    except PolicyError as error:
+        findings.errors += error.problems
+    except InvalidInput as error:
+        findings.errors.append(Problem(spec.place, f"contract: {error}"))
+    else:
+        findings.policies.append(policy)
+
+
+def _by_agent(contracts: list[Contract]) -> list[list[Contract]]:
+    groups: dict[str, list[Contract]] = {}
+    for contract in contracts:
+        groups.setdefault(contract.agent, []).append(contract)
+    return list(groups.values())
