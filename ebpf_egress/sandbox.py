@@ -73,7 +73,7 @@ def fetch(
     body: bytes | str | None = None,
     timeout: float = 60,
 ) -> Response:
-    """`agent` is the name in the run's contract. With `payload_class`, the request must also fit that class."""
+    """`agent` is the name in the run's contract. With `payload_class`, the request must also fit it."""
     call = {
         "agent": agent,
         "run_id": _variable("EBPF_EGRESS_RUN_ID"),

@@ -203,7 +203,7 @@ class AgentHttp1:
             self.ended()
 
     def _close(self) -> None:
-        """Go on reading for a while: closing on unread bytes would reset the answer out of the client's hands."""
+        """Go on reading for a while: closing on unread bytes is a reset, which could lose the answer."""
         self._caller.closing = True
         listener, self._listener = self._listener, None
         if listener and (self._upgraded or not self._reader.complete):
@@ -214,4 +214,6 @@ class AgentHttp1:
             self._wire.close()
         else:
             self._wire.finish()
-        self._caller.allow(limits.IDLE_CLIENT_SECONDS if self._reader.complete else limits.HALF_CLOSED_SECONDS)
+        self._caller.allow(
+            limits.IDLE_CLIENT_SECONDS if self._reader.complete else limits.HALF_CLOSED_SECONDS
+        )

@@ -49,7 +49,9 @@ def read_fetch(call: dict[str, Any]) -> tuple[Request, bytes]:
     try:
         scheme, authority, target = split_url(call["url"].strip().partition("#")[0].encode())
         if not authority.isascii():
-            authority = idna.encode(authority.decode().partition(":")[0], uts46=True) + b"".join(authority.partition(b":")[1:])
+            authority = idna.encode(authority.decode().partition(":")[0], uts46=True) + b"".join(
+                authority.partition(b":")[1:]
+            )
         port = split_authority(authority)[1]
         if port is not None and not 0 < port < 65536:
             raise Refused
@@ -208,7 +210,7 @@ class ApiCall:
 
 
 class _Fetched:
-    """Carries the origin's response back as the response to the call, which was a POST whatever it fetched."""
+    """Carries the origin's response back as that of the call, which was a POST whatever it fetched."""
 
     def __init__(self, agent: AgentSide, request: Request) -> None:
         self._agent = agent
@@ -220,7 +222,9 @@ class _Fetched:
         if response.status < 200:
             return
         if self._request.method == "HEAD" and response.status not in (204, 304):
-            headers = [(b"Ebpf-Egress-" + n if n.lower() == b"content-length" else n, v) for n, v in response.headers]
+            headers = [
+                (b"Ebpf-Egress-" + n if n.lower() == b"content-length" else n, v) for n, v in response.headers
+            ]
             response = Response(response.status, response.phrase, [*headers, (b"Content-Length", b"0")])
             response.bodyless = True
         self._agent.send_response(response)

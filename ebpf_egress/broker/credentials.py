@@ -37,7 +37,11 @@ class Vault:
         else:
             value = credential.prefix.encode() + value
         name = credential.header.encode()
-        kept = [header for header in headers if header[0].lower().replace(b"_", b"-") != name.lower().replace(b"_", b"-")]
+        kept = [
+            header
+            for header in headers
+            if header[0].lower().replace(b"_", b"-") != name.lower().replace(b"_", b"-")
+        ]
         return [*kept, (name, value)]
 
     def _files(self) -> dict[str, bytes]:
@@ -92,4 +96,6 @@ class CookieJar:
 
 def _digest(host: str, pair: bytes) -> bytes:
     name, _, value = pair.partition(b"=")
-    return blake2b(b"\n".join((host.encode(), name.strip(), value.strip().strip(b'"'))), digest_size=16).digest()
+    return blake2b(
+        b"\n".join((host.encode(), name.strip(), value.strip().strip(b'"'))), digest_size=16
+    ).digest()

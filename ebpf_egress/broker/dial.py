@@ -57,7 +57,7 @@ async def dial(addresses: list[str], port: int) -> tuple[socket.socket, str]:
 
 
 async def open_wire(turns: Turns, sock: socket.socket, tls: ssl.SSLContext | None, host: str) -> Wire:
-    """With `tls`, returns only once the origin has proved to be `host`. The wire is held for its next peer."""
+    """With `tls`, returns only once the origin has proved to be `host`. The wire comes held."""
     loop = asyncio.get_running_loop()
     opening = _Opening(loop.create_future())
     wire = opening.wire = Wire(turns, opening)

@@ -42,7 +42,9 @@ class Exchange:
     _body_bytes = _held_bytes = _ceiling = 0
     _responding = _responded = _downloads = _retried = _agent_congested = False
 
-    def __init__(self, caller: Caller, agent: AgentSide, request: Request, objection: Reason | None = None) -> None:
+    def __init__(
+        self, caller: Caller, agent: AgentSide, request: Request, objection: Reason | None = None
+    ) -> None:
         self._caller = caller
         self._run = caller.run
         self._agent = agent
@@ -320,7 +322,11 @@ class Exchange:
         return len(self._head) + sum(map(http1.chunk_size, self._pieces)) + end
 
     def _end_cost(self) -> int:
-        return len(http1.last_chunk(self._trailers or [])) if self._trailers or self._request.length is None else 0
+        return (
+            len(http1.last_chunk(self._trailers or []))
+            if self._trailers or self._request.length is None
+            else 0
+        )
 
     def _debit(self, size: int) -> bool:
         if not size and self._stage is Stage.RELAYING:

@@ -8,7 +8,9 @@ from ebpf_egress.broker.limits import HEAD_BYTES
 from ebpf_egress.broker.messages import TOKEN, Headers, Refused, Request, Response, tokens
 
 BLANK_LINE = b"\r\n\r\n"
-_COMMON_METHODS = {name.encode(): name for name in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
+_COMMON_METHODS = {
+    name.encode(): name for name in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+}
 _START = re.compile(rb"\r?$|" + TOKEN.pattern + rb"(?: |$)")
 _CHUNKED_HEAD = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 _METHOD_BYTES = 32

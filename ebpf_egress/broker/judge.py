@@ -86,7 +86,13 @@ class Judge:
         return min(most, limits.HELD_BODY_BYTES)
 
     def whole(
-        self, request: Request, first: Verdict, body: bytes | None, trailers: Headers, values: list[bytes], now: float
+        self,
+        request: Request,
+        first: Verdict,
+        body: bytes | None,
+        trailers: Headers,
+        values: list[bytes],
+        now: float,
     ) -> Verdict:
         """`body` is None if it outgrew the ceiling. `values` are the run's credentials."""
         facts = first.facts
@@ -105,7 +111,9 @@ class Judge:
             if not reason and _needs_whole(rule, request, facts):
                 beside = _beside(request, trailers) + (body if body and body is not plain else b"")
                 classes = [rule.payload, *self._claimed(request)]
-                reason = trouble or next(filter(None, (objection(c, plain, beside, values) for c in classes)), None)
+                reason = trouble or next(
+                    filter(None, (objection(c, plain, beside, values) for c in classes)), None
+                )
             if not reason:
                 return Verdict(allowed_by(rule, decision.capability), facts)
             denial = denial or refused(reason, rule, decision.capability)
@@ -129,7 +137,8 @@ class Judge:
         rule = verdict.decision.rule
         if rule is None:
             return verdict.decision
-        for other in rules.candidates(self.policy, verdict.facts, now):
+        others = rules.candidates(self.policy, verdict.facts, now)
+        for other in sorted(others, key=lambda other: other.id != rule.id):
             if _as_good(other, rule) and (DOWNLOAD in other.capabilities or not downloads):
                 return allowed_by(other, verdict.decision.capability)
         reason = Reason.RULE_DROPPED if rule.live(now) else Reason.RULE_EXPIRED
@@ -179,7 +188,11 @@ def _facts(request: Request, foreign_cookies: list[str]) -> rules.Request:
     ]
     content_type = _text(request.fields.get(b"content-type"))
     needs = needed_by_request(
-        request.method, path, has_body=request.length != 0, content_type=content_type, upgrade=request.websocket
+        request.method,
+        path,
+        has_body=request.length != 0,
+        content_type=content_type,
+        upgrade=request.websocket,
     )
     return rules.Request(
         request.scheme,
@@ -243,8 +256,8 @@ def _within(claimed: PayloadClass, allowed: PayloadClass) -> bool:
 
 def _as_good(other: Rule, rule: Rule) -> bool:
     """Would `other` have let pass, with the same credential, whatever `rule` did?"""
-    injected = rule.credential if rule.credential and rule.credential.name else None
-    return other.payload.name in ("any", rule.payload.name) and injected in (None, other.credential)
+    injected = [r.credential if r.credential and r.credential.name else None for r in (rule, other)]
+    return other.payload.name in ("any", rule.payload.name) and injected[0] == injected[1]
 
 
 def _text(value: bytes | None) -> str | None:

@@ -34,7 +34,8 @@ LEAF_CERTIFICATES = 1024
 SPARE_PIPES = 16
 EVENT_BACKLOG_BYTES = 8 * MIB
 
-# Waits, in seconds
+# Waits, in seconds. Most are counted in ticks, which are cheaper than timers.
+TICK_SECONDS = 1.0
 HEAD_SECONDS = 30
 HELD_BODY_SECONDS = 120
 DIAL_SECONDS = 15

@@ -19,7 +19,15 @@ _AUTHORITY = re.compile(rb"(?:\[([0-9A-Fa-f.]*:[0-9A-Fa-f:.]+)\]|([0-9A-Za-z_.-]
 _ABSOLUTE = re.compile(rb"(https?)://([^/?]*)(.*)", re.IGNORECASE)
 
 HOP_BY_HOP = frozenset(
-    (b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade", b"te", b"http2-settings")
+    (
+        b"connection",
+        b"keep-alive",
+        b"proxy-connection",
+        b"transfer-encoding",
+        b"upgrade",
+        b"te",
+        b"http2-settings",
+    )
 )
 _REWRITTEN = HOP_BY_HOP | {b"host", b"content-length"}
 # Alt-Svc would send clients to QUIC or to another port, where they are denied.

@@ -10,9 +10,7 @@ from ebpf_egress.broker.wire import Wire
 
 
 class OriginHttp1:
-    def __init__(
-        self, wire: Wire, place: Place, on_idle: Callable[["OriginHttp1", bool], None]
-    ) -> None:
+    def __init__(self, wire: Wire, place: Place, on_idle: Callable[["OriginHttp1", bool], None]) -> None:
         """`on_idle` hears when the connection becomes free for another request, and when it no longer is."""
         self.place = place
         self.idle_since = 0
@@ -24,7 +22,9 @@ class OriginHttp1:
         self._used = self._unheard = self._sending = self._in_body = self._answered = self._upgraded = False
         wire.peer = self
 
-    def send(self, listener: ResponseListener, request: Request, headers: Headers, head: bytes) -> "OriginHttp1":
+    def send(
+        self, listener: ResponseListener, request: Request, headers: Headers, head: bytes
+    ) -> "OriginHttp1":
         self._listener = listener
         self._request = request
         self._unheard, self._used = self._used, True
@@ -88,7 +88,11 @@ class OriginHttp1:
 
     def ended(self) -> None:
         listener = self._listener
-        if listener and not self._wire.error and (self._upgraded or (self._in_body and self._reader.until_close)):
+        if (
+            listener
+            and not self._wire.error
+            and (self._upgraded or (self._in_body and self._reader.until_close))
+        ):
             self.close()
             listener.response_end([])
             listener.origin_gone(unheard=False)
@@ -107,7 +111,10 @@ class OriginHttp1:
         reader = self._reader
         while response := reader.read_head(self._request.method):
             if response.status == 101:
-                if not self._request.websocket or response.fields.get(b"upgrade", b"").lower() != b"websocket":
+                if (
+                    not self._request.websocket
+                    or response.fields.get(b"upgrade", b"").lower() != b"websocket"
+                ):
                     raise Refused
                 self._upgraded = True
             listener.response_head(response)

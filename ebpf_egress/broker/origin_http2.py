@@ -60,7 +60,9 @@ class OriginHttp2(Link):
         spent = self.h2.highest_outbound_stream_id > _LAST_STREAM
         return not (self.closed or self.going_away or spent) and len(self.streams) < most
 
-    def send(self, listener: ResponseListener, request: Request, headers: Headers, head: bytes) -> OriginStream:
+    def send(
+        self, listener: ResponseListener, request: Request, headers: Headers, head: bytes
+    ) -> OriginStream:
         stream = OriginStream(self, listener)
         fields = [
             (b":method", request.method.encode()),

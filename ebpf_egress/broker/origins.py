@@ -56,7 +56,9 @@ class Origins:
         # A burst of streams shares the connection that the first of them opens.
         if first := self._opening.get(key):
             await first.wait()
-            return self.take(request, rule) or await self._open(key, located, http2=key not in self._without_http2)
+            return self.take(request, rule) or await self._open(
+                key, located, http2=key not in self._without_http2
+            )
         self._opening[key] = asyncio.Event()
         try:
             return await self._open(key, located, http2=True)

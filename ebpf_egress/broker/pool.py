@@ -186,7 +186,9 @@ class BrokerPool:
         with theirs:
             command = [sys.executable, "-P", "-m", "ebpf_egress.broker.worker"]
             # In its own process group, so that Ctrl-C reaches only the daemon, which then ends it in order.
-            process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, process_group=0)
+            process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, process_group=0
+            )
         worker = _Worker(process)
         worker.channel = Channel(
             ours, lambda message: self._receive(worker, message), lambda: self._lost(worker), BATCH_SECONDS
@@ -215,7 +217,9 @@ class BrokerPool:
         loop = asyncio.get_running_loop()
         call = next(self._calls)
         future = worker.waiting[call] = loop.create_future()
-        loop.call_later(limits.WORKER_SECONDS, lambda: worker.channel.close() if call in worker.waiting else None)
+        loop.call_later(
+            limits.WORKER_SECONDS, lambda: worker.channel.close() if call in worker.waiting else None
+        )
         worker.channel.send([name, call, argument])
         return future
 

@@ -5,7 +5,7 @@ from ebpf_egress.broker.caller import Caller
 from ebpf_egress.broker.dial import Place
 from ebpf_egress.broker.messages import Request
 from ebpf_egress.broker.secrets import redacted
-from ebpf_egress.policy.decide import Decision, refused
+from ebpf_egress.policy.decide import refused
 from ebpf_egress.policy.reasons import Reason
 
 _UNJUDGED = refused(Reason.MALFORMED_REQUEST)
@@ -17,7 +17,9 @@ class Receipt:
     _bytes_out = _destinations = 0
     _logged = False
 
-    def __init__(self, caller: Caller, layer: str, host: str | None, port: int, request: Request | None) -> None:
+    def __init__(
+        self, caller: Caller, layer: str, host: str | None, port: int, request: Request | None
+    ) -> None:
         run = self._run = caller.run
         self.event = caller.event(layer, host, port, caller.address)
         if request:

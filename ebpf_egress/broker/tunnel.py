@@ -45,7 +45,9 @@ class Tunnel:
 
     def _passes(self) -> bool:
         run, caller = self._run, self._caller
-        decision = rules.decide(run.view.policy, rules.Request("https", self._host, caller.flow.port), run.now())
+        decision = rules.decide(
+            run.view.policy, rules.Request("https", self._host, caller.flow.port), run.now()
+        )
         self._receipt.decision = decision
         if run.judge.passes(decision):
             return True
@@ -73,7 +75,10 @@ class Tunnel:
             self._close()
         else:
             agent = self._sockets[0]
-            self._pumps = [Pump(agent, origin, self._debit, self._ended), Pump(origin, agent, None, self._ended)]
+            self._pumps = [
+                Pump(agent, origin, self._debit, self._ended),
+                Pump(origin, agent, None, self._ended),
+            ]
 
     def _debit(self, size: int) -> bool:
         if reason := self._receipt.debit(self._place, size):

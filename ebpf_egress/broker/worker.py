@@ -10,6 +10,7 @@ from typing import Any
 
 import uvloop
 
+from ebpf_egress.broker import limits
 from ebpf_egress.broker.channel import Channel
 from ebpf_egress.broker.contexts import Contexts
 from ebpf_egress.broker.intake import Intake
@@ -34,7 +35,7 @@ class Worker:
 
     async def serve(self) -> None:
         while True:
-            await asyncio.sleep(1)
+            await asyncio.sleep(limits.TICK_SECONDS)
             for run in list(self._runs.values()):
                 run.each_second()
 
