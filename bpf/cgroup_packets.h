@@ -54,7 +54,7 @@ INLINE enum reason stays_local(struct __sk_buff *skb, const struct sandbox *sand
 		return ALLOWED;
 	enum peer peer = peer_of(skb, sandbox, packet, true);
 	if (flow->path == PATH_STEERED)
-		return peer == PEER_OUR_LISTENER && issue_ticket(skb, flow, packet) ? ALLOWED : refusal;
+		return peer == PEER_OUR_LISTENER ? issue_ticket(skb, flow, packet) : refusal;
 	return peer == PEER_OWN || peer == PEER_NONE ? ALLOWED : refusal;
 }
 
@@ -128,10 +128,11 @@ INLINE int send_datagram(struct __sk_buff *skb, const struct sandbox *sandbox, c
 		flow->address = socket->address;
 		flow->port = socket->port;
 		reason = judge(sandbox, flow);
-		if (!reason && peer == PEER_OUR_LISTENER)
-			return issue_ticket(skb, flow, packet) ? PASS : DROP;
-		report_denial(flow, reason ?: SERVICE_DOWN, LAYER_PACKET);
-		return DROP;
+		if (!reason)
+			reason = peer == PEER_OUR_LISTENER ? issue_ticket(skb, flow, packet) : SERVICE_DOWN;
+		if (reason)
+			report_denial(flow, reason, LAYER_PACKET);
+		return reason ? DROP : PASS;
 	}
 
 	reason = judge(sandbox, flow);

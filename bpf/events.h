@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* What the kernel tells the daemon. Enforcement never waits on it, and what does not fit is counted. */
 #pragma once
+#include "pace.h"
 #include "reasons.h"
 #include "tally.h"
 
@@ -111,10 +112,9 @@ OUTLINE void report_named_denial(const struct flow *flow, enum reason reason, en
 	event->flow = *flow;
 	event->reason = reason;
 	event->layer = layer;
-	if (server_name) {
-		event->flow.name = digest;
+	event->flow.name = digest;
+	if (server_name)
 		__builtin_memcpy(event->server_name, __builtin_assume_aligned(server_name->text, 4), 256);
-	}
 	bpf_ringbuf_submit(event, 0);
 }
 
@@ -127,12 +127,8 @@ INLINE void report_denial(const struct flow *flow, enum reason reason, enum laye
 OUTLINE void ask_for_reset(struct __sk_buff *skb, struct bpf_sock *sk, const struct sandbox *sandbox)
 {
 	struct ledger *ledger = bpf_map_lookup_elem(&ledgers, &sandbox->run);
-	if (!ledger)
+	if (!ledger || !keeps_pace(&ledger->resets_paced_to, RESET_GAP_NS, RESET_BURST))
 		return;
-	u64 now = bpf_ktime_get_boot_ns(), paced_to = ledger->resets_paced_to;
-	if (paced_to > now + RESET_BURST * RESET_GAP_NS)
-		return;
-	ledger->resets_paced_to = (paced_to > now ? paced_to : now) + RESET_GAP_NS;
 
 	struct event *event = begin_event(ledger, EVENT_RESET);
 	if (!event)

@@ -75,7 +75,7 @@ struct ledger {
 	u32 contact_tallies, denial_tallies;
 	u64 denials;
 	u64 events_lost;
-	u64 resets_paced_to;
+	u64 resets_paced_to, tickets_paced_to;
 };
 
 struct rule_key {
@@ -165,6 +165,6 @@ MAP(tallies, HASH, struct tally_key, struct tally, 1 << 19, BPF_F_NO_PREALLOC);
 MAP(grants, HASH, struct grant_key, struct grant, 1 << 20, BPF_F_NO_PREALLOC);
 MAP(names, HASH, struct name_key, u32, 1 << 19, BPF_F_NO_PREALLOC);
 MAP(networks, LPM_TRIE, struct network_key, struct grant, 1 << 20, BPF_F_NO_PREALLOC);
-MAP(tickets, LRU_HASH, struct ticket_key, struct ticket, 1 << 15, 0);
+MAP(tickets, LRU_HASH, struct ticket_key, struct ticket, 1 << 16, 0);
 MAP(flows, SK_STORAGE, int, struct flow, 0, BPF_F_NO_PREALLOC);
 MAP(listeners, SK_STORAGE, int, u32, 0, BPF_F_NO_PREALLOC); /* our listener -> the sandbox that it serves */

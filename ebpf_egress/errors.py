@@ -23,3 +23,7 @@ class DaemonDown(EgressError):
 
 class UnknownRun(InvalidInput):
     """This node has no run of that id."""
+
+    @classmethod
+    def named(cls, run_id: str) -> "UnknownRun":
+        return cls(f'there is no run "{run_id}" on this node; `ebpf-egress status --all` lists them')

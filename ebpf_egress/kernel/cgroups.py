@@ -137,6 +137,13 @@ class CgroupHooks:
                     undo.enter_context(_restored_on_failure(cgroup, program, old))
         return intact
 
+    def sweep(self, sandboxes: set[int]) -> None:
+        """Close for good any cgroup of a sandbox that we have no record of: its number may be used again."""
+        for cgroup_id, number in self._numbers.items():
+            if number.value not in sandboxes:
+                with contextlib.suppress(FileNotFoundError):
+                    self._numbers.put(cgroup_id, c_uint32(0))
+
     def detach(self, cgroup: Cgroup) -> None:
         with contextlib.suppress(FileNotFoundError), _opened(cgroup) as target:
             for program in reversed(self._hooks):

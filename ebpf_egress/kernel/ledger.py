@@ -96,7 +96,7 @@ class Ledger:
     def debit(
         self, run: int, *, name: int = 0, address: str | None = None, port: int, rule: int = 0, bytes_out: int
     ) -> Debit:
-        """Pay for bytes to a destination, given by its name's number or else its address, before they leave."""
+        """Pay, before they leave, for bytes to a name's number or else to an address."""
         packed = _NO_ADDRESS if name or address is None else structs.pack_address(address)
         return self._debit(run, name, packed, port, TallyKind.DESTINATION, bytes_out, rule)
 
@@ -104,8 +104,12 @@ class Ledger:
         """Pay for looking a name up. Only the run's first lookup of it costs anything."""
         return self._debit(run, name, _NO_ADDRESS, 0, TallyKind.LOOKUP, length, 0)
 
+    def remaining(self, run: int) -> Remaining:
+        entry = self.read(run) or structs.Ledger()
+        return Limits.of(entry).remaining(entry.bytes_used, entry.destinations_used, boot_ns())
+
     def end(self, run: int, state: RunState) -> None:
-        """End a run that is still active. One past its deadline ends as expired, and ACTIVE asks only that."""
+        """End a run that is still active. One past its deadline expires; ACTIVE asks for only that."""
         self._operate(Operation.END, run, state=state)
 
     def add_rule(self, run: int, rule: int, expires: int | None, share: int | None) -> None:
@@ -113,6 +117,12 @@ class Ledger:
         if self._rules.get(key) is None:
             entry = structs.Rule(_at_most(expires, NEVER), 0, _at_most(share, NO_LIMIT))
             self._rules.put(key, entry, libbpf.NOEXIST)
+
+    def rules_by_run(self) -> dict[int, set[int]]:
+        found: dict[int, set[int]] = {}
+        for key in self._rules:
+            found.setdefault(key.run, set()).add(key.rule)
+        return found
 
     def drop_rule(self, run: int, rule: int) -> None:
         self._operate(Operation.SET_EXPIRY, run, rule=rule)
@@ -155,10 +165,8 @@ class Ledger:
         REQUEST.pack_into(
             packet, REQUEST_AT, 0, 0, 0, run, name, address, port, kind, min(count, NO_LIMIT), rule
         )
-        reason = self._control()
+        if reason := self._control():
+            return Debit(_REASONS[reason], 0, 0, self.remaining(run))
         charged, first, destinations_used, bytes_used = OUTCOME.unpack_from(packet, REQUEST_AT)
-        if reason:
-            entry = self.read(run) or structs.Ledger()
-            charged, bytes_used, destinations_used = 0, entry.bytes_used, entry.destinations_used
         remaining = self.limits(run).remaining(bytes_used, destinations_used, boot_ns())
-        return Debit(_REASONS[reason], charged, first if kind == TallyKind.DESTINATION else 0, remaining)
+        return Debit(Reason.ALLOWED, charged, first if kind == TallyKind.DESTINATION else 0, remaining)

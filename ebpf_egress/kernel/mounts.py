@@ -32,20 +32,25 @@ def cgroup_root() -> str:
     )
 
 
-def pin_root(state_dir: str) -> str:
+def pin_root(state_dir: str, mount: bool = True) -> str:
     """This node's folder in a bpffs, which is mounted under `state_dir` if the system has none."""
     state_dir = os.path.realpath(state_dir)
     own, mounted = f"{state_dir}/bpf", mount_points("bpf")
     if own not in mounted:
         if SYSTEM_BPFFS in mounted:
             return f"{SYSTEM_BPFFS}/ebpf-egress-{hashlib.sha256(os.fsencode(state_dir)).hexdigest()[:12]}"
-        os.makedirs(own, mode=0o700, exist_ok=True)
-        if ctypes.CDLL(None, use_errno=True).mount(b"bpf", os.fsencode(own), b"bpf", 0, b"mode=700"):
-            raise CannotEnforce(
-                f"cannot mount a bpffs at {own}: {os.strerror(ctypes.get_errno())}; "
-                f"mount one with `mount -t bpf bpf {SYSTEM_BPFFS}`"
-            )
+        if mount:
+            _mount_bpffs(own)
     return f"{own}/pins"
+
+
+def _mount_bpffs(path: str) -> None:
+    os.makedirs(path, mode=0o700, exist_ok=True)
+    if ctypes.CDLL(None, use_errno=True).mount(b"bpf", os.fsencode(path), b"bpf", 0, b"mode=700"):
+        raise CannotEnforce(
+            f"cannot mount a bpffs at {path}: {os.strerror(ctypes.get_errno())}; "
+            f"mount one with `mount -t bpf bpf {SYSTEM_BPFFS}`"
+        )
 
 
 def remove_pins(root: str) -> None:

@@ -18,7 +18,7 @@ def _enter(fd: int) -> None:
 
 @contextlib.contextmanager
 def entered(namespace: int | None) -> Iterator[None]:
-    """Make this thread's new sockets in the namespace of a descriptor; None is our own. Do not await inside."""
+    """Make this thread's new sockets in a descriptor's namespace; None is ours. Do not await inside."""
     if namespace is None:
         yield
         return

@@ -12,7 +12,7 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from ebpf_egress.kernel import namespaces
-from ebpf_egress.kernel.structs import SocketId
+from ebpf_egress.kernel.structs import SocketId, pack_address
 
 NETLINK_SOCK_DIAG = 4
 SOCK_DIAG_BY_FAMILY, SOCK_DESTROY = 20, 21
@@ -29,6 +29,7 @@ _QUERY = struct.Struct("=BBxxI48s")
 _REPLY = struct.Struct("=BBxx48s8xI8x")
 _ATTRIBUTE = struct.Struct("=HH")
 _MAPPED = bytes(10) + b"\xff\xff"
+LOOPBACKS = (pack_address("127.0.0.1"), pack_address("::1"))
 
 
 class Connection(NamedTuple):

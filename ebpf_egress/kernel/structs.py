@@ -142,6 +142,7 @@ class Ledger(ctypes.Structure):
         ("denials", c_uint64),
         ("events_lost", c_uint64),
         ("resets_paced_to", c_uint64),
+        ("tickets_paced_to", c_uint64),
     )
 
 

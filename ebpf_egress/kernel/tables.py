@@ -11,7 +11,8 @@ from ebpf_egress.kernel import libbpf, structs
 from ebpf_egress.kernel.structs import Address, Path
 
 PROTOCOLS = {"tcp": socket.IPPROTO_TCP, "udp": socket.IPPROTO_UDP}
-_FIXED_BITS = 64  # the sandbox, port and list, which come before the address in a network's key
+_KEY_BITS = 64 + 128  # the sandbox, port and list come before the address in a network's key
+_MAPPED = IPv6Network("::ffff:0:0/96")
 
 
 class Socket(NamedTuple):
@@ -29,19 +30,13 @@ class Grant(NamedTuple):
     path: int = Path.NONE
 
 
-class Network(NamedTuple):
-    listed: int  # a protocol's number, or a NetworkList
-    port: int
-    network: IPv4Network | IPv6Network
-
-
 @dataclass
 class Stored:
     """What the maps hold for one sandbox."""
 
     names: dict[str, int] = field(default_factory=dict)
     grants: dict[tuple[int, Socket], Grant] = field(default_factory=dict)
-    networks: list[structs.NetworkKey] = field(default_factory=list)
+    networks: dict[bytes, Grant] = field(default_factory=dict)
 
 
 class Tables:
@@ -53,6 +48,9 @@ class Tables:
 
     def put_sandbox(self, entry: structs.Sandbox) -> None:
         self._sandboxes.put(c_uint32(entry.number), entry)
+
+    def sandbox(self, sandbox: int) -> structs.Sandbox | None:
+        return self._sandboxes.get(c_uint32(sandbox))
 
     def remove_sandbox(self, sandbox: int) -> None:
         self._sandboxes.discard(c_uint32(sandbox))
@@ -69,15 +67,8 @@ class Tables:
     def remove_grant(self, sandbox: int, name: int, to: Socket) -> None:
         self._grants.discard(_grant_key(sandbox, name, to))
 
-    def put_network(self, sandbox: int, entry: Network, grant: Grant) -> bytes:
-        """Gives the key to remove it by."""
-        network = entry.network
-        bits = _FIXED_BITS + 128 - network.max_prefixlen + network.prefixlen
-        key = structs.NetworkKey(
-            bits, sandbox, entry.port, entry.listed, Address.of(str(network.network_address))
-        )
-        self._networks.put(key, structs.Grant(*grant))
-        return bytes(key)
+    def put_network(self, key: bytes, grant: Grant) -> None:
+        self._networks.put(structs.NetworkKey.from_buffer_copy(key), structs.Grant(*grant))
 
     def remove_network(self, key: bytes) -> None:
         self._networks.discard(structs.NetworkKey.from_buffer_copy(key))
@@ -89,10 +80,29 @@ class Tables:
             found[name.sandbox].names[name.text.decode()] = number.value
         for key, grant in self._grants.items():
             to = Socket(str(key.address), key.port, key.protocol)
-            found[key.sandbox].grants[key.name, to] = Grant(grant.name, grant.rule, grant.heir, grant.path)
-        for network in self._networks:
-            found[network.sandbox].networks.append(network)
+            found[key.sandbox].grants[key.name, to] = _grant(grant)
+        for network, grant in self._networks.items():
+            found[network.sandbox].networks[bytes(network)] = _grant(grant)
         return dict(found)
+
+
+def network_keys(sandbox: int, listed: int, port: int, network: IPv4Network | IPv6Network) -> list[bytes]:
+    """`listed` is a protocol's number or a NetworkList. An IPv6 range must not take in mapped IPv4."""
+    parts: list[IPv4Network | IPv6Network] = [network]
+    if isinstance(network, IPv6Network) and network.supernet_of(_MAPPED):
+        parts = [*network.address_exclude(_MAPPED)]
+    return [
+        bytes(structs.NetworkKey(_KEY_BITS - _host_bits(p), sandbox, port, listed, Address.of(str(p[0]))))
+        for p in parts
+    ]
+
+
+def _host_bits(network: IPv4Network | IPv6Network) -> int:
+    return network.max_prefixlen - network.prefixlen
+
+
+def _grant(entry: structs.Grant) -> Grant:
+    return Grant(entry.name, entry.rule, entry.heir, entry.path)
 
 
 def _grant_key(sandbox: int, name: int, to: Socket) -> structs.GrantKey:

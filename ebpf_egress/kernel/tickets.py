@@ -4,6 +4,7 @@ import ctypes
 import socket
 import struct
 from ctypes import c_int, c_uint32
+from typing import Any
 
 from ebpf_egress.kernel import libbpf, structs
 
@@ -15,33 +16,39 @@ KEY = struct.Struct("=I4sHH")  # structs.TicketKey
 
 class Tickets:
     def __init__(self, folder: str) -> None:
-        self._listeners = libbpf.Map(folder, "listeners", c_int, c_uint32)
-        self._tickets = libbpf.Map(folder, "tickets", structs.TicketKey, structs.Ticket)
-        # Every DNS query comes through here, so nothing is allocated for one.
+        self.listeners = libbpf.Map(folder, "listeners", c_int, c_uint32)
+        self.issued = libbpf.Map(folder, "tickets", structs.TicketKey, structs.Ticket)
+
+
+class TicketDesk:
+    """One sandbox's. Every DNS query comes through here, so nothing is allocated for one."""
+
+    def __init__(self, tickets: Tickets, sandbox: int) -> None:
         self.last = structs.Ticket()
+        self._tickets, self._sandbox = tickets, sandbox
         self._key = structs.TicketKey()
-        self._arguments = (self._tickets.fd, ctypes.byref(self._key), ctypes.byref(self.last))
+        self._arguments = (tickets.issued.fd, ctypes.byref(self._key), ctypes.byref(self.last))
         self._lookup = libbpf.library().bpf_map_lookup_elem
 
-    def claim(self, listener: socket.socket, sandbox: int) -> None:
+    def claim(self, listener: socket.socket) -> None:
         """Traffic is steered only to a socket that has been claimed for its sandbox."""
         if listener.type == socket.SOCK_STREAM:
             listener.setsockopt(socket.IPPROTO_TCP, TCP_SAVE_SYN, 1)
-        self._listeners.put(c_int(listener.fileno()), c_uint32(sandbox))
+        self._tickets.listeners.put(c_int(listener.fileno()), c_uint32(self._sandbox))
 
-    def check_datagram(self, sandbox: int, source_port: int, datagram: bytes) -> bool:
+    def check_datagram(self, peer: tuple[Any, ...], query: bytes) -> bool:
         """Did the sandbox send this? If so, `last` is its ticket."""
-        KEY.pack_into(self._key, 0, sandbox, datagram, source_port, 17)
+        KEY.pack_into(self._key, 0, self._sandbox, query, peer[1], 17)
         return not self._lookup(*self._arguments)
 
-    def check_connection(self, sandbox: int, source_port: int, connection: socket.socket) -> bool:
+    def check_connection(self, peer: tuple[Any, ...], connection: socket.socket) -> bool:
         """The same for an accepted connection. A port can be used again, but its SYN cannot be guessed."""
         syn = connection.getsockopt(socket.IPPROTO_TCP, TCP_SAVED_SYN, SYN_LIMIT)
         if not syn:
             return False
         tcp = 20 if syn[0] >> 4 == 4 else 40
-        KEY.pack_into(self._key, 0, sandbox, syn[tcp + 4 : tcp + 8], source_port, 6)
+        KEY.pack_into(self._key, 0, self._sandbox, syn[tcp + 4 : tcp + 8], peer[1], 6)
         if self._lookup(*self._arguments):
             return False
-        self._tickets.discard(self._key)
+        self._tickets.issued.discard(self._key)
         return True

@@ -1,0 +1,24 @@
+"""`attach`."""
+
+import argparse
+import json
+from typing import Any
+
+from ebpf_egress import client
+from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
+
+
+def configure_attach(parser: argparse.ArgumentParser) -> None:
+    place = parser.add_mutually_exclusive_group(required=True)
+    place.add_argument("--cgroup", metavar="PATH", help="a cgroup2 folder")
+    place.add_argument("--interface", metavar="NAME", help="the node's side of a veth or tap")
+    place.add_argument("--container", metavar="ID", help="a running Docker, Podman or containerd container")
+    parser.add_argument("--json", action="store_true", help="print the run's status instead of its id")
+    add_policy_flags(parser)
+
+
+def attach_command(args: argparse.Namespace) -> int:
+    flags: dict[str, Any] = policy_flags(args)
+    status = client.attach(cgroup=args.cgroup, interface=args.interface, container=args.container, **flags)
+    print(json.dumps(status) if args.json else status["id"])
+    return 0

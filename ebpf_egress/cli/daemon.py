@@ -1,0 +1,14 @@
+"""`daemon`."""
+
+import argparse
+
+from ebpf_egress.node import daemon, settings
+
+
+def configure_daemon(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--on-demand", action="store_true", help="exit when there is nothing left to do")
+
+
+def daemon_command(args: argparse.Namespace) -> int:
+    daemon.serve(settings.load(), args.on_demand)
+    return 0

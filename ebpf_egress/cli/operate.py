@@ -1,0 +1,110 @@
+"""`finish`, `revoke`, `detach`, `narrow`, `widen` and `reauthorize`."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any
+
+from ebpf_egress import client
+from ebpf_egress.cli.policy_flags import add_budget_flags
+from ebpf_egress.errors import EgressError, InvalidInput
+from ebpf_egress.text import printable
+
+
+def _configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("--json", action="store_true", help="print the run's status")
+
+
+configure_finish = configure_revoke = configure_detach = _configure
+
+
+def finish_command(args: argparse.Namespace) -> int:
+    status = client.finish(args.run)
+    return _report(args, status, f"run {status['id']} {status['state']}")
+
+
+def revoke_command(args: argparse.Namespace) -> int:
+    status = client.revoke(args.run)
+    return _report(args, status, f"run {status['id']} {status['state']}")
+
+
+def detach_command(args: argparse.Namespace) -> int:
+    return _report(args, client.detach(args.run), f"the sandbox of run {args.run} is no longer enforced")
+
+
+def configure_narrow(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", nargs="?", help="leave out inside the sandbox")
+    parser.add_argument("--drop", metavar="CLASS_OR_RULE[:CAPABILITY]", action="append", required=True)
+    parser.add_argument("--json", action="store_true", help="print the run's status")
+
+
+def narrow_command(args: argparse.Namespace) -> int:
+    if args.run:
+        status = client.narrow(args.run, args.drop)
+    elif "EBPF_EGRESS_BROKER" in os.environ:
+        from ebpf_egress import sandbox
+
+        try:
+            sandbox.narrow(*args.drop)
+        except sandbox.BrokerError as error:
+            raise (InvalidInput if isinstance(error, sandbox.BadCall) else EgressError)(str(error)) from None
+        status = {"dropped": args.drop}
+    else:
+        raise InvalidInput("name the run to narrow; only inside a sandbox can it be left out")
+    return _report(args, status, f"dropped {', '.join(args.drop)}")
+
+
+def _configure_authorization(parser: argparse.ArgumentParser) -> None:
+    _configure(parser)
+    parser.add_argument("--by", metavar="WHO", required=True, help="the person who authorises this")
+    parser.add_argument("--ticket", required=True, help="where the reason is written down")
+
+
+def configure_widen(parser: argparse.ArgumentParser) -> None:
+    _configure_authorization(parser)
+    parser.add_argument("--allow", metavar="DESTINATION", action="append", default=[])
+    parser.add_argument("-c", "--contract", dest="contracts", metavar="FILE", action="append", default=[])
+    parser.add_argument("--for", dest="duration", metavar="DURATION", help="default: the rest of the run")
+
+
+def widen_command(args: argparse.Namespace) -> int:
+    status = client.widen(
+        args.run,
+        by=args.by,
+        ticket=args.ticket,
+        allow=args.allow,
+        contracts=args.contracts,
+        duration=args.duration,
+    )
+    for warning in status["warnings"]:
+        _say(f"warning: {warning}")
+    return _report(args, status, f"added {', '.join(status['added'])} to run {status['id']}")
+
+
+def configure_reauthorize(parser: argparse.ArgumentParser) -> None:
+    _configure_authorization(parser)
+    parser.add_argument("--id", help="the new run's id (default: a new one)")
+    add_budget_flags(parser)
+
+
+def reauthorize_command(args: argparse.Namespace) -> int:
+    limits = {key: getattr(args, key) for key in ("max_destinations", "max_bytes", "window")}
+    status = client.reauthorize(args.run, by=args.by, ticket=args.ticket, id=args.id, **limits)
+    print(json.dumps(status) if args.json else status["id"])
+    if status["unclaimed"]:
+        _say(f"its sandbox is gone; claim this once with: ebpf-egress run --id {status['id']} -- COMMAND")
+    return 0
+
+
+def _report(args: argparse.Namespace, status: dict[str, Any], message: str) -> int:
+    if args.json:
+        print(json.dumps(status))
+    else:
+        _say(message)
+    return 0
+
+
+def _say(message: str) -> None:
+    print(f"ebpf-egress: {printable(message)}", file=sys.stderr)

@@ -1,0 +1,82 @@
+"""Finding a sandbox's links. Call these in a thread of their own: pyroute2 runs an event loop."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ebpf_egress.errors import CannotEnforce
+from ebpf_egress.kernel import namespaces
+
+IFF_UP, IFF_LOOPBACK = 1, 8
+ARPHRD_ETHER = 1
+# Where their modules are loaded, the kernel puts one of each in every new namespace.
+_FALLBACK_TUNNELS = ("ipip", "sit", "gre", "gretap", "erspan", "ip6tnl", "ip6gre", "vti", "vti6")
+
+
+class Link(NamedTuple):
+    """The node's side of a veth or tap. The kernel does not hand an index out again; a name it does."""
+
+    name: str
+    index_: int
+
+    def exists(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(socket.if_indextoname(self.index_))
+        return False
+
+
+@contextlib.contextmanager
+def netlink(namespace: int | None = None) -> Iterator[Any]:
+    from pyroute2 import IPRoute
+
+    with namespaces.entered(namespace), IPRoute() as route:
+        yield route
+
+
+def find(name: str) -> Link:
+    try:
+        index = socket.if_nametoindex(name)
+    except (OSError, ValueError):
+        raise CannotEnforce(f'there is no interface "{name}" on this node') from None
+    with netlink() as route:
+        device = route.get_links(index)[0]
+    if _kind(device) not in ("veth", "tun") or device["ifi_type"] != ARPHRD_ETHER:
+        raise CannotEnforce(f"{name} is not a veth or a tap; name the node's side of the sandbox's own link")
+    return Link(name, index)
+
+
+def peers_of(namespace: int) -> list[Link]:
+    """The node's side of each link that leads out of a network namespace."""
+    home = os.open(namespaces.OWN, os.O_RDONLY)
+    try:
+        with netlink(namespace) as route:
+            devices = list(route.get_links())  # this gives each peer's namespace an id, if it has none
+            ours = route.get_netnsid(fd=home)["nsid"]
+    finally:
+        os.close(home)
+
+    links = []
+    for device in devices:
+        name, kind, leads_to = device.get("IFLA_IFNAME"), _kind(device), device.get("IFLA_LINK_NETNSID")
+        if kind == "veth" and leads_to == ours:
+            index = device.get("IFLA_LINK")
+            links.append(Link(socket.if_indextoname(index), index))
+        elif not device["flags"] & IFF_LOOPBACK and not _stays_inside(device, kind, leads_to):
+            raise CannotEnforce(
+                f"the container's interface {name} ({kind or 'a physical one'}) is not a veth to this node, "
+                "so it cannot be enforced; use a bridge network"
+            )
+    return links
+
+
+def _stays_inside(device: Any, kind: str | None, leads_to: int | None) -> bool:
+    if kind in _FALLBACK_TUNNELS:
+        return leads_to is None and not device["flags"] & IFF_UP
+    return kind in ("veth", "bridge", "dummy") and leads_to is None
+
+
+def _kind(device: Any) -> str | None:
+    kind: str | None = device.get(("linkinfo", "kind"))
+    return kind

@@ -1,0 +1,133 @@
+"""One sandbox's names and grants, in the kernel and mirrored here. A restart reads them back."""
+
+from typing import NamedTuple
+
+from ebpf_egress.kernel.structs import Path
+from ebpf_egress.kernel.tables import Grant, Socket, Stored, Tables
+
+NAME_QUOTA = 16384
+GRANT_QUOTA = 8192
+# Where names share an address and port, the broker must see an inspected one's requests, and a plain TCP
+# rule's traffic cannot be asked for a ClientHello.
+_PRECEDENCE: dict[int, int] = {Path.TUNNEL: 0, Path.DIRECT: 1, Path.STEERED: 2}
+
+
+class QuotaFull(Exception):
+    """The sandbox's share of a map, or the map, is full."""
+
+
+class Answer(NamedTuple):
+    """One address of one name."""
+
+    name: int
+    address: str
+
+
+class Grants:
+    """Each grant is in the kernel twice: under its name, and, if it prevails there, under its address."""
+
+    def __init__(self, tables: Tables, sandbox: int, stored: Stored, quota: int = GRANT_QUOTA) -> None:
+        self.epoch = 0  # rises when an answer that was given may no longer be repeated
+        self._tables, self._sandbox, self._quota = tables, sandbox, quota
+        self._numbers = stored.names
+        self._names = {number: name for name, number in stored.names.items()}
+        self._held: dict[Answer, tuple[float, tuple[Socket, ...]]] = {}  # oldest first, with its TTL's end
+        self._claims: dict[Socket, dict[int, Grant]] = {}  # by name, the last resolved last
+        self._leads: dict[Socket, Grant] = {}
+        self._last_name: dict[str, int] = {}
+        self._count = 0
+        for (name, to), grant in stored.grants.items():
+            if name:
+                answer = Answer(name, to.address)
+                self._held[answer] = (0, (*self._held.get(answer, (0, ()))[1], to))
+                self._claims.setdefault(to, {})[name] = grant
+                self._count += 1
+            else:
+                self._leads[to] = grant
+            self._last_name[to.address] = grant.name
+
+    def number(self, name: str) -> int:
+        if name not in self._numbers:
+            if len(self._numbers) >= NAME_QUOTA:
+                raise QuotaFull
+            number = len(self._numbers) + 1
+            try:
+                self._tables.put_name(self._sandbox, name, number)
+            except OSError:
+                raise QuotaFull from None
+            self._numbers[name], self._names[number] = number, name
+        return self._numbers[name]
+
+    def name(self, number: int) -> str | None:
+        return self._names.get(number)
+
+    def name_at(self, address: str) -> str | None:
+        """The name that was last resolved to an address."""
+        return self._names.get(self._last_name.get(address, 0))
+
+    def answers(self) -> list[Answer]:
+        return list(self._held)
+
+    def admit(self, answer: Answer, grants: dict[Socket, Grant], now: float, ttl: float) -> None:
+        """Grant or renew all that an answer leads to. At quota, the oldest past its TTL makes room."""
+        _, before = self._held.get(answer, (0, ()))
+        while self._count - len(before) + len(grants) > self._quota:
+            stale = next((a for a, (until, _) in self._held.items() if until < now and a != answer), None)
+            if stale is None:
+                raise QuotaFull
+            self.revise(stale, {})
+            if self._last_name.get(stale.address) == stale.name:
+                del self._last_name[stale.address]
+        until, _ = self._held.pop(answer, (0, ()))
+        self._held[answer] = (max(until, now + ttl), before)
+        for to in before:
+            self._claims[to][answer.name] = self._claims[to].pop(answer.name)
+        if self._last_name.setdefault(answer.address, answer.name) != answer.name:
+            self._last_name[answer.address] = answer.name
+            self.epoch += 1
+        try:
+            self.revise(answer, grants)
+        except OSError:
+            raise QuotaFull from None
+
+    def revise(self, answer: Answer, grants: dict[Socket, Grant]) -> None:
+        """Make these the grants of an answer that is held. With none, it is held no longer."""
+        until, before = self._held[answer]
+        held = dict.fromkeys(before)
+        try:
+            for to, grant in grants.items():
+                if self._claims.get(to, {}).get(answer.name) != grant:
+                    self._tables.put_grant(self._sandbox, answer.name, to, grant)
+                    self._claims.setdefault(to, {})[answer.name] = grant
+                    held[to] = None
+                self._elect(to)
+            for to in held.keys() - grants.keys():
+                self._tables.remove_grant(self._sandbox, answer.name, to)
+                del self._claims[to][answer.name], held[to]
+                self._elect(to)
+                self.epoch += 1
+        finally:
+            self._count += len(held) - len(before)
+            self._held[answer] = (until, tuple(held))
+            if not held:
+                del self._held[answer]
+
+    def clear(self) -> None:
+        for to in self._leads:
+            self._tables.remove_grant(self._sandbox, 0, to)
+        for to, claims in self._claims.items():
+            for name in claims:
+                self._tables.remove_grant(self._sandbox, name, to)
+        for text in self._numbers:
+            self._tables.remove_name(self._sandbox, text)
+
+    def _elect(self, to: Socket) -> None:
+        claims = self._claims[to]
+        lead = max(reversed(claims.values()), key=lambda grant: _PRECEDENCE[grant.path], default=None)
+        if lead is None:
+            self._tables.remove_grant(self._sandbox, 0, to)
+            self._leads.pop(to, None)
+            del self._claims[to]
+        elif lead != self._leads.get(to):
+            self._tables.put_grant(self._sandbox, 0, to, lead)
+            self._leads[to] = lead

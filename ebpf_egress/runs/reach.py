@@ -1,0 +1,148 @@
+"""A run's policy, turned into the kernel's rules, grants and networks."""
+
+import socket
+from collections.abc import Collection
+from ipaddress import ip_network
+
+from ebpf_egress.kernel.ledger import Ledger
+from ebpf_egress.kernel.structs import NetworkList, Path
+from ebpf_egress.kernel.tables import PROTOCOLS, Grant, Socket, Stored, Tables, network_keys
+from ebpf_egress.policy import guard, reach
+from ebpf_egress.policy.model import Rule
+from ebpf_egress.policy.names import Network
+from ebpf_egress.runs.grants import Answer, Grants, QuotaFull
+from ebpf_egress.runs.run import Run
+
+NETWORK_QUOTA = 65536
+OBSERVED_WEB_PORTS = (80, 443)
+
+
+class Reach:
+    """It belongs to a sandbox, and follows whichever run is there now."""
+
+    def __init__(
+        self,
+        tables: Tables,
+        ledger: Ledger,
+        sandbox: int,
+        stored: Stored,
+        *,
+        own: Collection[str],
+        splices: bool,
+        quota: int,
+    ) -> None:
+        """`own` holds the node's addresses. With `splices`, tunnels go through the broker."""
+        self.grants = Grants(tables, sandbox, stored, quota)
+        self.names_addresses = False
+        self._tables, self._ledger, self._sandbox = tables, ledger, sandbox
+        self._own, self._splices = own, splices
+        self._networks = stored.networks
+
+    def admit(self, run: Run, host: str, address: str, now: float, ttl: float) -> bool:
+        """Grant what `host` at `address` may reach. False if that is nothing. Raises QuotaFull."""
+        answer = Answer(self.grants.number(host), address)
+        try:
+            grants = self._grants_for(run, answer)
+        except OSError:
+            raise QuotaFull from None
+        if grants:
+            self.grants.admit(answer, grants, now, ttl)
+        return bool(grants)
+
+    def may_dial(self, run: Run, host: str, address: str, port: int) -> bool:
+        routes = reach.routes(run.policy, host, address, run.now(), self._own)
+        return any(r.protocol == "tcp" and r.port == port for r in routes) or self._overlooks(
+            run, host, address
+        )
+
+    def sync(self, run: Run) -> None:
+        """Bring the kernel in line with the run's policy. Rules go last: an open flow whose rule is dropped
+        then finds any other that permits it.
+        """
+        try:
+            for rule in run.policy.rules:
+                if rule.bytes_out is not None:
+                    self._enter(run, rule)
+            self._sync_networks(run)
+            for answer in self.grants.answers():
+                self.grants.revise(answer, self._grants_for(run, answer))
+        finally:
+            for number in run.rules_entered:
+                kept = run.policy.rule(run.record.rule_ids[number - 1])
+                if kept is None or not kept.opaque:
+                    self._ledger.drop_rule(run.number, number)
+            self.grants.epoch += 1
+        now = run.now()
+        run.next_expiry = min(
+            (r.expires_at for r in run.policy.rules if r.expires_at and r.live(now)), default=None
+        )
+
+    def clear(self) -> None:
+        self.grants.clear()
+        for key in self._networks:
+            self._tables.remove_network(key)
+
+    def _grants_for(self, run: Run, answer: Answer) -> dict[Socket, Grant]:
+        name, address = answer
+        host = self.grants.name(name) or ""
+        grants = {}
+        if self._overlooks(run, host, address):
+            grants[Socket(address, 0, 0)] = Grant(name, path=Path.DIRECT)
+            for port in OBSERVED_WEB_PORTS:
+                grants[Socket(address, port, socket.IPPROTO_TCP)] = Grant(name, path=Path.STEERED)
+        for route in reach.routes(run.policy, host, address, run.now(), self._own):
+            grants[Socket(address, route.port, PROTOCOLS[route.protocol])] = self._grant(run, name, route)
+        return grants
+
+    def _overlooks(self, run: Run, host: str, address: str) -> bool:
+        return (
+            run.record.observe
+            and not guard.is_guarded(address)
+            and address not in self._own
+            and not reach.is_denied(run.policy, host)
+            and not reach.is_denied(run.policy, address)
+        )
+
+    def _grant(self, run: Run, name: int, route: reach.Route) -> Grant:
+        if route.path is reach.Path.BROKER or (route.path is reach.Path.TUNNEL and self._splices):
+            return Grant(name, path=Path.STEERED)  # no rule: the broker judges for itself
+        path = Path.TUNNEL if route.path is reach.Path.TUNNEL else Path.DIRECT
+        return Grant(name, self._enter(run, route.rule), self._enter(run, route.heir), path)
+
+    def _enter(self, run: Run, rule: Rule) -> int:
+        """Rules enter the kernel on first use, so a contract's size costs a run's start nothing."""
+        number = run.rule_numbers[rule.id]
+        if number not in run.rules_entered:
+            expires = None if rule.expires_at is None else run.boot_time(rule.expires_at)
+            self._ledger.add_rule(run.number, number, expires, rule.bytes_out)
+            run.rules_entered.add(number)
+        return number
+
+    def _sync_networks(self, run: Run) -> None:
+        wanted: dict[bytes, Grant] = {}
+
+        def want(listed: int, port: int, network: Network, grant: Grant) -> None:
+            wanted.update(dict.fromkeys(network_keys(self._sandbox, listed, port, network), grant))
+
+        for network in reach.denied_networks(run.policy):
+            want(NetworkList.DENY, 0, network, Grant())
+        if run.record.observe:
+            for network in (*reach.GUARDED, *map(ip_network, self._own)):
+                want(NetworkList.GUARD, 0, network, Grant())
+        for inbound in run.policy.inbound:
+            for network in inbound.sources:
+                want(NetworkList.INBOUND, inbound.port, network, Grant())
+        routes = reach.network_routes(run.policy, run.now())
+        for network, route in routes:
+            want(PROTOCOLS[route.protocol], route.port, network, self._grant(run, 0, route))
+        if len(wanted) > NETWORK_QUOTA:
+            raise QuotaFull
+
+        self.names_addresses = bool(routes)
+        for key, grant in wanted.items():
+            if self._networks.get(key) != grant:
+                self._tables.put_network(key, grant)
+                self._networks[key] = grant
+        for key in self._networks.keys() - wanted.keys():
+            self._tables.remove_network(key)
+            del self._networks[key]

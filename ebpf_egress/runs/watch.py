@@ -1,0 +1,77 @@
+"""Noticing what happens to runs: from the kernel's events at once, and from its maps should one be lost."""
+
+import asyncio
+
+from ebpf_egress.kernel import structs
+from ebpf_egress.kernel.events import EventRing
+from ebpf_egress.kernel.ledger import boot_ns
+from ebpf_egress.kernel.structs import EventKind, RunState
+from ebpf_egress.runs import alerts, changes, decisions, denials, ending, processes
+from ebpf_egress.runs.hooks import Presence
+from ebpf_egress.runs.registry import Registry, logger
+from ebpf_egress.runs.run import Run
+
+RUNS_AT_A_TIME = 50
+
+
+class Watch:
+    def __init__(self, registry: Registry, pins: str) -> None:
+        self._registry = registry
+        self._ring = EventRing(pins, self._on_event)
+        registry.drain_events = lambda: self._ring.drain(self._ring.capacity)
+
+    def listen(self) -> None:
+        asyncio.get_running_loop().add_reader(self._ring.fd, self._ring.drain)
+
+    async def tick(self) -> None:
+        for index, run in enumerate(list(self._registry.runs.values())):
+            try:
+                self._look_at(run)
+            except Exception:
+                logger.exception("cannot watch run %s", run.id)  # and that is no reason to miss the others
+            if not (index + 1) % RUNS_AT_A_TIME:
+                await asyncio.sleep(0)
+
+    def _on_event(self, event: structs.Event) -> None:
+        registry = self._registry
+        run = registry.runs.get(event.flow.run)
+        if run is None:
+            return
+        if event.kind == EventKind.ENDED:
+            ending.end(registry, run, RunState.ACTIVE)
+        elif event.kind == EventKind.RESET:
+            ending.end(registry, run, RunState.ACTIVE)  # if it is to be frozen, that must come first
+            if run.sandbox:
+                run.sandbox.reset_flow(event.socket)
+        else:
+            described = decisions.from_kernel(run, event, registry.ledger.limits(run.number))
+            if event.kind == EventKind.DENIAL:
+                run.denials.kernel_rows[decisions.tally_key_of(event)] = denials.row_of(described)
+            registry.journal.emit_decisions([described])
+
+    def _look_at(self, run: Run) -> None:
+        registry, sandbox = self._registry, run.sandbox
+        if run.unsaved:
+            registry.save(run)
+        entry = registry.ledger.read(run.number)
+        if sandbox is None or entry is None or sandbox.leaving or not run.record.announced:
+            return
+
+        if run.active and (entry.state != RunState.ACTIVE or boot_ns() >= entry.deadline):
+            ending.end(registry, run, RunState.ACTIVE)
+        if run.active:
+            alerts.check(registry, run, entry)
+            if run.next_expiry is not None and run.now() >= run.next_expiry:
+                registry.spawn(changes.put_in_force(registry, run))
+        elif run.concluded.is_set():
+            alerts.count_losses(registry, run, entry)
+            if run.record.on_terminal == "kill":
+                ending.apply_action(sandbox)  # for whatever has been started in it since
+        alerts.summarise(registry, run, entry)
+
+        presence = registry.hooks.presence(sandbox.site)
+        owner = sandbox.site.owner
+        if presence is Presence.GONE or (owner and not processes.is_alive(owner)):
+            registry.spawn(ending.release(registry, sandbox))
+        elif presence is Presence.DISPLACED:
+            changes.displaced(registry, sandbox)
