@@ -1,0 +1,60 @@
+# Example rules for nodes scraped as the job "ebpf-egress". Load them with `rule_files`.
+groups:
+  - name: ebpf-egress
+    rules:
+      - alert: EgressDaemonDown
+        expr: up{job="ebpf-egress"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}: the kernel still enforces, but DNS and brokered requests fail"
+
+      - alert: EgressLogUnwritable
+        expr: ebpf_egress_log_writable == 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}: new grants and brokered requests are refused; free the disk"
+
+      - alert: EgressLogShrank
+        expr: ebpf_egress_log_head_seq < max_over_time(ebpf_egress_log_head_seq[1d])
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}: the audit log lost records; run `ebpf-egress log verify --head`"
+
+      - alert: EgressRunDoesNotReconcile
+        expr: increase(ebpf_egress_alerts_total{kind="reconcile"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}: a run reached what it did not declare, or what its log lacks"
+
+      - alert: EgressBudgetExhausted
+        expr: increase(ebpf_egress_runs_ended_total{state="budget_exhausted"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: a run spent its budget; see `ebpf-egress status --all`"
+
+      - alert: EgressAgentDrifts
+        expr: increase(ebpf_egress_alerts_total{kind=~"denial-rate|new-denied-destinations"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: {{ $labels.kind }}; see `ebpf-egress log --event alert`"
+
+      - alert: EgressEventsLost
+        expr: increase(ebpf_egress_events_lost_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: some decisions were counted but not logged"
+
+      - alert: EgressNotificationsStuck
+        expr: min_over_time(ebpf_egress_outbox_pending[10m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: a notify target is failing; `ebpf-egress status` says why"
+
+      - alert: EgressStillObserving
+        expr: increase(ebpf_egress_runs_started_total{mode="observe"}[1d]) > 0
+        for: 7d
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }}: runs have been under --observe for a week"
