@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import orjson
 
-from ebpf_egress.audit.records import Event, is_denial, place
+from ebpf_egress.audit.describe import place
+from ebpf_egress.audit.records import Event, is_denial
 from ebpf_egress.policy.reasons import Reason
 
 STRETCH_DECISIONS = 1000

@@ -17,6 +17,7 @@ from urllib.parse import quote
 from ebpf_egress.audit import records, segments
 from ebpf_egress.audit.records import Event
 from ebpf_egress.audit.segments import Position
+from ebpf_egress.errors import EgressError
 
 FILE = "index.db"
 _VERSION = 1
@@ -122,10 +123,9 @@ class _Batch:
 class Indexer:
     """Keeps the index up with the log. Its failures cost queries time and never cost a record."""
 
-    def __init__(self, folder: str, group: int | None = None) -> None:
+    def __init__(self, folder: str, name: str = FILE) -> None:
         self._folder = folder
-        self._path = os.path.join(folder, FILE)
-        self._group = -1 if group is None else group
+        self.path = os.path.join(folder, name)
         self._db: sqlite3.Connection | None = None
         self._inode = 0
         self._batches: list[_Batch] = []
@@ -147,9 +147,15 @@ class Indexer:
             return False
         except sqlite3.DatabaseError:
             self.close()
-            discard(self._folder)
+            _remove(self.path)
             return False
         return level
+
+    def build(self) -> None:
+        db, level = self._open(), False
+        while not level:
+            level = self._read_on(_BATCH_RECORDS)
+            self._store(db)
 
     def forget_before(self, segment: int) -> None:
         if self._db is not None:
@@ -167,16 +173,16 @@ class Indexer:
     def _open(self) -> sqlite3.Connection:
         if self._db is not None:
             with contextlib.suppress(FileNotFoundError):
-                if os.stat(self._path).st_ino == self._inode:
+                if os.stat(self.path).st_ino == self._inode:
                     return self._db
             self.close()
-        if not os.path.exists(self._path):
-            os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o640))
-        os.chown(self._path, -1, self._group)
-        os.chmod(self._path, 0o640)
-        status = os.stat(self._path)
+        if not os.path.exists(self.path):
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o640))
+        os.chown(self.path, -1, os.stat(self._folder).st_gid)
+        os.chmod(self.path, 0o640)
+        status = os.stat(self.path)
         self._inode = status.st_ino
-        self._db = db = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
+        self._db = db = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
         db.execute("PRAGMA synchronous = OFF")
         if status.st_size == 0:
             db.executescript(_SCHEMA)
@@ -221,8 +227,21 @@ class Indexer:
         self._batches.clear()
 
 
-def discard(folder: str) -> None:
-    """Remove the index. A running daemon notices, and builds it again."""
-    for name in (FILE + "-journal", FILE):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, name))
+def rebuild(folder: str) -> None:
+    """Safe beside a running daemon, which notices the new file and reads on from where it stops."""
+    draft = Indexer(folder, name=f"index-{os.getpid()}.db")
+    try:
+        draft.build()
+        _remove(os.path.join(folder, FILE))
+        os.replace(draft.path, os.path.join(folder, FILE))
+    except (OSError, sqlite3.Error) as error:
+        raise EgressError(f"cannot build the index in {folder}: {error}") from error
+    finally:
+        draft.close()
+        _remove(draft.path)
+
+
+def _remove(path: str) -> None:
+    for name in (path + "-journal", path):
+        with contextlib.suppress(OSError):
+            os.unlink(name)

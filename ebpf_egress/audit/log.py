@@ -50,7 +50,7 @@ class AuditLog:
             self._recover()
         except OSError as error:
             raise LogUnwritable(f"cannot open the audit log in {folder}: {error.strerror}") from error
-        self._index = Indexer(folder, group)
+        self._index = Indexer(folder)
         self._index.update(_CATCH_UP_RECORDS)
         self._mirror = _Mirror(folder, segments.Position(self._segment, self._size)) if stdout else None
         self._settle()

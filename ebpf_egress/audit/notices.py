@@ -2,7 +2,7 @@
 
 import shlex
 
-from ebpf_egress.audit import query
+from ebpf_egress.audit import describe, query
 from ebpf_egress.audit.records import Event
 from ebpf_egress.errors import EgressError
 from ebpf_egress.text import printable
@@ -17,7 +17,7 @@ def notification(folder: str, record: Event) -> Event | None:
         return {**record, "text": _text(record, record.get("message") or record.get("kind"))}
     if record["event"] != "run_ended" or record["state"] == "completed":
         return None
-    cause = record["state"] + (f" ({record['reason']})" if record.get("reason") else "")
+    cause = describe.state(record)
     command = f"ebpf-egress reauthorize {shlex.quote(record['run_id'])} --by WHO --ticket TICKET"
     destinations = sorted(record.get("destinations", ()), key=lambda row: -row["bytes_out"])
     return {

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ebpf_egress.audit.records import Event, is_denial, place, seconds
+from ebpf_egress.audit.describe import place
+from ebpf_egress.audit.records import Event, is_denial, seconds
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.model import Policy, Rule
@@ -102,6 +103,10 @@ class _Books:
             key = where, event["reason"]
             full = len(self._attempts) >= _MAX_ATTEMPTS and key not in self._attempts
             self._attempts[("(others)", event["reason"]) if full else key] += event.get("count", 1)
+        if event.get("direction") == "inbound":
+            if event.get("would_deny"):
+                self._find("undeclared", where, "an inbound connection, let through by --observe")
+            return
         if not made_contact(event):
             if len(self._mentioned) < _MAX_ATTEMPTS or event["decision"] == "allow":
                 self._mentioned.add(where)
@@ -205,7 +210,7 @@ class _Books:
 
     def _check_row(self, row: Event, final: bool) -> None:
         where = place(row)
-        if row.get("inbound") or not (row["bytes_out"] or row["counted"]):
+        if row.get("direction") == "inbound" or not (row["bytes_out"] or row["counted"]):
             return
         reached = self._reached.get(where)
         # Lookups, and the start of a hello that was then refused, cost bytes but are no contact.

@@ -90,12 +90,3 @@ def parse(line: bytes) -> Event | None:
 def is_denial(event: Event) -> bool:
     """Denied, or let through only because its run is observed."""
     return event.get("decision") == "deny" or bool(event.get("would_deny"))
-
-
-def place(destination: Event | None) -> str:
-    """`host:port`, for a decision's `destination` or a row of a run's totals. A lookup has no port."""
-    destination = destination or {}
-    host = str(destination.get("host") or destination.get("ip") or "-")
-    if not destination.get("port"):
-        return host
-    return f"[{host}]:{destination['port']}" if ":" in host else f"{host}:{destination['port']}"
