@@ -1,0 +1,134 @@
+"""`status`: the node's health, its runs and their budgets."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+
+from ebpf_egress import client
+from ebpf_egress.audit import describe
+from ebpf_egress.cli import tables
+from ebpf_egress.cli.tables import Cell, Table
+from ebpf_egress.text import size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ebpf_egress.audit.records import Event
+
+_WATCH_SECONDS = 1
+_TOP = 10
+_OBSERVE = "bold reverse yellow"
+_STATE_STYLES = {"active": "green", "completed": "dim"}
+
+
+def configure_status(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", metavar="RUN", help="show this run's destinations and denials")
+    parser.add_argument("--all", action="store_true", help="list ended runs too")
+    parser.add_argument("--watch", action="store_true", help="refresh each second, until interrupted")
+    parser.add_argument("--json", action="store_true", help="print JSON; with --watch, a line each second")
+
+
+def status_command(args: argparse.Namespace) -> int:
+    def parts() -> list[Cell | Table]:
+        return _parts(client.status(args.run, all=args.all), detailed=args.run is not None)
+
+    if args.watch and not args.json and sys.stdout.isatty():
+        from rich.live import Live
+
+        with Live(tables.drawn(parts()), console=tables.console(), auto_refresh=False) as live:
+            while True:
+                time.sleep(_WATCH_SECONDS)
+                live.update(tables.drawn(parts()), refresh=True)
+    while True:
+        if args.json:
+            print(json.dumps(client.status(args.run, all=args.all)))
+        else:
+            tables.show(parts())
+        if not args.watch:
+            return 0
+        print(end="" if args.json else "\n", flush=True)
+        time.sleep(_WATCH_SECONDS)
+
+
+def _parts(status: Event, detailed: bool) -> list[Cell | Table]:
+    node, runs = status["node"], status["runs"]
+    health = "healthy" if node["healthy"] else "NOT HEALTHY"
+    counts = "".join(f", {count} {state}" for state, count in node["runs"].items() if count)
+    parts: list[Cell | Table] = [
+        Cell(f"node {node['name']}: daemon {node['daemon']}, {health}{counts}", "bold")
+    ]
+    parts += [Cell(f"problem: {problem}", "red") for problem in node["problems"]]
+    if observed := [run["id"] for run in runs if run["observe"]]:
+        warning = (
+            f"OBSERVE MODE, NOT ENFORCED: what the contract would deny gets through in {', '.join(observed)}"
+        )
+        parts.append(Cell(warning, _OBSERVE))
+    if not runs:
+        return [*parts, Cell("no runs to show" + ("; --all lists ended ones" if counts else ""), "dim")]
+    if detailed:
+        return [*parts, *_details(runs[0])]
+    headers = ["RUN", "AGENT", "STATE", "BYTES OUT", "DESTINATIONS", "WINDOW", "DENIALS"]
+    return [*parts, Table(headers, [_row(run) for run in runs])]
+
+
+def _row(run: Event) -> list[object]:
+    gauges = [_gauge(run, dimension) for dimension in ("bytes_out", "destinations", "window")]
+    return [run["id"], run["agent"], _state(run), *gauges, run["denials"]]
+
+
+def _state(run: Event) -> Cell:
+    if run["observe"]:
+        return Cell(f"{describe.state(run)} OBSERVE", _OBSERVE)
+    return Cell(describe.state(run), _STATE_STYLES.get(run["state"], "red"))
+
+
+def _gauge(run: Event, dimension: str) -> Cell:
+    figure = run["budget"][dimension]
+    if not figure["limit"]:
+        return Cell(describe.usage(dimension, figure))
+    share = figure["used"] / figure["limit"]
+    style = "red" if run["reason"] == dimension else "yellow" if share >= 0.8 else ""
+    return Cell(describe.usage(dimension, figure), style, share)
+
+
+def _details(run: Event) -> list[Cell | Table]:
+    facts = {
+        "state": _state(run),
+        "agent": run["agent"],
+        "identity": run["identity"],
+        "task": run["task"],
+        "sandbox": " ".join(map(str, (run["sandbox"] or {}).values())),
+        "started": run["started_at"],
+        "ended": run["ended_at"],
+        "at its end": run["on_terminal"],
+        "follows": run["parent"],
+        "followed by": run["successor"],
+    }
+    if refused := run.get("refused"):
+        facts["refused"] = f"{size(refused['bytes_out'])} to {describe.place(refused)}"
+    sent = sorted(run["destinations"], key=lambda row: -row["bytes_out"])
+    denied = sorted(run["denied"], key=lambda row: -row["count"])
+    return [
+        Table(["RUN", ""], [["id", run["id"]], *([name, value] for name, value in facts.items() if value)]),
+        Table(
+            [describe.DIMENSIONS[d].upper() for d in run["budget"]], [[_gauge(run, d) for d in run["budget"]]]
+        ),
+        Table(["DESTINATION", "SENT"], [[_sent_to(row), size(row["bytes_out"])] for row in sent[:_TOP]]),
+        *_more(sent),
+        Table(
+            ["DENIED", "REASON", "TIMES", "WOULD BE ALLOWED BY"],
+            [[describe.place(r), r["reason"], r["count"], r.get("suggestion") or ""] for r in denied[:_TOP]],
+        ),
+        *_more(denied),
+    ]
+
+
+def _sent_to(row: Event) -> str:
+    note = row.get("direction") or ("" if row["port"] else "lookup")
+    return describe.place(row) + (f" ({note})" if note else "")
+
+
+def _more(rows: list[Event]) -> list[Cell]:
+    return [Cell(f"and {len(rows) - _TOP} more; --json has them all", "dim")] if len(rows) > _TOP else []
