@@ -19,7 +19,7 @@ class AgentHttp1:
         self._reader = http1.RequestReader(caller.scheme, caller.flow.port)
         self._request: Request
         self._listener: RequestListener | None = None
-        self._responded = self._chunked = self._last = False
+        self._responding = self._responded = self._chunked = self._last = False
         self._idle = self._held = self._upgraded = self._at_end = False
         wire.peer = self
 
@@ -36,7 +36,7 @@ class AgentHttp1:
         elif not reader.complete:
             self._read_body(self._listener)
         elif len(reader.buffer) > limits.HEAD_BYTES:
-            self._wire.hold(True)
+            self.hold(True)
 
     def ended(self) -> None:
         self._at_end = True
@@ -51,6 +51,8 @@ class AgentHttp1:
             self._caller.allow(limits.HALF_CLOSED_SECONDS)
             if self._upgraded:
                 self._listener.request_end([])
+            if self._upgraded or (self._responding and not self._reader.buffer):
+                self._caller.drained()
 
     def lost(self) -> None:
         self._caller.closing = True
@@ -74,6 +76,7 @@ class AgentHttp1:
             if not reader.old:
                 self._wire.write(http1.response_head(response))
             return
+        self._responding = True
         if self._at_end and not reader.buffer:
             self._caller.drained()
         # A client that was told to wait for "100 Continue" may or may not send its body now.
@@ -129,7 +132,7 @@ class AgentHttp1:
             return
         if self._wire.is_congested:
             # It does not read its answers, so it gets no more.
-            self._wire.hold(True)
+            self.hold(True)
             return
         try:
             request = reader.read_head()
@@ -140,7 +143,7 @@ class AgentHttp1:
             self._close()
             return
         if request is None:
-            self._wire.hold(False)
+            self.hold(False)
             if self._at_end:
                 self._close()
             elif self._idle and reader.buffer:
@@ -150,13 +153,13 @@ class AgentHttp1:
         if reader.old and not request.authority:
             request.authority = caller.authority
         self._request = request
-        self._responded = False
+        self._responding = self._responded = False
         caller.deadline = caller.run.tick + limits.HALF_CLOSED_SECONDS if self._at_end else math.inf
         listener = self._listener = listener_for(caller, self, request)
         if reader.complete:
             listener.start()
         else:
-            self._wire.hold(False)
+            self.hold(False)
             listener.start()
             if self._listener is listener:
                 self._read_body(listener)
@@ -187,7 +190,6 @@ class AgentHttp1:
         self._idle = True
         self._caller.allow(limits.IDLE_CLIENT_SECONDS)
         if self._reader.buffer or self._at_end or self._held:
-            self._held = False
             self._caller.run.turns.add(self._read_head)
 
     def _upgrade(self, response: Response) -> None:
@@ -195,7 +197,7 @@ class AgentHttp1:
         self._wire.write(http1.response_head(response, b"Connection: Upgrade\r\nUpgrade: websocket\r\n"))
         self._upgraded = self._last = True
         self._chunked = False
-        self._wire.hold(False)
+        self.hold(False)
         early, self._reader.buffer = self._reader.buffer, b""
         if early:
             self.received(early)
@@ -209,7 +211,7 @@ class AgentHttp1:
         if listener and (self._upgraded or not self._reader.complete):
             listener.agent_gone()
         self._caller.drained()
-        self._wire.hold(False)
+        self.hold(False)
         if self._at_end:
             self._wire.close()
         else:

@@ -110,6 +110,8 @@ class Exchange:
     def agent_gone(self) -> None:
         if self._stage is Stage.HOLDING:
             self._receipt.deny(Reason.PAYLOAD_UNREADABLE)
+        elif self._stage is Stage.WAITING:
+            self._receipt.event["error"] = "abandoned"
         self._finish()
 
     def each_second(self) -> None:
@@ -126,8 +128,10 @@ class Exchange:
 
     def stop(self, reason: Reason) -> None:
         if self._stage is Stage.RELAYING:
-            self._receipt.log()
-        self._refuse(reason)
+            self._finish()  # It was allowed, and the run's end has an event of its own.
+            self._agent.cut()
+        else:
+            self._refuse(reason)
 
     # What the origin's side tells it
 

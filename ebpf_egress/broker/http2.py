@@ -14,7 +14,8 @@ from ebpf_egress.broker.messages import Headers
 from ebpf_egress.broker.wire import Wire
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-CONNECTION_WINDOW = 16 * limits.BUFFER_BYTES
+# Wide enough that streams which are held never stall the others. Their own windows bound the memory.
+CONNECTION_WINDOW = 3 * limits.STREAMS * limits.BUFFER_BYTES
 DEFAULT_WINDOW = 65535
 # Small frames are costly to parse, so a turn takes few bytes.
 BITE = 32 * limits.KIB

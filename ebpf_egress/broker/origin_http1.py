@@ -51,7 +51,7 @@ class OriginHttp1:
         self._wire.hold(held)
 
     def cancel(self) -> None:
-        if self._sending:
+        if self._sending or self._wire.is_congested:
             self._listener = None
             self._wire.abort()
         else:

@@ -12,7 +12,7 @@ import struct
 from collections import deque
 from typing import Protocol, cast
 
-from ebpf_egress.broker.limits import BUFFER_BYTES
+from ebpf_egress.broker.limits import BUFFER_BYTES, HALF_CLOSED_SECONDS
 from ebpf_egress.broker.turns import Turns
 
 RECORD_BYTES = 16384
@@ -47,6 +47,7 @@ class Wire(asyncio.Protocol):
         self._arrived: deque[bytes] = deque([first] if first else [])
         self._arrived_bytes = len(first)
         self._unsent: list[bytes] = []
+        self._last_chance: asyncio.TimerHandle | None = None
         self._handshaking = self._queued = self._held = self._paused = False
         self._at_end = self._told_end = self._gone = self._told_gone = self._closing = False
 
@@ -67,14 +68,10 @@ class Wire(asyncio.Protocol):
         if not held and self._arrived:
             self._queue()
 
-    @property
-    def flushed(self) -> bool:
-        return self._gone or not (self._unsent or self._transport.get_write_buffer_size())
-
     def finish(self) -> None:
         """Say that we have no more to send, after what is written."""
         self._flush()
-        if self._closing or self._gone:
+        if self._closing or self._transport.is_closing():
             return
         self._closing = True
         if self.tls and not self._handshaking:
@@ -89,13 +86,20 @@ class Wire(asyncio.Protocol):
     def close(self) -> None:
         self.finish()
         self._discard()
-        self._transport.close()
+        if self._transport.is_closing() or self._last_chance:
+            return
+        if self._transport.get_write_buffer_size():
+            # A closing transport cannot be aborted, and would wait for ever on a side that does not read.
+            self._last_chance = asyncio.get_running_loop().call_later(HALF_CLOSED_SECONDS, self.abort)
+            self._transport.set_write_buffer_limits(0)
+        else:
+            self._transport.close()
 
     def abort(self) -> None:
         self._unsent.clear()
         self._discard()
         self._closing = True
-        if not self._gone:
+        if not self._transport.is_closing():
             with contextlib.suppress(OSError):
                 sock = self._transport.get_extra_info("socket")
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -109,6 +113,8 @@ class Wire(asyncio.Protocol):
             self._queue()
 
     def data_received(self, data: bytes) -> None:
+        if self._last_chance:
+            return
         self._arrived.append(data)
         self._arrived_bytes += len(data)
         if self._arrived_bytes > BUFFER_BYTES and not self._paused:
@@ -125,6 +131,8 @@ class Wire(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         # What came before a reset is still delivered: an origin may answer and then refuse the rest.
+        if self._last_chance:
+            self._last_chance.cancel()
         self._gone = True
         self._held = False
         self._queue()
@@ -135,7 +143,10 @@ class Wire(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self.is_congested = False
-        self.peer.congested(False)
+        if self._last_chance:
+            self._transport.close()
+        else:
+            self.peer.congested(False)
 
     def _queue(self) -> None:
         if not self._queued:
@@ -208,9 +219,8 @@ class Wire(asyncio.Protocol):
         except ssl.SSLError as error:
             self.error = error
             self._send_records()
-            self._discard()
             self._closing = True
-            self._transport.close()
+            self.close()
         if self._outgoing.pending:
             self._send_records()
         return b"".join(pieces)
