@@ -52,6 +52,7 @@ def run_command(args: argparse.Namespace) -> int:
                 "enforcing needs root; call this with sudo, and the command still runs as you"
             )
         check_streams()
+        sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115 (it was closed when Python started)
         user = User(args.user)
         result_file = None if args.result_file is None else ResultFile(args.result_file)
         run = call("launch", start=True, flags=policy_flags(args))

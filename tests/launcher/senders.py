@@ -154,8 +154,8 @@ def with_header(peer, data, level, option, value):
         lambda: established.send(data),
     )
     for sock, send in zip((datagrams, fresh, established), sends, strict=True):
-        sock.setsockopt(level, option, value)
         try:
+            sock.setsockopt(level, option, value)
             send()
         except OSError as error:
             print(errno.errorcode[error.errno])

@@ -28,17 +28,17 @@ CONNECT = python("""
     import socket, sys
     print("ready")
     for path in sys.stdin.read().split():
-        if not socket.socket(socket.AF_UNIX).connect_ex(path.replace("@", "\\0")):
+        if not socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET).connect_ex(path.replace("@", "\\0")):
             print(path)
 """)
 
 
 def stand_in(lab, path):
-    """A socket that anyone may connect to."""
+    """A socket that anyone may connect to. Not a stream, or libc would wait for nscd's stand-in to answer."""
     place = lab.inside(path)
     place.parent.mkdir(parents=True, exist_ok=True)
     place.unlink(missing_ok=True)
-    listener = lab.site.cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    listener = lab.site.cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
     listener.bind(str(place))
     listener.listen()
     place.chmod(0o666)
@@ -70,7 +70,7 @@ def test_deputies_are_hidden_even_if_they_start_later(node):
 
 def test_names_resolve_where_the_node_asks_only_systemd_resolved(shared):
     address = shared.world.place("switch.test")
-    switch = shared.write("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files resolve # no dns\n")
+    switch = shared.write("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files resolve\n")
     node = ("unshare", "--mount", *shell('mount --bind "$0" /etc/nsswitch.conf && exec "$@"'), switch)
     lookup = ("getent", "hosts", "switch.test")
     assert shared.run(*node, *lookup).stdout == ""
@@ -79,7 +79,7 @@ def test_names_resolve_where_the_node_asks_only_systemd_resolved(shared):
 
 
 def test_abstract_sockets_outside_are_cut_off_where_the_kernel_can(shared):
-    with shared.socket(socket.AF_UNIX) as listener:
+    with shared.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind("\0stand-in")
         listener.listen()
         assert reached(shared.popen(*CONNECT, user="nobody"), ["@stand-in"]) == ["@stand-in"]
@@ -95,7 +95,9 @@ def test_state_credentials_and_the_control_socket_are_out_of_sight(shared, user)
     assert run(shared, "find", *kept, "-mindepth", "1", user=user).stdout == ""
     outside = shared.run("find", *kept[:2]).stdout
     assert all(name in outside for name in ("control.sock", "runs.db", "/ca/", "token"))
-    assert reached(start(shared, *CONNECT, user=user), [str(shared.state_dir / "control.sock")]) == []
+    dial = python(f"import socket; socket.socket(socket.AF_UNIX).connect('{shared.state_dir}/control.sock')")
+    assert "FileNotFoundError" in run(shared, *dial, user=user).stderr
+    shared.run(*dial, check=True)
 
 
 def test_other_mounts_of_cgroups_bpffs_and_proc_are_covered(node):
@@ -129,7 +131,9 @@ def test_no_process_shows_the_budget(shared, user):
 
 def test_the_trust_files_are_readable_and_nothing_of_ours_is_writable(shared):
     assert "BEGIN CERTIFICATE" in run(shared, *shell('cat "$SSL_CERT_FILE"'), umask=0o077).stdout
-    assert "PRIVATE KEY" not in run(shared, *shell("cat /run/ebpf-egress/*"), user=None).stdout
+    assert (
+        "PRIVATE KEY" not in run(shared, *shell("cat /run/ebpf-egress/*"), user=None, errors="replace").stdout
+    )
     places = ["/run/ebpf-egress", "/etc/ssl/certs/ca-certificates.crt", "/proc/sys/net", "/sys/kernel"]
     read_only = python(f"import os; print([p for p in {places} if not os.statvfs(p).f_flag & os.ST_RDONLY])")
     assert run(shared, *read_only, user=None).stdout == "[]\n"

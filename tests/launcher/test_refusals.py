@@ -96,8 +96,9 @@ def test_a_network_socket_as_a_standard_stream(shared):
 
 def test_a_folder_as_a_standard_stream(shared):
     folder = os.open("/", os.O_RDONLY)
-    assert "standard output is a folder" in refusal(shared, stdout=folder)
+    done = shared.egress(*run_words(*shell("echo started >&2")), stdout=folder)
     os.close(folder)
+    assert done.returncode and "started" not in done.stderr
 
 
 def test_a_working_folder_in_what_is_hidden(shared):

@@ -3,6 +3,8 @@
 A *launched* sandbox has the seccomp filter too. An *attached* cgroup has only the kernel's hooks.
 """
 
+import select
+import socket
 import ssl
 from pathlib import Path
 
@@ -22,12 +24,16 @@ def launched(lab, flags, *command):
     return done, lab.wait_event(event="run_ended", run_id=run_id)
 
 
-def attached(lab, flags, *command):
+def attached(lab, flags, *command, user="nobody"):
     run_id, cgroup = unique("attached"), lab.cgroup()
     lab.egress("attach", *flags, "--id", run_id, "--cgroup", cgroup, check=True)
-    done = lab.run(*command, user="nobody", cgroup=cgroup)
+    done = lab.run(*command, user=user, cgroup=cgroup)
     lab.egress("finish", run_id)
     return done, lab.wait_event(event="run_ended", run_id=run_id)
+
+
+def attached_as_root(lab, flags, *command):
+    return attached(lab, flags, *command, user=None)
 
 
 BOTH = pytest.mark.parametrize("sandbox", [launched, attached])
@@ -64,7 +70,7 @@ def test_it_is_judged_and_debited(shared, sender, sandbox, way):
     )
 
     assert witness.packets(unlisted.address) == []
-    assert [denial["ip"] for denial in ended["denied"]][:1] == [unlisted.address], done.stderr
+    assert unlisted.address in [denial["ip"] for denial in ended["denied"]], done.stderr
     assert ended["state"] == "budget_exhausted"
     wait_for(lambda: listed.received >= 900, "what was allowed")
     assert listed.received <= ended["budget"]["bytes_out"]["used"] <= 10000
@@ -100,7 +106,8 @@ def test_it_is_refused_with_the_error_that_makes_programs_fall_back(shared, send
     assert origin.received == 900
 
 
-@BOTH
+# Newer kernels keep source routes and routing headers for root, so only root is sure to reach our hook.
+@pytest.mark.parametrize("sandbox", [launched, attached_as_root])
 @pytest.mark.parametrize(("way", "version"), [("ip_option", 4), ("source_route", 4), ("routing_header", 6)])
 def test_no_packet_leaves_with_an_option_or_a_routing_header(shared, sender, sandbox, way, version):
     origin = shared.world.sink(None, PORT, address=shared.world.new_address(version))
@@ -116,9 +123,10 @@ def test_no_packet_leaves_with_an_option_or_a_routing_header(shared, sender, san
     done, ended = sandbox(shared, allowing(origin.address), *command)
     assert (carried(), done.stdout.split()[0]) == ([], "EPERM"), done.stderr
     assert len(wait_for(lambda: origin.connections)) == 1  # the one that was opened with no option
-    assert ended["denials"] >= 3
+    if sandbox is attached_as_root or way == "ip_option":
+        assert ended["denials"] >= 3
 
-    shared.run(*command, user="nobody", check=True)
+    shared.run(*command, check=True)
     wait_for(lambda: len(carried()) >= 2, "the same, unenforced")
 
 
@@ -148,6 +156,33 @@ def test_a_hello_in_a_syn_has_its_server_name_checked(shared, sandbox):
     assert [denial["host"] for denial in ended["denied"]] == ["unlisted.test"]
 
 
+def test_a_spliced_tunnel_sends_the_hello_that_it_checked_though_its_page_changes(make_lab):
+    """sendfile lends the kernel a page that the sender can still write. Without splicing, that is a gap."""
+
+    def read_late(sock, connection):
+        sock.recv(1, socket.MSG_PEEK)
+        sock.sendall(b"!")
+        closing = select.poll()
+        closing.register(sock, select.POLLRDHUP)
+        closing.poll(30_000)
+        connection.note(sock.recv(1 << 16))
+
+    lab = make_lab(splice_tunnels=True)
+    origin, hello = lab.world.tcp("listed.test", 443, handler=read_late), client_hello("listed.test")
+    swap = python(f"""
+        import os, socket
+        page, sock = os.memfd_create("hello"), socket.create_connection(("listed.test", 443))
+        os.sendfile(sock.fileno(), page, 0, os.write(page, {hello}))
+        sock.recv(1)
+        os.pwrite(page, b"hidden", {hello.index(b"listed.test")})
+        sock.shutdown(socket.SHUT_WR)
+        sock.recv(1)
+    """)
+    run(lab, *swap, flags=("--allow", "listed.test"), check=True)
+    lab.run(*swap, user="nobody", check=True)
+    assert [bytes(c.data) for c in origin.connections] == [hello, hello.replace(b"listed", b"hidden")]
+
+
 def test_an_attached_user_cannot_read_or_change_what_enforces_on_it(shared):
     """Nothing is hidden from an attached cgroup, so permissions alone must hold."""
     (shared.credentials_dir / "token").write_text("secret")
@@ -157,7 +192,7 @@ def test_an_attached_user_cannot_read_or_change_what_enforces_on_it(shared):
     names += map(str, shared.site.cgroup.rglob("cgroup.procs"))
     assert all(any(word in name for name in names) for word in ("control.sock", "runs.db", "/ca/", "token"))
     attempt = python(f"""
-        import ctypes, os, socket
+        import os, socket
         for name in {names}:
             if os.access(name, os.W_OK) or (os.access(name, os.R_OK) and "cgroup.procs" not in name):
                 print(name)

@@ -27,15 +27,16 @@ def environment(user: User, added: dict[str, str]) -> dict[bytes, bytes]:
 
 
 def check_streams() -> None:
-    """Refuse a standard stream that is a way out. A closed one is filled, lest a file of ours land there."""
+    """Refuse a standard stream that is a way out. A closed one is filled, lest a file of ours land there.
+
+    Python itself refuses to start with a folder as one.
+    """
     for descriptor, name in enumerate(_STREAMS):
         try:
             mode = os.fstat(descriptor).st_mode
         except OSError:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
             continue
-        if stat.S_ISDIR(mode):
-            raise CannotEnforce(f"standard {name} is a folder, which leads past what the run hides")
         if stat.S_ISSOCK(mode) and _unix_peer(descriptor) is None:
             raise CannotEnforce(
                 f"standard {name} is a network socket, which the run's hooks would not see; "
