@@ -9,15 +9,14 @@ from ebpf_egress.broker.caller import Caller
 from ebpf_egress.broker.http2 import Link, Stream
 from ebpf_egress.broker.messages import (
     HOP_BY_HOP,
+    METHOD,
     TARGET,
-    TOKEN,
     Headers,
     Refused,
     Request,
     Response,
     check_headers,
     refusal,
-    split_authority,
 )
 from ebpf_egress.broker.routing import listener_for
 from ebpf_egress.broker.sides import RequestListener
@@ -40,16 +39,13 @@ def read_request(scheme: str, port: int, fields: Headers, ends: bool) -> Request
     method, target = pseudo.get(b":method", b""), pseudo.get(b":path", b"")
     if method == b"CONNECT":
         raise Refused(Reason.METHOD_NOT_ALLOWED)
-    if not TOKEN.fullmatch(method) or not TARGET.fullmatch(target) or target[:1] not in b"/*":
+    if not METHOD.fullmatch(method) or not TARGET.fullmatch(target) or target[:1] not in b"/*":
         raise Refused
     request = Request(scheme, port, method.decode(), target, headers)
     request.http2 = True
-    authority = pseudo.get(b":authority", request.authority)
-    if b"host" in request.fields and split_authority(authority) != split_authority(request.authority):
-        raise Refused(Reason.HOST_MISMATCH)
     if pseudo.get(b":scheme") != scheme.encode():
         raise Refused(Reason.SCHEME_NOT_ALLOWED)
-    request.authority = authority
+    request.authority = pseudo.get(b":authority", request.authority)
     if ends and request.length:
         raise Refused
     if not ends and not request.states_length:

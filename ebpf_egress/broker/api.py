@@ -12,7 +12,7 @@ from ebpf_egress.broker import limits
 from ebpf_egress.broker.caller import Caller
 from ebpf_egress.broker.exchange import Exchange
 from ebpf_egress.broker.messages import (
-    TOKEN,
+    METHOD,
     Headers,
     Refused,
     Request,
@@ -43,7 +43,7 @@ def read_fetch(call: dict[str, Any]) -> tuple[Request, bytes]:
         required = key in ("agent", "run_id", "method", "url")
         if not isinstance(call.get(key), str) and (required or call.get(key) is not None):
             raise BadCall(f'"{key}" must be a string')
-    if len(call["method"]) > 32 or not TOKEN.fullmatch(call["method"].encode()):
+    if not METHOD.fullmatch(call["method"].encode()):
         raise BadCall('"method" is not an HTTP method')
     body = _body(call)
     try:

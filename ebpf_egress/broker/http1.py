@@ -5,15 +5,12 @@ import re
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
 
 from ebpf_egress.broker.limits import HEAD_BYTES
-from ebpf_egress.broker.messages import TOKEN, Headers, Refused, Request, Response, tokens
+from ebpf_egress.broker.messages import METHOD, TARGET, Headers, Refused, Request, Response, tokens
 
 BLANK_LINE = b"\r\n\r\n"
-_COMMON_METHODS = {
-    name.encode(): name for name in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-}
-_START = re.compile(rb"\r?$|" + TOKEN.pattern + rb"(?: |$)")
+_REQUEST_LINE = re.compile(rb"(%b) (%b) (HTTP/1\.[01])\r\n" % (METHOD.pattern, TARGET.pattern))
+_START = re.compile(rb"\r?$|" + METHOD.pattern + rb"(?: |$)")
 _CHUNKED_HEAD = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
-_METHOD_BYTES = 32
 
 
 class _Reader:
@@ -29,7 +26,6 @@ class _Reader:
         """The body has been read to its end."""
         self.trailers: Headers = []
         self._headers: Headers = []
-        self._line = b""
         self._searched = 0
         self._remaining = 0
         self._chunks: _Chunks | None = None
@@ -57,7 +53,6 @@ class _Reader:
             return None
         head, self.buffer = self.buffer[: end + 4], self.buffer[end + 4 :]
         self._searched = 0
-        self._line = b""
         self._headers = []
         return head
 
@@ -123,9 +118,6 @@ class RequestReader(_Reader):
         self._port = port
         self._parser = HttpRequestParser(self)
 
-    def on_url(self, url: bytes) -> None:
-        self._line += url
-
     def on_headers_complete(self) -> None:
         self.keep_alive = self._parser.should_keep_alive()
 
@@ -135,34 +127,28 @@ class RequestReader(_Reader):
             self._searched = 0
         head = self._take_head()
         if head is None:
-            if not _START.match(self.buffer[:_METHOD_BYTES]):
+            if not _START.match(self.buffer):
                 raise Refused
             return None
-        word = head[: head.find(b" ")]
-        method = _COMMON_METHODS.get(word)
-        if method is None:
-            # Any token is a method, but llhttp knows only a list of them.
-            if len(word) > _METHOD_BYTES or not TOKEN.fullmatch(word):
-                raise Refused
-            method = word.decode()
-            head = (b"CONNECT" if method == "CONNECT" else b"GET") + head[len(word) :]
+        line = _REQUEST_LINE.match(head)
+        if not line:
+            raise Refused
+        method, target, version = line.groups()
         try:
-            self._parser.feed_data(head)
+            # llhttp knows only a list of methods, and refuses the UTF-8 that curl leaves in a query.
+            self._parser.feed_data(b"GET / " + head[line.start(3) :])
         except HttpParserUpgrade:
             pass
         except HttpParserError:
             raise Refused from None
-        version = head[: head.find(b"\r\n")][-9:]
-        self.old = version == b" HTTP/1.0"
-        if not self.old and version != b" HTTP/1.1":
-            raise Refused
-        request = Request(self._scheme, self._port, method, self._line, self._headers)
+        self.old = version == b"HTTP/1.0"
+        request = Request(self._scheme, self._port, method.decode(), target, self._headers)
         fields = request.fields
         if b"transfer-encoding" in fields:
             if self.old or request.states_length or tokens(fields[b"transfer-encoding"]) != [b"chunked"]:
                 raise Refused
             request.length = None
-        if b"upgrade" in fields and method == "GET" and request.length == 0 and not self.old:
+        if b"upgrade" in fields and method == b"GET" and request.length == 0 and not self.old:
             # Any other upgrade is declined, as a server may: it would carry requests that nobody judges.
             asked = b"upgrade" in tokens(fields.get(b"connection", b""))
             request.websocket = asked and b"websocket" in tokens(fields[b"upgrade"])
@@ -176,14 +162,16 @@ class ResponseReader(_Reader):
     def __init__(self) -> None:
         super().__init__()
         self.until_close = False
+        self._phrase = b""
 
     def on_status(self, phrase: bytes) -> None:
-        self._line += phrase
+        self._phrase += phrase
 
     def read_head(self, method: str) -> Response | None:
         head = self._take_head()
         if head is None:
             return None
+        self._phrase = b""
         parser = HttpResponseParser(self)
         try:
             parser.feed_data(head)
@@ -192,9 +180,9 @@ class ResponseReader(_Reader):
         except HttpParserError:
             raise Refused from None
         status = parser.get_status_code()
-        if status < 100 or not head.startswith(b"HTTP/1.") or b"\n" in self._line or b"\r" in self._line:
+        if status < 100 or not head.startswith(b"HTTP/1.") or b"\n" in self._phrase or b"\r" in self._phrase:
             raise Refused
-        response = Response(status, self._line, self._headers)
+        response = Response(status, self._phrase, self._headers)
         fields = response.fields
         options = fields.get(b"connection", b"").lower()
         self.keep_alive = b"close" not in options if head[7] == ord("1") else b"keep-alive" in options

@@ -13,6 +13,7 @@ from ebpf_egress.policy.reasons import Reason
 Headers = list[tuple[bytes, bytes]]
 
 TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+METHOD = re.compile(TOKEN.pattern.removesuffix(b"+") + b"{1,32}")
 FIELD_VALUE = re.compile(rb"[^\x00-\x08\x0a-\x1f\x7f]*")
 TARGET = re.compile(rb"[^\x00-\x20\x7f#]+")
 _AUTHORITY = re.compile(rb"(?:\[([0-9A-Fa-f.]*:[0-9A-Fa-f:.]+)\]|([0-9A-Za-z_.-]{1,254}))(?::([0-9]{0,5}))?")
@@ -126,6 +127,8 @@ class Request:
             if split_authority(authority)[1] not in (None, self.port):
                 raise Refused(Reason.HOST_MISMATCH)
         self.host, port = split_authority(self.authority)
+        if self.http2 and split_authority(self.fields.get(b"host", self.authority)) != (self.host, port):
+            raise Refused(Reason.HOST_MISMATCH)
         if (port is not None and port != self.port) or (server_name is not None and server_name != self.host):
             raise Refused(Reason.HOST_MISMATCH)
 
