@@ -1,0 +1,133 @@
+"""The two steps that put a container under its contract, shared by the hook and the runtime.
+
+`prepare` edits its configuration before it exists. `enforce` attaches while its first process still waits.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ebpf_egress.errors import CannotEnforce, InvalidInput
+from ebpf_egress.integrations import containers
+from ebpf_egress.integrations.annotations import attach_flags, opts_in
+from ebpf_egress.node import remote, settings
+
+Document = dict[str, Any]
+
+TRUST_FOLDER = "/run/ebpf-egress"
+# Left by `prepare` for the later steps. They are outside the prefix by which a container opts in.
+RUN_ID = "ebpf-egress.run-id"
+VARIABLES = "ebpf-egress.variables"
+# The kernel puts these in every new network namespace once their modules are loaded.
+_IDLE_LINKS = {
+    "lo",
+    "tunl0",
+    "sit0",
+    "gre0",
+    "gretap0",
+    "erspan0",
+    "ip6tnl0",
+    "ip6gre0",
+    "ip_vti0",
+    "ip6_vti0",
+}
+
+
+def hook(given: Document, config: str | None) -> Document | None:
+    """Podman's `precreate` stage gives a configuration and takes one back; `createRuntime` gives a state."""
+    if "status" not in given and "process" in given:
+        return prepare(given, ".", config) if is_ours(given) else given
+    if not {"id", "pid", "bundle"} <= given.keys():
+        raise InvalidInput("the hook takes a container's state or configuration on standard input")
+    spec = read_spec(given["bundle"])
+    if is_ours(spec):
+        if _sends_raw(spec) and _links(given["pid"]) <= _IDLE_LINKS:
+            raise CannotEnforce(
+                "this container has NET_RAW or NET_ADMIN, and no link yet that the hook could attach to; "
+                "drop both capabilities (--cap-drop), or start it with the ebpf-egress runtime"
+            )
+        enforce(given, spec, config)
+    return None
+
+
+def is_ours(spec: Document) -> bool:
+    return opts_in(spec.get("annotations") or {})
+
+
+def prepare(spec: Document, bundle: str, config: str | None) -> Document:
+    """Make the container trust the node's CA and know its run."""
+    run_id = _flags(spec, config).get("id") or f"r-{os.urandom(6).hex()}"
+    trust = remote.call("trust", config=config)
+    variables = {name: value.replace("{dir}", TRUST_FOLDER) for name, value in trust["env"].items()}
+    variables["EBPF_EGRESS_RUN_ID"] = run_id
+    image = os.path.join(bundle, spec["root"]["path"])
+    binds = {f"{TRUST_FOLDER}/{name}": source for name, source in trust["files"].items()}
+    binds |= {target: source for source, target in trust["mounts"] if os.path.lexists(image + target)}
+    mounts = [mount for mount in spec.get("mounts") or [] if mount["destination"] not in binds]
+    options = ["bind", "ro", "nosuid", "nodev", "noexec"]
+    mounts += [
+        {"destination": target, "source": source, "type": "bind", "options": options}
+        for target, source in binds.items()
+    ]
+    return spec | {
+        "annotations": spec["annotations"] | {RUN_ID: run_id, VARIABLES: json.dumps(variables)},
+        "process": with_variables(spec["process"], variables),
+        "mounts": mounts,
+    }
+
+
+def with_variables(process: Document, variables: dict[str, str]) -> Document:
+    kept = [entry for entry in process.get("env") or [] if entry.partition("=")[0] not in variables]
+    return process | {"env": kept + [f"{name}={value}" for name, value in variables.items()]}
+
+
+def enforce(state: Document, spec: Document, config: str | None) -> None:
+    pid = state["pid"]
+    if _sends_raw(spec):
+        containers.refuse_node_network(pid)
+    cgroup = containers.cgroup_of(pid)
+    if Path(cgroup, "cgroup.procs").read_text().split() != [str(pid)]:
+        raise CannotEnforce(
+            f"the container shares {cgroup} with other processes; give it a cgroup of its own"
+        )
+    # With the container as its task, a restart policy cannot refill a budget that ran out.
+    flags = {"id": spec["annotations"].get(RUN_ID), "task": state["id"]} | _flags(spec, config)
+    remote.call("attach", config=config, flags=flags, pid=pid, sandbox={"container": state["id"]})
+
+
+def read_spec(bundle: str) -> Document:
+    return read_document(Path(bundle, "config.json"))
+
+
+def read_document(path: Path) -> Document:
+    try:
+        return parse_document(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InvalidInput(f"{path}: {error.strerror}") from None
+
+
+def parse_document(data: bytes, origin: str) -> Document:
+    try:
+        document = json.loads(data)
+    except ValueError as error:
+        raise InvalidInput(f"{origin}: not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise InvalidInput(f"{origin}: not a JSON object")
+    return document
+
+
+def _flags(spec: Document, config: str | None) -> dict[str, Any]:
+    return attach_flags(spec["annotations"], settings.load(config).contracts_dir)
+
+
+def _sends_raw(spec: Document) -> bool:
+    capabilities = spec["process"].get("capabilities") or {}
+    held = {name.upper().removeprefix("CAP_") for names in capabilities.values() for name in names or []}
+    return bool(held & {"NET_RAW", "NET_ADMIN"})
+
+
+def _links(pid: int) -> set[str]:
+    return {
+        line.partition(":")[0].strip() for line in Path(f"/proc/{pid}/net/dev").read_text().splitlines()[2:]
+    }
