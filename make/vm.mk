@@ -1,0 +1,5 @@
+# The tests that boot QEMU guests for minutes, and so stay outside CI. They need Debian 12 on amd64.
+.PHONY: test-vm
+test-vm: setup-test
+	scripts/setup-packages.sh scripts/packages/vm.txt
+	$(SUDO) $(BIN)/pytest -m 'vm or not vm' tests/vm $(ARGS)

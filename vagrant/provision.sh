@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Install this checkout as a systemd service on a Debian node, with Podman's hook. Run it again to upgrade.
+set -euo pipefail
+
+cd "$(dirname "$0")/.."
+[ "$(id -u)" = 0 ] || { echo "provision.sh installs a service: run it with sudo" >&2; exit 1; }
+
+scripts/setup-packages.sh scripts/packages/base.txt vagrant/packages.txt
+[ -x /opt/ebpf-egress/bin/pip ] || /usr/bin/python3 -m venv /opt/ebpf-egress
+/opt/ebpf-egress/bin/pip install --quiet --disable-pip-version-check .
+ln -sf /opt/ebpf-egress/bin/ebpf-egress /usr/local/bin/ebpf-egress
+
+install -d /etc/ebpf-egress/contracts
+install -d -m 700 /etc/ebpf-egress/credentials
+install -m 644 configs/systemd/ebpf-egress.service /etc/systemd/system/
+install -D -m 644 -t /usr/share/containers/oci/hooks.d configs/podman/ebpf-egress.json
+
+systemctl daemon-reload
+systemctl enable --quiet ebpf-egress
+systemctl restart ebpf-egress
+ebpf-egress doctor
