@@ -36,11 +36,11 @@ class Presented(NamedTuple):
     value: str
 
     def digests(self) -> set[str]:
-        """Of the whole value, and of the token in `Bearer TOKEN` or a cookie's `name=TOKEN`."""
+        """Of the whole value (a cookie's is `name=value`), and of the token in `Bearer TOKEN`."""
         value = self.value.strip()
         forms = {value}
-        word, _, token = value.partition("=" if self.header == "cookie" else " ")
-        if self.header == "cookie" or word.lower() in ("bearer", "basic", "token"):
+        word, _, token = value.partition(" ")
+        if word.lower() in ("bearer", "basic", "token"):
             forms.add(token.strip())
         return {sha256(form.encode(errors="surrogateescape")).hexdigest() for form in forms}
 

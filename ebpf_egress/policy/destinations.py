@@ -95,6 +95,8 @@ class Destination:
 def parse_destination(text: str) -> Destination:
     scheme, separator, rest = text.strip().partition("://")
     scheme, rest = (scheme.lower(), rest) if separator else ("https", scheme)
+    if re.match(r"(https?|tcp|udp):?/", rest, re.IGNORECASE):
+        raise ValueError("a scheme comes once, with a colon and two slashes, as in https://a.test")
     if scheme not in SCHEMES:
         raise ValueError(f"unknown scheme {quoted(scheme)}{suggestion(scheme, SCHEMES)}")
     if re.search(r"\s", rest) or "," in rest.partition("/")[0]:
@@ -108,7 +110,7 @@ def parse_destination(text: str) -> Destination:
     if not match or ":" in (match["port"] or ""):
         shape = "HOST[:PORT][/PATH]" if is_web else "HOST:PORT, with no path"
         raise ValueError(f"write {scheme}://{shape}, and an IPv6 address in brackets")
-    if not is_web and "/" in match["host"] and not re.fullmatch(r"[^/]*[0-9\]]/[0-9]+", match["host"]):
+    if not is_web and "/" in match["host"] and not re.fullmatch(r"[0-9.]+/[0-9]+|\[.*", match["host"]):
         raise ValueError(f"write {scheme}://HOST:PORT, with no path")
     host = names.normal_pattern(match["host"])
     if match["port"] is None and not is_web:

@@ -18,8 +18,9 @@ MAX_DEPTH = 32
 MAX_VALUES = 500_000  # with aliases expanded
 MAX_TEXT = 4 * MAX_BYTES  # likewise
 
+_TOO_DEEP = f"nesting is over the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_PLAIN_TAGS = (None, *(f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq")))
+_PLAIN_TAGS = (None, *(f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "map", "seq")))
 _HINTS = (
     (r"^\s*\t|^\s*-\t", "YAML cannot be indented with a tab; use spaces"),
     (r"(^|[\s\[,])\*[*.]", 'put a host that starts with "*" in quotes'),
@@ -94,6 +95,8 @@ class _Builder:
 
     def syntax_error(self, error: yaml.MarkedYAMLError) -> PolicyError:
         lines = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may meet its own limit first
+            return refusal(_TOO_DEEP, self.name, lines[0] + 1)
         for line in (*lines, lines[0] - 1):
             for pattern, hint in _HINTS:
                 if 0 <= line < len(self.lines) and re.search(pattern, self.lines[line][:300]):
@@ -169,7 +172,7 @@ class _Builder:
         self.text += text
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise refusal(f"nesting is over the limit of {MAX_DEPTH} levels", self.name, line)
+            raise refusal(_TOO_DEEP, self.name, line)
         if self.values > MAX_VALUES or self.text > MAX_TEXT:
             limit = f"{MAX_VALUES:,} values or {MAX_TEXT >> 20} MiB"
             raise refusal(f"with aliases expanded, the file is over the limit of {limit}", self.name, line)

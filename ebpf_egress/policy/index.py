@@ -76,7 +76,10 @@ class HostTable(Generic[T]):
                 labels = host.split(".")
                 self._wildcards.collect(labels, len(labels), found)
         elif self._networks:
-            network = ip_network(host)
+            try:
+                network = ip_network(host)
+            except ValueError:  # a name from the wire, such as "x.7"
+                return found
             for (bits, length), table in self._networks.items():
                 if bits == network.max_prefixlen and length <= network.prefixlen:
                     value = table.get(int(network.network_address) >> (bits - length))

@@ -72,9 +72,7 @@ def stays_within(segments: Segments, prefix: Segments) -> bool:
     for position, want in enumerate(prefix):
         if want == "*":
             segment = segments[position]
-            # An encoded slash would shift the segments that the prefix names after this one.
-            shifts = "%" in segment and position < len(prefix) - 1 and len(_pieces(segment)) > 1
-            if shifts or _depth(segment) < 1:
+            if _depth(segment) < 1 or (position < len(prefix) - 1 and _hides_what_follows(segment)):
                 return False
     depth = 0
     for segment in segments[len(prefix) :]:
@@ -89,6 +87,14 @@ def _respell(match: re.Match[str]) -> str:
     if len(text) == 3:
         return quote(bytes.fromhex(text[1:]), safe="")
     return quote(text, safe="", errors="surrogateescape")
+
+
+def _hides_what_follows(segment: str) -> bool:
+    """Once decoded, a slash would shift the later segments, and "?", "#" or NUL would cut them off."""
+    if "%" not in segment:
+        return False
+    first, *more = _pieces(segment)
+    return bool(more) or any(mark in first for mark in "?#\0")
 
 
 def _depth(segment: str) -> int:

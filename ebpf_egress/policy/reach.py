@@ -10,7 +10,7 @@ from ebpf_egress.policy.decide import Decision, allowed_by, denial, denied_by, r
 from ebpf_egress.policy.guard import GUARDED, admits, open_networks
 from ebpf_egress.policy.index import Entry
 from ebpf_egress.policy.model import Policy
-from ebpf_egress.policy.names import Network, is_address, network_within, parse_address
+from ebpf_egress.policy.names import Network, is_address, network_within, normal_host, parse_address
 from ebpf_egress.policy.reasons import Reason
 from ebpf_egress.policy.rules import Rule
 
@@ -45,7 +45,9 @@ class Route(NamedTuple):
 
 def name_decision(policy: Policy, host: str, now: float) -> Decision:
     """May this name be looked up at all?"""
-    if "*" in host or "/" in host:  # DNS can carry these, and the index would read them as a pattern
+    try:
+        host = normal_host(host)
+    except ValueError:  # DNS can carry any bytes
         return refused(Reason.HOST_NOT_ALLOWED)
     if entry := policy.denial(host):
         return denied_by(entry)
