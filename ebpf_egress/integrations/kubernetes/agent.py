@@ -1,0 +1,133 @@
+"""The process beside the daemon. Each of its duties is a loop, and none of them stands in a packet's way."""
+
+import fcntl
+import logging
+import os
+import random
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ebpf_egress.errors import EgressError
+from ebpf_egress.integrations.kubernetes import chain, cni
+from ebpf_egress.integrations.kubernetes.admission import Admission
+from ebpf_egress.integrations.kubernetes.api import Api
+from ebpf_egress.integrations.kubernetes.contracts import Contracts
+from ebpf_egress.integrations.kubernetes.journal import Journal
+from ebpf_egress.integrations.kubernetes.reauthorizer import Reauthorizer
+from ebpf_egress.integrations.kubernetes.reporter import Reporter
+from ebpf_egress.integrations.kubernetes.runs import Runs
+from ebpf_egress.integrations.kubernetes.sweeper import Sweeper
+from ebpf_egress.node import settings
+from ebpf_egress.text import printable
+
+ADMISSION_THREADS = 4
+LONGEST_BACKOFF = 8
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    server: str
+    account_dir: str
+    plugin: str
+    cni_bin_dir: str
+    cni_conf_dir: str
+    cni_chained_dir: str
+    pods_dir: str
+    cgroup_root: str
+    status_interval: float
+    sweep_interval: float
+
+
+class Duty:
+    """Work that is repeated. A failure is logged once, and retried with a backoff that nodes do not share."""
+
+    def __init__(self, name: str, work: Callable[[], None], interval: float) -> None:
+        self._name, self._work, self._interval = name, work, interval
+        self._failures, self._complaint = 0, ""
+        self.due = 0.0
+
+    def perform(self) -> None:
+        try:
+            self._work()
+        except (EgressError, OSError) as error:
+            if str(error) != self._complaint:
+                log.warning("%s: %s", self._name, printable(error))
+            self._failures, self._complaint = min(self._failures + 1, 10), str(error)
+            backoff = min(2**self._failures / 2, LONGEST_BACKOFF) * random.uniform(0.5, 1)
+            self.due = time.monotonic() + (backoff if self._interval else 0)
+            return
+        if self._complaint:
+            log.info("%s: working again", self._name)
+        self._failures, self._complaint = 0, ""
+        self.due = time.monotonic() + self._interval
+
+
+def serve(options: Options) -> int:
+    """Runs until SIGTERM. Everything is on disk already, so there is nothing to finish."""
+    node = settings.load()
+    folder = os.path.join(node.state_dir, "kubernetes")
+    os.makedirs(folder, 0o700, exist_ok=True)
+    _lock(folder)
+    socket_path, kept_contracts = os.path.join(folder, "cni.sock"), os.path.join(folder, "contracts")
+    api, journal = Api(options.server, options.account_dir), Journal(folder)
+    runs, contracts = Runs(api, journal), Contracts(node.contracts_dir, kept_contracts)
+    reporter = Reporter(api, journal, runs, node.audit_dir, options.status_interval)
+    admission = Admission(
+        api, journal, runs, node.node_name, kept_contracts, options.pods_dir, options.cgroup_root
+    )
+
+    chain.install_plugin(options.plugin, options.cni_bin_dir)
+    local = [
+        Duty(
+            "CNI chain", lambda: chain.update(options.cni_conf_dir, options.cni_chained_dir, socket_path), 1
+        ),
+        Duty("contracts", contracts.update, 1),
+        Duty("contract alerts", contracts.raise_alerts, 1),
+        Duty("audit log", reporter.collect_ends, 0.5),
+    ]
+    remote = [
+        Duty("run states", reporter.report_changes, 0.5),
+        Duty("budget use", reporter.report_use, options.status_interval),
+        Duty("reauthorizations", Reauthorizer(api, journal, runs).poll, min(options.status_interval, 2)),
+        Duty("pod sweep", Sweeper(api, journal, runs, node.node_name).sweep, options.sweep_interval),
+    ]
+    for duty in local:
+        duty.perform()
+    listener = cni.listen(socket_path)
+    answering = [
+        [Duty("CNI", lambda: cni.answer_next(listener, admission.handle), 0)]
+        for _ in range(ADMISSION_THREADS)
+    ]
+
+    stop = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop)
+    for duties in (local, remote, *answering):
+        threading.Thread(target=_repeat, args=[duties], daemon=True).start()
+    log.info("serving node %s", node.node_name)
+    cause = signal.sigwait(stop)
+    os.unlink(socket_path)
+    return 1 if cause == signal.SIGUSR1 else 0
+
+
+def _repeat(duties: list[Duty]) -> None:
+    """A bug in one thread ends the process, for the kubelet to restart: half an agent would look healthy."""
+    try:
+        while True:
+            duty = min(duties, key=lambda duty: duty.due)
+            time.sleep(max(0, duty.due - time.monotonic()))
+            duty.perform()
+    except Exception:
+        log.exception("stopping")
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def _lock(folder: str) -> None:
+    try:
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise EgressError(f"another Kubernetes agent is using {folder}") from None

@@ -1,0 +1,111 @@
+"""This node's record of its pods' runs, and of what the API server has yet to be told. One file a run."""
+
+import dataclasses
+import glob
+import json
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from ebpf_egress.errors import EgressError
+from ebpf_egress.integrations.kubernetes import files
+from ebpf_egress.integrations.kubernetes.api import Json
+
+VERSION = 1
+MAX_ENTRIES = 20_000
+POD_LOCKS = 64
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Written before the run's object is, and kept until its end is reported and its pod is gone."""
+
+    id: str
+    run: Json  # the EgressRun as it is created
+    container: str  # the pod's sandbox, as the runtime names it
+    order: int  # among the runs of its pod
+    made_at: float
+    started: bool = False
+    end: Json | None = None  # the final status of the EgressRun
+    ended_at: float = 0
+    reported: bool = False
+
+    @property
+    def namespace(self) -> str:
+        return str(self.run["metadata"]["namespace"])
+
+    @property
+    def pod_uid(self) -> str:
+        return str(self.run["spec"]["pod"]["uid"])
+
+
+class Journal:
+    """Safe to share between threads. A change is on disk before it is seen."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = os.path.join(folder, "runs")
+        self._cursor_path = os.path.join(folder, "cursor.json")
+        self.changing = threading.RLock()
+        self._pod_locks = [threading.RLock() for _ in range(POD_LOCKS)]
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        entries = [Entry(**_load(path)) for path in glob.glob(f"{glob.escape(self._folder)}/*.json")]
+        self._entries = {entry.id: entry for entry in entries}
+        self.cursor: int = _load(self._cursor_path)["seq"] if os.path.exists(self._cursor_path) else 0
+
+    def holding(self, pod_uid: str) -> threading.RLock:
+        """Held while a run of this pod is being opened or withdrawn."""
+        return self._pod_locks[hash(pod_uid) % POD_LOCKS]
+
+    def entries(self) -> list[Entry]:
+        with self.changing:
+            return list(self._entries.values())
+
+    def get(self, run_id: str) -> Entry | None:
+        return self._entries.get(run_id)
+
+    def latest(self, pod_uid: str) -> Entry | None:
+        """The last run that this pod has had."""
+        runs = [entry for entry in self.entries() if entry.pod_uid == pod_uid and entry.started]
+        return max(runs, key=lambda entry: entry.order, default=None)
+
+    def put(self, entry: Entry) -> Entry:
+        with self.changing:
+            if entry.id not in self._entries and len(self._entries) >= MAX_ENTRIES:
+                raise EgressError(
+                    f"this node holds {MAX_ENTRIES} runs of pods that are unreported or not yet deleted"
+                )
+            _save(self._path(entry), dataclasses.asdict(entry))
+            self._entries[entry.id] = entry
+        return entry
+
+    def change(self, entry: Entry, **fields: Any) -> Entry:
+        with self.changing:
+            return self.put(dataclasses.replace(self._entries[entry.id], **fields))
+
+    def drop(self, entry: Entry) -> None:
+        with self.changing:
+            os.unlink(self._path(entry))
+            del self._entries[entry.id]
+
+    def advance(self, seq: int) -> None:
+        """Note that the audit log has been read up to this event."""
+        _save(self._cursor_path, {"seq": seq})
+        self.cursor = seq
+
+    def _path(self, entry: Entry) -> str:
+        return os.path.join(self._folder, f"{entry.run['metadata']['name']}.json")
+
+
+def _save(path: str, value: Json) -> None:
+    files.replace(path, json.dumps({"v": VERSION, **value}).encode(), 0o600)
+
+
+def _load(path: str) -> Json:
+    try:
+        value: Json = json.loads(files.read(path) or b"")
+    except ValueError as error:
+        raise EgressError(f"{path} is damaged ({error}); move it away to go on without it") from error
+    if (version := value.pop("v", None)) != VERSION:
+        raise EgressError(f"{path} has format {version}, and this release reads {VERSION}")
+    return value

@@ -1,0 +1,66 @@
+"""What a pod's metadata means for its run. Pure."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ebpf_egress.errors import InvalidInput
+from ebpf_egress.integrations.annotations import CONTRACT, PREFIX
+from ebpf_egress.integrations.kubernetes.api import Json
+
+JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+@dataclass(frozen=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    annotations: Mapping[str, str]
+    job: Json | None = None  # a reference to the Job that made it
+
+    @classmethod
+    def from_metadata(cls, metadata: Json) -> "Pod":
+        owners = metadata.get("ownerReferences", [])
+        jobs = [o for o in owners if o["kind"] == "Job" and o["apiVersion"].startswith("batch/")]
+        job = {key: jobs[0][key] for key in ("apiVersion", "kind", "name", "uid")} if jobs else None
+        return cls(
+            metadata["namespace"], metadata["name"], metadata["uid"], metadata.get("annotations", {}), job
+        )
+
+    @property
+    def contract(self) -> str:
+        return self.annotations[CONTRACT].strip()
+
+    @property
+    def named_task(self) -> str | None:
+        return self.annotations.get(f"{PREFIX}task", "").strip() or None
+
+    @property
+    def task(self) -> str | None:
+        """What this pod shares with its retries. The shards of an indexed Job do not hold each other up."""
+        if self.named_task or not self.job:
+            return self.named_task
+        index = [self.annotations[JOB_INDEX]] if JOB_INDEX in self.annotations else []
+        return "/".join(["job", self.job["uid"], *index])
+
+    @property
+    def run_owner(self) -> Json | None:
+        """The object that its runs are deleted with. A named task must outlive pods and Jobs alike."""
+        if self.named_task:
+            return None
+        return self.job or {"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": self.uid}
+
+
+def check_namespace(pod: Pod, limits: Mapping[str, str]) -> None:
+    """The admission policy checks this too, but only as the pod is created, and only if it is applied.
+
+    An identity is limited as a contract is, because it selects credentials.
+    """
+    for noun, key in (("contract", f"{PREFIX}contracts"), ("identity", f"{PREFIX}identities")):
+        asked = pod.annotations.get(PREFIX + noun, "").strip()
+        listed = re.findall(r"[^,\s]+", limits.get(key, ""))
+        if asked and not any(asked == n or (n.endswith("*") and asked.startswith(n[:-1])) for n in listed):
+            raise InvalidInput(
+                f'the {noun} "{asked}" is not listed in the annotation {key} of namespace {pod.namespace}'
+            )
