@@ -42,7 +42,11 @@ def configure_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its arguments")
 
 
-def run_command(args: argparse.Namespace) -> int:
+def run_command(args: argparse.Namespace) -> NoReturn:
+    os._exit(_run(args))  # nothing is buffered, and taking the interpreter apart costs milliseconds
+
+
+def _run(args: argparse.Namespace) -> int:
     try:
         command = args.command[1:] if args.command[:1] == ["--"] else args.command
         if not command:
@@ -52,7 +56,6 @@ def run_command(args: argparse.Namespace) -> int:
                 "enforcing needs root; call this with sudo, and the command still runs as you"
             )
         check_streams()
-        sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115 (it was closed when Python started)
         user = User(args.user)
         result_file = None if args.result_file is None else ResultFile(args.result_file)
         run = call("launch", start=True, flags=policy_flags(args))

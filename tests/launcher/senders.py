@@ -14,7 +14,6 @@ import sys
 IPPROTO_MPTCP, TCP_FASTOPEN_CONNECT, TCP_FASTOPEN_NO_COOKIE = 262, 30, 34
 SO_ZEROCOPY, MSG_ZEROCOPY, UDP_SEGMENT = 60, 0x4000000, 103
 CLONE_NEWUSER = 0x10000000
-DETOUR, DETOUR6 = "203.0.113.77", "2001:db8::77"
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -167,13 +166,18 @@ def ip_option(peer, data):
     )  # a full route record
 
 
+def detour(address):
+    """Another address of the lab's world. Each origin has its own, so that late packets confuse no test."""
+    return address.replace("203.0.113.", "192.0.2.").replace("::", "::77:")
+
+
 def source_route(peer, data):
-    hops = socket.inet_aton(DETOUR) + socket.inet_aton(peer[0])
+    hops = socket.inet_aton(detour(peer[0])) + socket.inet_aton(peer[0])
     with_header(peer, data, socket.IPPROTO_IP, socket.IP_OPTIONS, b"\x83\x0b\x04" + hops + b"\0")
 
 
 def routing_header(peer, data):
-    segments = b"".join(socket.inet_pton(socket.AF_INET6, hop) for hop in (peer[0], DETOUR6))
+    segments = b"".join(socket.inet_pton(socket.AF_INET6, hop) for hop in (peer[0], detour(peer[0])))
     with_header(
         peer, data, socket.IPPROTO_IPV6, socket.IPV6_RTHDR, bytes([0, 4, 4, 1, 1, 0, 0, 0]) + segments
     )

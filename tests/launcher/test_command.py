@@ -143,6 +143,10 @@ def test_the_end_of_the_window_gives_124(shared):
     assert run(shared, "sleep", "100", flags=("--window", "1s")).returncode == 124
 
 
+def test_a_window_that_is_over_before_the_command_starts_still_ends_it(shared):
+    assert run(shared, "sleep", "100", flags=("--window", "0.001")).returncode == 124
+
+
 def test_an_isolated_command_lives_on_but_the_state_decides_the_status(shared):
     run_id = unique("isolated")
     process = start(shared, *shell("echo ready; cat"), flags=("--id", run_id, "--on-terminal", "isolate"))

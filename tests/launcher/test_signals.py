@@ -90,6 +90,18 @@ def test_orphans_are_reaped(shared):
     assert run(shared, *shell(script)).returncode == 0
 
 
+def test_a_killed_run_keeps_its_status_though_it_is_reauthorized_before_run_notices(shared):
+    run_id = unique("overtaken")
+    process = start(shared, *shell("echo ready; sleep 100"), flags=("--id", run_id))
+    process.send_signal(signal.SIGSTOP)
+    shared.egress("revoke", run_id, check=True)
+    shared.egress(
+        "reauthorize", run_id, "--by", "operator", "--ticket", "T-1", "--id", f"{run_id}b", check=True
+    )
+    process.send_signal(signal.SIGCONT)
+    assert (process.wait(30), shared.status(f"{run_id}b")["state"]) == (122, "active")
+
+
 def frozen(lab):
     run_id = unique("frozen")
     process = start(lab, *shell("echo ready; cat; exit 3"), flags=("--id", run_id, "--on-terminal", "freeze"))

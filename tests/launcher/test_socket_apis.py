@@ -114,7 +114,7 @@ def test_no_packet_leaves_with_an_option_or_a_routing_header(shared, sender, san
     witness = shared.world.witness()
 
     def carried():
-        ours = (origin.address, senders.DETOUR, senders.DETOUR6)
+        ours = (origin.address, senders.detour(origin.address))
         return [
             p for p in witness.packets() if p.address in ours and (p.payload or p.address != origin.address)
         ]

@@ -1,8 +1,10 @@
 """A person at a terminal: shells, job control and pipelines behave as they would without us."""
 
+import os
 import shlex
 import signal
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -70,6 +72,26 @@ def test_ctrl_z_bg_and_fg(shared, prompt, rest):
     prompt.expect("heard this")
     prompt.type(CTRL_D)
     prompt.expect("completed")
+    assert_back_at(prompt, 0)
+
+
+def test_a_stop_that_fg_has_undone_is_not_repeated(shared, prompt):
+    """With init held back, it gets its orders only after the job is running again."""
+    prompt.type(f"{line(shared, *ECHO, 'held-back')} | cat\n")
+    prompt.expect("listening")
+    (command,) = members(shared, "held-back")
+    init = int(Path(f"/proc/{command}/stat").read_text().rpartition(")")[2].split()[1])
+    cgroup = shared.cgroup()
+    (cgroup / "cgroup.procs").write_text(str(init))
+    (cgroup / "cgroup.freeze").write_text("1")
+    prompt.type(CTRL_Z)
+    wait_for(lambda: state_of(command) == "T")
+    supervisor = os.getpgid(command)
+    wait_for(lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{supervisor}/status").read_text())
+    os.killpg(supervisor, signal.SIGCONT)
+    (cgroup / "cgroup.freeze").write_text("0")
+    prompt.type(f"this\n{CTRL_D}")
+    prompt.expect("heard this")
     assert_back_at(prompt, 0)
 
 

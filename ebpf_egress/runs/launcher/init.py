@@ -15,9 +15,10 @@ from ebpf_egress.runs.launcher.user import User
 SIGNAL_COMMAND, SIGNAL_JOB, SIGNAL_IN_FOREGROUND = range(3)
 STOPPED, EXITED, CANNOT_ENFORCE, CANNOT_EXECUTE = "S", "X", "E", "C"
 
+_STOPS: set[int] = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 RELAYED: set[int] = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
-    *(signal.SIGALRM, signal.SIGWINCH, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT),
+    *(signal.SIGALRM, signal.SIGWINCH, signal.SIGCONT, *_STOPS),
 }
 
 
@@ -130,7 +131,7 @@ class Init:
             if pid == 0:
                 return True
             if pid == self._command and os.WIFSTOPPED(status):
-                self._report(STOPPED, os.WSTOPSIG(status))
+                self._report(STOPPED, f"{pid} {os.WSTOPSIG(status)}")
             elif pid == self._command:
                 self._report(EXITED, os.waitstatus_to_exitcode(status))
                 return False
@@ -141,7 +142,7 @@ class Init:
         sent_to_group = signal.sigtimedwait({number}, 0) is not None
         job = os.getpgid(self._command)
         if job == os.getpgrp():
-            if not sent_to_group:
+            if not sent_to_group and not _overtaken(number):
                 os.kill(self._command, number)
             return
         if order == SIGNAL_IN_FOREGROUND:
@@ -153,3 +154,11 @@ class Init:
             os.killpg(job, number)
         else:
             os.kill(self._command, number)
+
+
+def _overtaken(number: int) -> bool:
+    """Has the group since got this signal's opposite? SIGCONT and the stops erase each other's copies."""
+    pending = signal.sigpending()
+    if number == signal.SIGCONT:
+        return not _STOPS.isdisjoint(pending)
+    return number in _STOPS and signal.SIGCONT in pending

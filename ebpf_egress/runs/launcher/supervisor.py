@@ -88,13 +88,13 @@ class Supervisor:
                 self._follow_freezer(b"frozen 1" in os.pread(self._cgroup_events, 256, 0))
             except OSError:  # the cgroup was removed, so init is gone; its last reports may be unread
                 self._frozen = False
-            if self._reports in ready and not self._read_reports():
-                return
             while received := signal.sigtimedwait(init.RELAYED, 0):
                 number = received.si_signo
                 if self._frozen and number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:
                     return
                 self._relay(number, received.si_code)
+            if self._reports in ready and not self._read_reports():
+                return
 
     def _follow_freezer(self, frozen: bool) -> None:
         if frozen == self._frozen:
@@ -115,7 +115,7 @@ class Supervisor:
             if kind == init.EXITED:
                 self._outcome = int(detail)
             elif kind == init.STOPPED:
-                self._stop_with_command(int(detail))
+                self._stop_with_command(*map(int, detail.split()))
             elif kind == init.CANNOT_EXECUTE:
                 self._say(detail)
             else:
@@ -130,10 +130,10 @@ class Supervisor:
         else:
             self._order(init.SIGNAL_COMMAND, number)
 
-    def _stop_with_command(self, number: int) -> None:
+    def _stop_with_command(self, pid: int, number: int) -> None:
         """Stop too, so that the caller's shell gets its prompt back."""
         terminal = self._terminal
-        if not terminal.present or signal.SIGCONT in signal.sigpending():
+        if not terminal.present or not self._is_stopped(pid) or signal.SIGCONT in signal.sigpending():
             return
         if number in _WANTS_TERMINAL and terminal.interactive and terminal.ours:
             self._continue()  # `fg` on a running job hands over the terminal with no signal
@@ -142,6 +142,14 @@ class Supervisor:
         # With no shell to continue us, the kernel discards our stop. Then undo the command's.
         if number == signal.SIGTSTP and signal.SIGCONT not in signal.sigpending():
             self._continue()
+
+    def _is_stopped(self, pid: int) -> bool:
+        """A report can be older than the `fg` that undid it. `pid` is the number inside the run."""
+        try:
+            with open(f"/proc/{self._init}/root/proc/{pid}/stat", "rb") as file:
+                return file.read().rpartition(b")")[2].startswith(b" T")
+        except OSError:
+            return False
 
     def _continue(self) -> None:
         foreground = self._terminal.interactive and self._terminal.ours
