@@ -10,7 +10,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 OBJECT := ebpf_egress/kernel/egress.bpf.o
 export VENV PYTHON
 
-.PHONY: help demo test lint bench setup setup-test
+.PHONY: help demo test lint bench bench-docs setup setup-test
 .NOTPARALLEL:
 
 help:
@@ -35,6 +35,10 @@ lint: $(BIN)/.dev
 bench: setup $(BIN)/.dev
 	scripts/setup-packages.sh scripts/packages/bench-*.txt
 	$(SUDO) $(BIN)/python -m benchmarks $(ARGS)
+
+# Rewrite the tables and the plot in docs/performance.md from the last `make bench`.
+bench-docs: $(BIN)/.dev
+	$(BIN)/python -m benchmarks.harness.publish $(ARGS)
 
 setup: $(OBJECT)
 	@scripts/setup-packages.sh scripts/packages/base.txt

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.harness import Plan
-from benchmarks.harness.results import HEADINGS, Results, cells, this_machine
+from benchmarks.harness.results import HEADINGS, LATEST, Results, cells, this_machine
 
 HERE = Path(__file__).parent
 
@@ -27,7 +27,7 @@ def main() -> int:
     parser.add_argument(
         "--output",
         type=Path,
-        default=HERE.parent / ".cache" / "results.json",
+        default=LATEST,
         help="with names, the file's other benchmarks are kept",
     )
     args = parser.parse_args()

@@ -13,6 +13,10 @@ class Plan:
     rounds: int
     seconds: float
 
+    def sliced(self, slices: int) -> "Plan":
+        """The same time in more, shorter rounds, for ratios close to 1 that drift would otherwise hide."""
+        return Plan(self.rounds * slices, self.seconds / slices)
+
     def interleave(self, **contenders: Callable[[], float]) -> dict[str, list[float]]:
         """Measure each contender once a round, after a round of warming up.
 

@@ -12,6 +12,7 @@ from typing import Self
 from benchmarks.harness.measure import Row
 
 VERSION = 1
+LATEST = Path(__file__).parents[2] / ".cache" / "results.json"
 HEADINGS = ("Work", "Ours", "Beside", "Ratio", "Target")
 
 

@@ -1,0 +1,42 @@
+"""Plain and TLS load from `traffic.c`, with client and server each on a core of its own."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import load
+from ebpf_egress.lab import Host, Lab
+
+NAME = "load.example.test"
+PLAIN_PORT, TLS_PORT = 9000, 443
+ALLOW = (f"tcp://{NAME}:{PLAIN_PORT}", NAME)
+
+
+class Traffic:
+    def __init__(self, lab: Lab) -> None:
+        self._lab = lab
+        self._program = load.compile_c(lab, load.HERE / "traffic.c", "-pthread", "-lssl", "-lcrypto")
+        self.address = lab.world.place(NAME)
+        # Or each round would be slowed by the sockets that the last one left in TIME-WAIT.
+        lab.world.sysctl("net.ipv4.tcp_max_tw_buckets", 0)
+        serve = ("taskset", "-c", max(os.sched_getaffinity(0)), self._program, "serve", self.address)
+        lab.world.serve(*serve, PLAIN_PORT, port=PLAIN_PORT)
+        lab.world.serve(*serve, TLS_PORT, lab.ca.issue(NAME).both, port=TLS_PORT)
+
+    def enforced_cgroup(self) -> Path:
+        return load.enforced_cgroup(self._lab, *(f"--allow={rule}" for rule in ALLOW), *load.ROOMY)
+
+    def measure(self, mode: str, seconds: float, host: Host | None = None, **options: Any) -> float:
+        """Run a client on the node or `host`. The modes are in `traffic.c`; options are `Host.run`'s."""
+        port = TLS_PORT if mode == "tls-upload" else PLAIN_PORT
+        client = (
+            "taskset",
+            "-c",
+            min(os.sched_getaffinity(0)),
+            self._program,
+            mode,
+            NAME,
+            port,
+            str(seconds),
+        )
+        return float((host or self._lab).run(*client, check=True, **options).stdout)
