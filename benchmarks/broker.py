@@ -37,6 +37,7 @@ def inspected(plan: Plan) -> Iterator[Row]:
         cgroup = enforced_cgroup(
             lab, "--allow", f"https://{HOST}{SMALL}", "--allow", f"https://{HOST}{LARGE}", *ROOMY
         )
+        _warm(lab, cgroup)
         peers = {
             "Squid": squid(lab, origin),
             "mitmproxy": mitmproxy(lab),
@@ -66,6 +67,7 @@ def spliced(plan: Plan) -> Iterator[Row]:
         peer = sni_proxy(lab, nginx(lab, HOST))
         lab.start_daemon()
         cgroup = enforced_cgroup(lab, "--allow", HOST, *ROOMY)
+        _warm(lab, cgroup)
         found = plan.interleave(
             ours=lambda: (
                 wrk(lab, f"https://{HOST}{LARGE}", plan.seconds, 1, cgroup=cgroup).megabytes_per_second
@@ -172,6 +174,11 @@ def inspecting_haproxy(lab: Lab, origin: str, port: int = 8444) -> str:
     """
     haproxy(lab, sections, port)
     return f"https://{PROXY}:{port}"
+
+
+def _warm(lab: Lab, cgroup: Path) -> None:
+    """The worker starts with its first connection."""
+    lab.run("curl", "-fsSk", f"https://{HOST}{SMALL}", cgroup=cgroup, check=True)
 
 
 def _swallow(sock: socket.socket, connection: Connection) -> None:

@@ -120,11 +120,6 @@ class AgentHttp2(Link):
         if not self.streams:
             self._caller.allow(limits.IDLE_CLIENT_SECONDS)
 
-    def congested(self, congested: bool) -> None:
-        # Pings and refusals are answered outside flow control, so a client that never reads is not read.
-        self.wire.hold(congested)
-        super().congested(congested)
-
     def lost(self) -> None:
         super().lost()
         self._caller.closed()

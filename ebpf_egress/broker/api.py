@@ -12,6 +12,7 @@ from ebpf_egress.broker import limits
 from ebpf_egress.broker.caller import Caller
 from ebpf_egress.broker.exchange import Exchange
 from ebpf_egress.broker.messages import (
+    CONTINUE,
     METHOD,
     Headers,
     Refused,
@@ -113,7 +114,7 @@ class ApiCall:
         elif request.length == 0:
             self.request_end([])
         elif request.take_expectation():
-            self._agent.send_response(Response(100, b"Continue", []))
+            self._agent.send_response(CONTINUE)
 
     def request_body(self, piece: bytes) -> None:
         if self._body is None:

@@ -75,4 +75,4 @@ class Caller:
         event = self.event(layer, self.server_name, self.flow.port, self.address)
         event.update(fields or {}, rule=None, decision="deny", reason=reason.slug)
         event.update(debit={"bytes_out": 0, "destinations": 0}, remaining=self.run.remaining())
-        self.run.journal.deny(event)
+        self.run.journal.add(event)

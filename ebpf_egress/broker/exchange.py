@@ -1,6 +1,4 @@
-"""One request, from its head to the end of its response: judge, hold, debit, send, relay and log."""
-
-from __future__ import annotations
+"""One request, from its head to the end of its response: judge, debit, send, relay and log."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -10,17 +8,15 @@ from typing import Any
 from ebpf_egress.broker import http1, limits
 from ebpf_egress.broker.caller import Caller
 from ebpf_egress.broker.dial import Place
+from ebpf_egress.broker.hearing import Hearing
 from ebpf_egress.broker.judge import Sight, Verdict
-from ebpf_egress.broker.messages import Headers, Refused, Request, Response, check_trailers, refusal
+from ebpf_egress.broker.messages import CONTINUE, Headers, Refused, Request, Response, check_trailers, refusal
 from ebpf_egress.broker.origins import Origin
 from ebpf_egress.broker.receipt import Receipt
 from ebpf_egress.broker.sides import AgentSide, OriginSide
 from ebpf_egress.policy.capabilities import DOWNLOAD, READ_METHODS
-from ebpf_egress.policy.decide import Decision
-from ebpf_egress.policy.decide import refused as refused_by
+from ebpf_egress.policy.decide import Decision, refused
 from ebpf_egress.policy.reasons import Reason
-
-_CONTINUE = Response(100, b"Continue", [])
 
 
 class Stage(Enum):
@@ -30,16 +26,16 @@ class Stage(Enum):
     OVER = auto()
 
 
+HOLDING, WAITING, RELAYING, OVER = Stage  # Reading a member from its class is slow, and this is the hot path.
+
+
 class Exchange:
     _verdict: Verdict
-    _place: Place
     _headers: Headers
     _head: bytes
     _origin: OriginSide | None = None
     _task: asyncio.Task[None] | None = None
-    _trailers: Headers | None = None
-    """Set once the request has ended."""
-    _body_bytes = _held_bytes = _ceiling = 0
+    _body_bytes = _interims = 0
     _responding = _responded = _downloads = _retried = _agent_congested = False
 
     def __init__(
@@ -50,53 +46,52 @@ class Exchange:
         self._agent = agent
         self._request = request
         self._objection = objection
-        self._stage = Stage.WAITING
+        self._stage = WAITING
         self._began = caller.run.tick
-        self._pieces: list[bytes] = []
+        self._hearing = Hearing(caller.run, request)
         self._receipt = Receipt(caller, "http", request.host or caller.server_name, request.port, request)
 
     # What the agent's side and the run tell it
 
     def start(self) -> None:
-        if self._request.length == 0:
-            self._trailers = []
         if reason := self._objection or self._run.admit(self):
             self._refuse(reason)
-        else:
-            self._judge_head()
+            return
+        verdict = self._hearing.open()
+        if verdict.sight is Sight.NOTHING:
+            self._heed(verdict)
+            return
+        self._stage, self._receipt.decision = HOLDING, verdict.decision
+        if not self._resume_hearing() and self._request.take_expectation():
+            self._agent.send_response(CONTINUE)
 
     def request_body(self, piece: bytes) -> None:
         request = self._request
         self._body_bytes += len(piece)
-        if self._stage is Stage.OVER:
+        if self._stage is OVER:
             return
         if request.length is not None and self._body_bytes > request.length and not request.websocket:
             self.request_broken()
-        elif self._stage is Stage.RELAYING:
+        elif self._stage is RELAYING:
             self._relay(piece)
-        elif not self._run.reserve(len(piece)):
+        elif not self._hearing.hold(piece):
             self._refuse(Reason.RATE_LIMITED)
-        else:
-            self._held_bytes += len(piece)
-            self._pieces.append(piece)
-            if self._stage is Stage.HOLDING:
-                self._judge_body()
-            elif self._held_bytes > limits.BUFFER_BYTES:
-                self._agent.hold(True)
+        elif self._stage is HOLDING:
+            self._resume_hearing()
+        elif self._hearing.held_bytes > limits.BUFFER_BYTES:
+            self._agent.hold(True)
 
     def request_end(self, trailers: Headers) -> None:
-        request = self._request
-        if self._stage is Stage.OVER:
-            return
-        if not check_trailers(trailers) or (request.length and self._body_bytes != request.length):
+        if not check_trailers(trailers) or self._request.length not in (None, 0, self._body_bytes):
             self.request_broken()
             return
-        self._trailers = trailers
-        if self._stage is Stage.HOLDING:
-            self._judge_body()
-        elif self._stage is Stage.RELAYING and self._origin and self._debit(self._end_cost()):
+        self._hearing.trailers = trailers
+        if self._stage is HOLDING:
+            self._resume_hearing()
+        elif self._origin and self._debit(self._hearing.end_cost()):
             self._origin.send_end(trailers)
             if self._responded:
+                self._origin = None
                 self._finish()
 
     def request_broken(self) -> None:
@@ -108,26 +103,26 @@ class Exchange:
             self._origin.hold(congested)
 
     def agent_gone(self) -> None:
-        if self._stage is Stage.HOLDING:
+        if self._stage is HOLDING:
             self._receipt.deny(Reason.PAYLOAD_UNREADABLE)
-        elif self._stage is Stage.WAITING:
+        elif self._stage is WAITING:
             self._receipt.event["error"] = "abandoned"
         self._finish()
 
     def each_second(self) -> None:
         age = self._run.tick - self._began
-        if self._stage is Stage.HOLDING and age > limits.HELD_BODY_SECONDS:
+        if self._stage is HOLDING and age > limits.HELD_BODY_SECONDS:
             self._refuse(Reason.RATE_LIMITED)
-        elif self._stage is Stage.RELAYING and age > limits.EVENT_SECONDS:
+        elif self._stage is RELAYING and age > limits.EVENT_SECONDS:
             self._receipt.log()
 
     def reconsider(self) -> None:
-        """The policy has changed. What has not left yet is looked at again when it is about to."""
-        if self._stage is Stage.RELAYING:
+        """What has not left yet is looked at again when it is about to."""
+        if self._stage is RELAYING:
             self._still_passes()
 
     def stop(self, reason: Reason) -> None:
-        if self._stage is Stage.RELAYING:
+        if self._stage is RELAYING:
             self._finish()  # It was allowed, and the run's end has an event of its own.
             self._agent.cut()
         else:
@@ -136,19 +131,23 @@ class Exchange:
     # What the origin's side tells it
 
     def response_head(self, response: Response) -> None:
+        if response.status < 200 and response.status != 101:
+            self._interims += 1  # HTTP/2 has no back-pressure for these.
+            if self._interims <= limits.INTERIM_RESPONSES:
+                self._agent.send_response(response)
+            return
         run = self._run
-        if response.status >= 200 or response.status == 101:
-            self._receipt.event["status"] = response.status
-            if decision := run.judge.response(self._verdict, response, run.now()):
-                self._downloads = True
-                self._receipt.event["response_capability"] = DOWNLOAD
-                if not self._accept(decision):
-                    return
-            if b"set-cookie" in response.fields:
-                run.cookies.note(self._request.host, response.headers)
-            self._responding = True
-            if self._trailers is not None:
-                self._receipt.log()
+        self._receipt.event["status"] = response.status
+        if decision := run.judge.response(self._verdict, response, run.now()):
+            self._downloads = True
+            self._receipt.event["response_capability"] = DOWNLOAD
+            if not self._accept(decision):
+                return
+        if b"set-cookie" in response.fields:
+            run.cookies.note(self._request.host, response.headers)
+        self._responding = True
+        if self._hearing.trailers is not None:
+            self._receipt.log()
         self._agent.send_response(response)
 
     def response_body(self, piece: bytes) -> None:
@@ -156,7 +155,7 @@ class Exchange:
 
     def response_end(self, trailers: Headers) -> None:
         self._responded = True
-        if self._trailers is not None:
+        if self._hearing.trailers is not None:
             self._origin = None
             self._finish()
         self._agent.send_end(trailers)
@@ -167,7 +166,7 @@ class Exchange:
     def origin_gone(self, *, unheard: bool, code: int | None = None) -> None:
         self._origin = None
         request = self._request
-        if self._stage is Stage.OVER:
+        if self._stage is OVER:
             return
         if self._responded:
             self._finish()
@@ -175,7 +174,7 @@ class Exchange:
         elif unheard and not self._retried and request.length == 0 and request.method in READ_METHODS:
             self._retried = True
             self._wait(self._connect())
-        elif self._responding or (code is not None and request.http2):
+        elif self._responding or code is not None:
             self._finish()
             self._agent.cut(code)
         else:
@@ -183,58 +182,25 @@ class Exchange:
 
     # Judging
 
-    def _judge_head(self) -> None:
-        run, request = self._run, self._request
-        cookies = request.fields.get(b"cookie")
-        foreign = run.cookies.foreign(request.host, cookies) if cookies else []
-        self._heed(run.judge.head(request, foreign, run.now()))
+    def _resume_hearing(self) -> bool:
+        """Says whether enough of the body had come."""
+        outcome = self._hearing.resume()
+        if isinstance(outcome, Verdict):
+            self._heed(outcome)
+        elif outcome:
+            self._wait(self._classify(outcome))
+        return outcome is not None
+
+    async def _classify(self, work: Callable[[], Verdict]) -> None:
+        self._verdict = await self._run.in_thread(work)
+        self._task = None
+        if self._still_passes():
+            self._send()
 
     def _heed(self, verdict: Verdict) -> None:
         self._verdict = verdict
-        if verdict.sight is Sight.NOTHING:
-            if self._accept(verdict.decision):
-                self._send()
-            return
-        self._stage = Stage.HOLDING
-        self._receipt.decision = verdict.decision
-        self._ceiling = self._run.judge.ceiling(verdict.facts, self._run.now())
-        if not self._judge_body() and self._request.take_expectation():
-            self._agent.send_response(_CONTINUE)
-
-    def _judge_body(self) -> bool:
-        """Says whether enough of it had come."""
-        run, request, verdict = self._run, self._request, self._verdict
-        ended = self._trailers is not None
-        if ended and request.length is None and not self._trailers:
-            request.length, request.states_length = self._held_bytes, request.method not in READ_METHODS
-            self._judge_head()
-        elif verdict.sight is Sight.START:
-            # A stream may be waiting for an answer to its first piece.
-            wanted = 1 if request.length is None and not request.is_multipart else limits.BODY_START_BYTES
-            if not ended and self._held_bytes < wanted:
-                return False
-            self._heed(run.judge.start(request, verdict.facts, b"".join(self._pieces), run.now()))
-        elif max(self._held_bytes, request.length or 0) > self._ceiling:
-            self._heed(run.judge.whole(request, verdict, None, [], [], run.now()))
-        elif ended:
-            body = b"".join(self._pieces)
-            self._pieces = [body] if body else []
-            case = (request, verdict, body, self._trailers or [], run.vault.values(), run.now())
-            if len(body) <= limits.INLINE_BODY_BYTES and b"content-encoding" not in request.fields:
-                self._heed(run.judge.whole(*case))
-            else:
-                judge = run.judge
-                self._wait(self._classify(lambda: judge.whole(*case)))
-        else:
-            return False
-        return True
-
-    async def _classify(self, classify: Callable[[], Verdict]) -> None:
-        verdict = await self._run.in_thread(classify)
-        self._task = None
-        self._verdict = verdict
-        if not verdict.decision.allowed or self._still_passes():
-            self._heed(self._verdict)
+        if self._accept(verdict.decision):
+            self._send()
 
     def _accept(self, decision: Decision) -> bool:
         self._receipt.decision = decision
@@ -245,50 +211,61 @@ class Exchange:
 
     def _still_passes(self) -> bool:
         decision = self._run.judge.again(self._verdict, self._downloads, self._run.now())
-        if not decision.allowed and self._stage is Stage.RELAYING:
+        if not decision.allowed and self._stage is RELAYING:
             self._receipt.log()
         self._verdict = self._verdict._replace(decision=decision)
         return self._accept(decision)
 
+    def _fits_class(self) -> bool:
+        rule = self._verdict.decision.rule
+        if rule and rule.payload.max_bytes is not None and self._body_bytes > rule.payload.max_bytes:
+            return self._accept(refused(Reason.PAYLOAD_TOO_LARGE, rule, self._verdict.decision.capability))
+        return True
+
     # Sending
 
     def _send(self) -> None:
+        if not self._prepare():
+            return
+        if origin := self._run.origins.take(self._request, self._verdict.decision.rule):
+            self._send_on(origin)
+        else:
+            self._wait(self._connect())
+
+    def _prepare(self) -> bool:
         request, rule = self._request, self._verdict.decision.rule
         self._headers = request.headers
         if rule and rule.credential:
             try:
                 self._headers = self._run.credentialed(request, rule.credential)
-            except Refused as refused:
-                self._refuse(refused.reason)
-                return
+            except Refused as unavailable:
+                self._refuse(unavailable.reason)
+                return False
         self._head = http1.request_head(request, self._headers)
-        if origin := self._run.origins.take(request, rule):
-            self._send_on(origin)
-        else:
-            self._wait(self._connect())
+        return True
 
     async def _connect(self) -> None:
         """The destination is paid for before it is dialled, and the bytes once they can leave."""
-        run, request = self._run, self._request
-        located = await run.locate(request.host, request.port, self._verdict.decision.rule)
-        self._place = Place(located.name, located.addresses[0], request.port)
-        cost, room = self._first_cost(), run.remaining()["bytes_out"]
+        run, request, rule = self._run, self._request, self._verdict.decision.rule
+        located = await run.locate(request.host, request.port, rule)
+        self._receipt.place = Place(located.name, located.addresses[0], request.port)
+        cost, room = self._hearing.first_cost(self._head), run.remaining()["bytes_out"]
         if not self._still_passes() or not self._debit(cost if room is not None and cost > room else 0):
             return
-        origin = await run.origins.open(request, self._verdict.decision.rule, located)
+        origin = await run.origins.open(request, rule, located)
         self._task = None
-        if self._still_passes():
+        if self._still_passes() and self._prepare():
             self._send_on(origin)
         else:
             run.origins.spare(origin)
 
     def _send_on(self, origin: Origin) -> None:
-        self._place = origin.place
-        request, pieces, rule = self._request, self._pieces, self._verdict.decision.rule
-        if (pieces and not self._fits()) or not self._debit(self._first_cost()):
+        request, hearing, rule = self._request, self._hearing, self._verdict.decision.rule
+        self._receipt.place = origin.place
+        if (hearing.pieces and not self._fits_class()) or not self._debit(hearing.first_cost(self._head)):
             self._run.origins.spare(origin)
             return
-        self._stage = Stage.RELAYING
+        self._stage = RELAYING
         if rule and rule.credential and (rule.credential.name or self._verdict.facts.credentials):
             self._receipt.event["credential"] = str(rule.credential)
         side = self._origin = origin.send(self, request, self._headers, self._head)
@@ -296,53 +273,33 @@ class Exchange:
             side.hold(True)
         if request.length != 0:
             self._agent.hold(False)
-            for piece in pieces:
+            for piece in hearing.release():
                 side.send_body(piece)
-            self._release()
-            if self._trailers is not None:
-                side.send_end(self._trailers)
+            if hearing.trailers is not None:
+                side.send_end(hearing.trailers)
 
     def _relay(self, piece: bytes) -> None:
         """A body of known length was paid for with its head. A stream pays as it goes."""
-        request = self._request
-        if request.websocket:
+        if self._request.websocket:
             paid = self._debit(len(piece))
         else:
-            paid = request.length is not None or (self._fits() and self._debit(http1.chunk_size(piece)))
+            paid = self._request.length is not None or (
+                self._fits_class() and self._debit(http1.chunk_size(piece))
+            )
         if paid and self._origin:
             self._origin.send_body(piece)
 
-    def _fits(self) -> bool:
-        rule = self._verdict.decision.rule
-        if rule and rule.payload.max_bytes is not None and self._body_bytes > rule.payload.max_bytes:
-            self._verdict = self._verdict._replace(decision=refused_by(Reason.PAYLOAD_TOO_LARGE, rule))
-            return self._accept(self._verdict.decision)
-        return True
-
-    def _first_cost(self) -> int:
-        if self._request.length is not None:
-            return len(self._head) + self._request.length + (self._end_cost() if self._trailers else 0)
-        end = 0 if self._trailers is None else self._end_cost()
-        return len(self._head) + sum(map(http1.chunk_size, self._pieces)) + end
-
-    def _end_cost(self) -> int:
-        return (
-            len(http1.last_chunk(self._trailers or []))
-            if self._trailers or self._request.length is None
-            else 0
-        )
-
     def _debit(self, size: int) -> bool:
-        if not size and self._stage is Stage.RELAYING:
+        if not size and self._stage is RELAYING:
             return True
-        if reason := self._receipt.debit(self._place, size):
+        if reason := self._receipt.debit(size):
             self._refuse(reason)
         return not reason
 
     # Ending
 
     def _wait(self, work: Coroutine[Any, Any, None]) -> None:
-        self._stage = Stage.WAITING
+        self._stage = WAITING
         self._task = asyncio.create_task(work)
         self._task.add_done_callback(self._waited)
 
@@ -354,34 +311,29 @@ class Exchange:
                 raise error
 
     def _refuse(self, reason: Reason) -> None:
-        if self._stage is Stage.OVER:
+        if self._stage is OVER:
             return
         self._receipt.deny(reason)
         self._finish()
         self._caller.refused_at = self._run.tick
+        answer = refusal(reason, self._run.view.id)
         if self._responding:
             self._agent.cut()
         elif self._run.journal.flooded:
-            answer = refusal(reason, self._run.view.id)
             asyncio.get_running_loop().call_later(limits.FLOOD_PAUSE_SECONDS, self._agent.answer, *answer)
         else:
-            self._agent.answer(*refusal(reason, self._run.view.id))
+            self._agent.answer(*answer)
 
     def _finish(self) -> None:
-        if self._stage is Stage.OVER:
+        if self._stage is OVER:
             return
-        self._stage = Stage.OVER
+        self._stage = OVER
         self._receipt.log()
         self._run.open_flows.discard(self)
         if self._task:
             self._task.cancel()
         if self._origin:
             origin, self._origin = self._origin, None
-            if not self._responded or self._trailers is None:
-                origin.cancel()
-        if self._pieces:
-            self._release()
-
-    def _release(self) -> None:
-        self._run.reserve(-self._held_bytes)
-        self._pieces, self._held_bytes = [], 0
+            origin.cancel()
+        if self._hearing.pieces:
+            self._hearing.release()

@@ -138,6 +138,8 @@ class Stream:
 
 
 class _Connection(H2Connection):
+    MAX_CLOSED_STREAMS = 10 * limits.STREAMS
+
     def _receive_goaway_frame(self, frame):  # type: ignore[no-untyped-def]
         """h2 takes GOAWAY for the end of every stream, but those under way may finish (RFC 9113, 6.8)."""
         event = events.ConnectionTerminated()
@@ -207,6 +209,9 @@ class Link:
         for event in happened:
             self._handle(event)
         self.flush()
+        # Pings and refusals are answered outside flow control, so a side that never reads is not read.
+        if self.wire.backlog > 4 * limits.BUFFER_BYTES:
+            self.wire.hold(True)
 
     def ended(self) -> None:
         self.close()
@@ -218,6 +223,7 @@ class Link:
 
     def congested(self, congested: bool) -> None:
         if not congested:
+            self.wire.hold(False)
             self._pump_all()
 
     def _handle(self, event: events.Event) -> None:

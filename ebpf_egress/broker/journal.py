@@ -26,20 +26,26 @@ class Journal:
         return self._denials_left <= 0
 
     def add(self, event: Event) -> None:
+        """The budget bounds the events that paid something. Denials and failures have an allowance."""
+        if not event["debit"]["bytes_out"] and not event["debit"]["destinations"]:
+            if self._denials_left <= 0:
+                self._fold(event)
+                return
+            self._denials_left -= 1
         self._events.append(event)
         self.turns.wake()
 
-    def deny(self, event: Event) -> None:
-        """Past the run's allowance, like denials become one event with a `count`."""
-        if self._denials_left > 0 or any(event["debit"].values()):
-            self._denials_left -= 1
-            self.add(event)
-            return
+    def _fold(self, event: Event) -> None:
+        """Like events become one with a `count`."""
         key: tuple[object, ...] = (event["reason"], *event["destination"].values())
         if key not in self._folded and len(self._folded) >= limits.FOLDED_DENIALS:
             key = ()
-            event = {name: event[name] for name in ("event", "decision", "layer", "protocol", "debit")}
-            event.update(reason=Reason.RATE_LIMITED.slug, destination=dict.fromkeys(("host", "ip", "port")))
+            event = {name: event[name] for name in ("event", "layer", "protocol", "debit")}
+            event.update(
+                decision="deny",
+                reason=Reason.RATE_LIMITED.slug,
+                destination=dict.fromkeys(("host", "ip", "port")),
+            )
         folded = self._folded.setdefault(key, event)
         folded["count"] = folded.get("count", 0) + 1
 
@@ -49,9 +55,11 @@ class Journal:
         self.turns.wake()
 
     def each_second(self) -> None:
-        self._denials_left = min(limits.DENIAL_BURST, max(0, self._denials_left) + limits.DENIALS_PER_SECOND)
-        while self._folded:
-            self.add(self._folded.popitem()[1])
+        self._denials_left = min(limits.DENIAL_BURST, self._denials_left + limits.DENIALS_PER_SECOND)
+        if self._folded:
+            self._events += self._folded.values()
+            self._folded.clear()
+            self.turns.wake()
 
     def close(self) -> None:
         """The run's last event is its end, so refusals after that are not logged."""

@@ -149,6 +149,9 @@ class Response:
             self.headers = [header for header in self.headers if header[0].lower() not in named]
 
 
+CONTINUE = Response(100, b"Continue", [])
+
+
 def json_response(status: int, phrase: bytes, document: dict[str, Any]) -> tuple[Response, bytes]:
     """An answer of the broker's own. Its marker header tells it from an origin's."""
     body = orjson.dumps(document, option=orjson.OPT_APPEND_NEWLINE)

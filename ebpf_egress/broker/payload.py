@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from ebpf_egress.broker.limits import SCHEMA_BODY_BYTES
 from ebpf_egress.broker.secrets import holds_secret
 from ebpf_egress.policy.model import PayloadClass
 from ebpf_egress.policy.reasons import Reason
@@ -34,9 +35,11 @@ def objection(payload: PayloadClass, body: bytes, beside: bytes, values: Sequenc
             return Reason.SECRET_IN_PAYLOAD
         if _PACKED_START.match(body) or _PACKED_PART.search(body):
             return Reason.PAYLOAD_UNREADABLE
-    if payload.json_schema is not None and body and not _fits(payload.json_schema, body):
-        return Reason.SCHEMA_MISMATCH
-    return None
+    if payload.json_schema is None or not body:
+        return None
+    if len(body) > SCHEMA_BODY_BYTES:  # Parsed, it may take thirty times the room.
+        return Reason.PAYLOAD_TOO_LARGE
+    return None if _fits(payload.json_schema, body) else Reason.SCHEMA_MISMATCH
 
 
 def _fits(schema: dict[str, Any] | bool, body: bytes) -> bool:

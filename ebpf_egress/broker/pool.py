@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import os
 import socket
 import struct
 import subprocess
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 API_ADDRESS = "192.0.0.8"
 BATCH_SECONDS = 0.004
+# By default glibc gives each freed buffer of a bulk transfer back to the kernel, and faults the next one in.
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(limits.MIB), "MALLOC_TRIM_THRESHOLD_": str(8 * limits.MIB)}
 
 
 class Flow(NamedTuple):
@@ -187,7 +190,11 @@ class BrokerPool:
             command = [sys.executable, "-P", "-m", "ebpf_egress.broker.worker"]
             # In its own process group, so that Ctrl-C reaches only the daemon, which then ends it in order.
             process = subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, process_group=0
+                command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=os.environ | MALLOC,
+                process_group=0,
             )
         worker = _Worker(process)
         worker.channel = Channel(

@@ -8,11 +8,14 @@ from ebpf_egress.broker.secrets import redacted
 from ebpf_egress.policy.decide import refused
 from ebpf_egress.policy.reasons import Reason
 
+# Enough more than is logged that a secret across the cut is still recognised.
+_READ_PATH_BYTES = 2 * limits.LOGGED_PATH_BYTES
 _UNJUDGED = refused(Reason.MALFORMED_REQUEST)
 
 
 class Receipt:
     decision = _UNJUDGED
+    place: Place
     _remaining: dict[str, int | None] | None = None
     _bytes_out = _destinations = 0
     _logged = False
@@ -23,14 +26,14 @@ class Receipt:
         run = self._run = caller.run
         self.event = caller.event(layer, host, port, caller.address)
         if request:
-            path = redacted(request.target.partition(b"?")[0], run.vault.values())
+            path = redacted(request.target.partition(b"?")[0][:_READ_PATH_BYTES], run.vault.values())
             self.event["scheme"] = request.scheme
             self.event["method"] = request.method
             self.event["path"] = path[: limits.LOGGED_PATH_BYTES].decode("ascii", "backslashreplace")
 
-    def debit(self, place: Place, size: int) -> Reason:
+    def debit(self, size: int) -> Reason:
         """Pay in the kernel's ledger. Unless this gives ALLOWED, the bytes must not leave."""
-        run, rule = self._run, self.decision.rule
+        run, rule, place = self._run, self.decision.rule, self.place
         reason, bytes_out, destinations, self._remaining = run.node.ledger.debit(
             run.view.number,
             name=place.name,
@@ -59,7 +62,7 @@ class Receipt:
             return
         if reason is not decision.reason:
             decision = refused(reason, decision.rule or decision.nearest_rule, decision.capability)
-        self._run.journal.deny(self._completed(decision.fields()))
+        self._run.journal.add(self._completed(decision.fields()))
 
     def _completed(self, fields: dict[str, object]) -> dict[str, object]:
         fields.update(self.event)

@@ -33,14 +33,17 @@ _JSON_ESCAPE = re.compile(rb"\\(?:u00([0-7][0-9A-Fa-f])|([/\\\"])|[nrt])")
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_-]{12,}")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # A search holds the interpreter's lock, so a big body is searched in overlapping windows.
-_WINDOW, _OVERLAP = 64 * 1024, 12 * 1024
+_WINDOW = 16 * 1024
+_LONGEST_SHAPE = 600
+_LONGEST_ESCAPE = 6
 
 
 def holds_secret(data: bytes, values: Sequence[bytes]) -> bool:
     """Looks through one layer of percent, JSON and UTF-16 encoding, and then one of base64."""
     needles = [form for value in values if len(value) >= SHORTEST_VALUE for form in _forms(value)]
+    overlap = _LONGEST_ESCAPE * max([_LONGEST_SHAPE, *map(len, values)])
     for start in range(0, len(data), _WINDOW):
-        for view in _views(data[start : start + _WINDOW + _OVERLAP]):
+        for view in _views(data[start : start + _WINDOW + overlap]):
             if _SHAPES.search(view) or any(needle in view for needle in needles):
                 return True
     return False

@@ -1,19 +1,23 @@
 """Writes the trust stores that `trust` gives to sandboxes: a PEM bundle, Java's store, Chromium's policy."""
 
 import base64
+import hashlib
 import json
 import os
 import shutil
+import struct
 import sys
 import warnings
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, pkcs12
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from ebpf_egress.broker.authority import CERTIFICATE_FILE, Authority, write_atomically
 from ebpf_egress.broker.trust import stamp
 from ebpf_egress.errors import EgressError
+
+JKS_TRUSTED = 2
 
 
 def write_stores(ca_dir: str, system_bundle: str, upstream_ca: str, browsers: list[str]) -> None:
@@ -23,10 +27,7 @@ def write_stores(ca_dir: str, system_bundle: str, upstream_ca: str, browsers: li
     folder.mkdir(exist_ok=True)
     bundle = b"".join(certificate.public_bytes(Encoding.PEM) for certificate in everything)
     write_atomically(str(folder / "bundle.pem"), bundle, 0o644)
-    entries = [pkcs12.PKCS12Certificate(root, b"root-%d" % number) for number, root in enumerate(everything)]
-    write_atomically(
-        str(folder / "cacerts"), pkcs12.serialize_java_truststore(entries, NoEncryption()), 0o644
-    )
+    write_atomically(str(folder / "cacerts"), _java_store(everything), 0o644)
 
     # Chromium reads no variable and no system bundle, but it takes roots from a managed policy.
     policy = {
@@ -44,6 +45,17 @@ def write_stores(ca_dir: str, system_bundle: str, upstream_ca: str, browsers: li
     sources = [os.path.join(ca_dir, CERTIFICATE_FILE), *filter(None, (system_bundle, upstream_ca))]
     sources += [os.path.join(browser, "policies", "managed") for browser in browsers]
     write_atomically(str(folder / "stamp"), stamp(sources), 0o644)
+
+
+def _java_store(roots: list[x509.Certificate]) -> bytes:
+    """A JKS file: unlike PKCS #12, it opens both with no password and with the customary one."""
+    store = struct.pack(">III", 0xFEEDFEED, 2, len(roots))
+    for number, root in enumerate(roots):
+        der = root.public_bytes(Encoding.DER)
+        store += (
+            struct.pack(">IH9sQH5sI", JKS_TRUSTED, 9, b"root-%04d" % number, 0, 5, b"X.509", len(der)) + der
+        )
+    return store + hashlib.sha1("changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store).digest()
 
 
 def _certificates(path: str) -> list[x509.Certificate]:

@@ -20,7 +20,6 @@ class Tunnel:
         self._run = caller.run
         self._sockets = [sock]
         self._host = host
-        self._place: Place
         self._pumps: list[Pump] = []
         self._receipt = Receipt(caller, "tls", host, caller.flow.port, None)
         self._task: asyncio.Task[None] | None = None
@@ -62,7 +61,7 @@ class Tunnel:
         try:
             located = await self._run.locate(self._host, flow.port, self._receipt.decision.rule)
             addresses = sorted(located.addresses, key=lambda address: address != flow.address)
-            self._place = Place(located.name, addresses[0], flow.port)
+            self._receipt.place = Place(located.name, addresses[0], flow.port)
             if not self._debit(len(hello)):
                 return
             origin, self._receipt.event["destination"]["ip"] = await dial(addresses, flow.port)
@@ -81,7 +80,7 @@ class Tunnel:
             ]
 
     def _debit(self, size: int) -> bool:
-        if reason := self._receipt.debit(self._place, size):
+        if reason := self._receipt.debit(size):
             self.stop(reason)
         return not reason
 

@@ -68,6 +68,10 @@ class Wire(asyncio.Protocol):
         if not held and self._arrived:
             self._queue()
 
+    @property
+    def backlog(self) -> int:
+        return self._transport.get_write_buffer_size() if self.is_congested and not self._gone else 0
+
     def finish(self) -> None:
         """Say that we have no more to send, after what is written."""
         self._flush()

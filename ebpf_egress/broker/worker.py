@@ -6,6 +6,7 @@ import itertools
 import os
 import resource
 import socket
+import sys
 from typing import Any
 
 import uvloop
@@ -94,5 +95,6 @@ if __name__ == "__main__":
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Its memory holds credentials and the CA's key.
+    sys.setswitchinterval(limits.TURN_SECONDS)  # A thread that classifies must not keep the loop waiting.
     gc.freeze()
     uvloop.run(_main())

@@ -92,6 +92,7 @@ def nginx(site):
                 ssl_certificate_key {issued.key};
                 root {site.dir}/www;
                 gzip on;
+                keepalive_requests 20;
                 location /pub/moved {{ return 302 https://cdn.example.test/file; }}
                 location /pub/files {{ dav_methods PUT; create_full_put_path on; client_max_body_size 0; }}
             }}
@@ -143,6 +144,13 @@ def test_curl_moves_a_large_file_both_ways_by_http2(site, nginx, run):
         [READ | WRITES], "sh", "-c", f"curl -fsS -T {source} {url} && curl -fsS {url} | cmp - {source}"
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_parallel_streams_survive_the_origin_retiring_its_connections(nginx, run):
+    nginx()
+    done = run([READ], "curl", "-fsS", "--parallel", "--parallel-max", "10", f"{URL}/pub/hello?[1-200]")
+    assert done.stdout == "hello" * 200, done.stderr
+    assert len(nginx()) == 200
 
 
 def test_a_redirect_to_an_unlisted_host_fails_and_the_log_names_it(site, nginx, run):
@@ -301,5 +309,7 @@ def test_ca_prints_the_certificate_that_only_sandboxes_trust(site, run):
     assert digest == hashlib.sha256(ssl.PEM_cert_to_DER_cert(pem)).hexdigest()
     bundle = "/etc/ssl/certs/ca-certificates.crt"
     assert pem in run([READ], "cat", bundle).stdout
+    store = ("-keystore", "/run/ebpf-egress/cacerts", "-storepass", "changeit")
+    assert digest in run([READ], "keytool", "-list", *store).stdout.replace(":", "").lower()
     assert pem not in site.run("cat", bundle).stdout + Path(bundle).read_text()
     assert not site.inside("/etc/chromium/policies/managed/ebpf-egress.json").exists()
