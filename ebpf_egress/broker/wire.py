@@ -70,27 +70,28 @@ class Wire(asyncio.Protocol):
 
     @property
     def backlog(self) -> int:
-        return self._transport.get_write_buffer_size() if self.is_congested and not self._gone else 0
+        return self._transport.get_write_buffer_size() if self.is_congested else 0
 
     def finish(self) -> None:
         """Say that we have no more to send, after what is written."""
         self._flush()
-        if self._closing or self._transport.is_closing():
+        if self._closing or not self._socket:
             return
-        self._closing = True
         if self.tls and not self._handshaking:
             # Shutting down would otherwise trip over data that is waiting to be read.
             unread = self._incoming.read()
             with contextlib.suppress(ssl.SSLError):
                 self.tls.unwrap()
             self._incoming.write(unread)
-            self._transport.write(self._outgoing.read())
-        self._transport.write_eof()
+            self._send(self._outgoing.read())
+        self._closing = True
+        if self._socket:
+            self._transport.write_eof()
 
     def close(self) -> None:
         self.finish()
         self._discard()
-        if self._transport.is_closing() or self._last_chance:
+        if not self._socket or self._last_chance:
             return
         if self._transport.get_write_buffer_size():
             # A closing transport cannot be aborted, and would wait for ever on a side that does not read.
@@ -103,10 +104,8 @@ class Wire(asyncio.Protocol):
         self._unsent.clear()
         self._discard()
         self._closing = True
-        if not self._transport.is_closing():
-            with contextlib.suppress(OSError):
-                sock = self._transport.get_extra_info("socket")
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if sock := self._socket:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -152,6 +151,11 @@ class Wire(asyncio.Protocol):
         else:
             self.peer.congested(False)
 
+    @property
+    def _socket(self) -> socket.socket | None:
+        """None once it is closed. After an error, uvloop's `is_closing` stays false."""
+        return None if self._transport.is_closing() else self._transport.get_extra_info("socket")
+
     def _queue(self) -> None:
         if not self._queued:
             self._queued = True
@@ -190,7 +194,7 @@ class Wire(asyncio.Protocol):
             self._arrived.appendleft(data[self.bite :])
             data = data[: self.bite]
         self._arrived_bytes -= len(data)
-        if self._paused and self._arrived_bytes <= BUFFER_BYTES and not self._transport.is_closing():
+        if self._paused and self._arrived_bytes <= BUFFER_BYTES and self._socket:
             self._paused = False
             self._transport.resume_reading()
         if self.tls:
@@ -222,22 +226,24 @@ class Wire(asyncio.Protocol):
             incoming.read()
         except ssl.SSLError as error:
             self.error = error
-            self._send_records()
+            self._send(self._outgoing.read())
             self._closing = True
             self.close()
         if self._outgoing.pending:
-            self._send_records()
+            self._send(self._outgoing.read())
         return b"".join(pieces)
 
-    def _send_records(self) -> None:
-        records = self._outgoing.read()
-        if not self._closing and not self._transport.is_closing():
-            self._transport.write(records)
+    def _send(self, data: bytes) -> None:
+        if not self._closing:
+            try:
+                self._transport.write(data)
+            except RuntimeError:  # It has failed, and `connection_lost` is on its way.
+                self._closing = True
 
     def _flush(self) -> None:
         data = b"".join(self._unsent)
         self._unsent.clear()
-        if not data or self._closing or self._transport.is_closing():
+        if not data or self._closing:
             return
         if self.tls:
             try:
@@ -246,4 +252,4 @@ class Wire(asyncio.Protocol):
                 self.abort()
                 return
             data = self._outgoing.read()
-        self._transport.write(data)
+        self._send(data)
