@@ -14,6 +14,8 @@ enum { false, true };
 #define SEC(name) __attribute__((section(name), used))
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline))
+/* The verifier checks such a function once, not at each call, and so wants its pointers tested for NULL. */
+#define SHARED __attribute__((noinline))
 #define swap16 __builtin_bswap16
 #define swap32 __builtin_bswap32
 #define count(counter) __sync_fetch_and_add(&(counter), 1)

@@ -40,8 +40,10 @@ INLINE void close_ledger(struct ledger *ledger, enum run_state state, enum reaso
 }
 
 /* Charge every dimension or none. A debit that would exceed a limit ends the run. */
-OUTLINE enum reason debit(struct debit *debit)
+SHARED enum reason debit(struct debit *debit)
 {
+	if (!debit)
+		return RUN_ENDED;
 	u64 now = bpf_ktime_get_boot_ns();
 	struct ledger *ledger = bpf_map_lookup_elem(&ledgers, &debit->to.run);
 	if (!ledger)
@@ -109,8 +111,10 @@ OUTLINE enum reason debit(struct debit *debit)
 }
 
 /* Debit what a flow sends, and report the run's first contact with its destination. */
-OUTLINE enum reason spend(const struct flow *flow, u32 bytes, u32 resent, enum layer layer)
+SHARED enum reason spend(const struct flow *flow, u32 bytes, u32 resent, enum layer layer)
 {
+	if (!flow)
+		return UNKNOWN_FLOW;
 	struct debit charge = {
 		.to = { .run = flow->run, .name = flow->name, .port = flow->port },
 		.bytes = bytes,

@@ -2,6 +2,7 @@
 /* Cgroup hooks on socket calls. They refuse at once, and steer; the packet hooks have the last word. */
 #pragma once
 #include "local.h"
+#include "ticket.h"
 #include "tunnel.h"
 
 enum { REFUSE, PERMIT };
@@ -37,13 +38,6 @@ INLINE void rewrite(struct bpf_sock_addr *ctx, bool ipv6, struct address address
 		ctx->user_ip4 = address.word[3];
 	}
 	ctx->user_port = swap16(port);
-}
-
-INLINE u16 our_port(const struct sandbox *sandbox, const struct address *address, bool stream)
-{
-	if (is_ipv4(address))
-		return stream ? sandbox->stream_port[0] : sandbox->datagram_port[0];
-	return stream ? sandbox->stream_port[1] : sandbox->datagram_port[1];
 }
 
 SEC("cgroup/sock_create")

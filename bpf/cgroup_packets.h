@@ -172,7 +172,7 @@ int on_egress(struct __sk_buff *skb)
 	if (!socket)
 		return DROP;
 
-	struct packet packet;
+	struct packet packet = {};
 	enum reason reason = read_packet(skb, 0, &packet);
 	/* A raw socket from before the attach can write any header. */
 	if (!reason && sk->type != (packet.protocol == IPPROTO_TCP ? SOCK_STREAM : SOCK_DGRAM))
@@ -226,7 +226,7 @@ int on_ingress(struct __sk_buff *skb)
 	if (!sandbox || !sk)
 		return DROP;
 
-	struct packet packet;
+	struct packet packet = {};
 	if (sk->type != SOCK_STREAM || sk->state == TCP_STATE_LISTEN) {
 		if (read_packet(skb, 0, &packet))
 			return DROP;

@@ -3,5 +3,6 @@
 #include "cgroup_calls.h"
 #include "cgroup_packets.h"
 #include "control.h"
+#include "link_hooks.h"
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

@@ -80,12 +80,12 @@ OUTLINE void report_contact(const struct flow *flow, enum layer layer, u32 bytes
 }
 
 /* Count a denial, and report it if it is the first of its kind. `digest` tells server names apart. */
-OUTLINE void report_named_denial(const struct flow *flow, enum reason reason, enum layer layer,
-				 const struct name_key *server_name, u32 digest)
+SHARED bool report_named_denial(const struct flow *flow, enum reason reason, enum layer layer,
+				const struct name_key *server_name, u32 digest)
 {
-	struct ledger *ledger = bpf_map_lookup_elem(&ledgers, &flow->run);
+	struct ledger *ledger = flow ? bpf_map_lookup_elem(&ledgers, &flow->run) : NULL;
 	if (!ledger)
-		return;
+		return false;
 	count(ledger->denials);
 
 	struct tally_key key = {
@@ -99,23 +99,19 @@ OUTLINE void report_named_denial(const struct flow *flow, enum reason reason, en
 		.layer = layer,
 	};
 	struct tally *tally = tally_for(ledger, &key);
-	if (!tally) {
+	if (!tally)
 		count(ledger->events_lost);
-		return;
-	}
-	if (count(tally->amount))
-		return;
-
-	struct event *event = begin_event(ledger, EVENT_DENIAL);
+	struct event *event = tally && !count(tally->amount) ? begin_event(ledger, EVENT_DENIAL) : NULL;
 	if (!event)
-		return;
+		return false;
 	event->flow = *flow;
+	event->flow.name = digest;
 	event->reason = reason;
 	event->layer = layer;
-	event->flow.name = digest;
 	if (server_name)
 		__builtin_memcpy(event->server_name, __builtin_assume_aligned(server_name->text, 4), 256);
 	bpf_ringbuf_submit(event, 0);
+	return true;
 }
 
 INLINE void report_denial(const struct flow *flow, enum reason reason, enum layer layer)

@@ -19,7 +19,7 @@ struct packet {
 /* Read the packet whose IP header is at `at`. Options and extension headers are refused: they would carry
  * bytes that nobody counts, and a routing header sends the packet somewhere else.
  */
-OUTLINE enum reason read_packet(struct __sk_buff *skb, u32 at, struct packet *packet)
+SHARED enum reason read_packet(struct __sk_buff *skb, u32 at, struct packet *packet)
 {
 	union {
 		struct {
@@ -40,6 +40,8 @@ OUTLINE enum reason read_packet(struct __sk_buff *skb, u32 at, struct packet *pa
 		} l4;
 	} header;
 
+	if (!packet)
+		return MALFORMED_PACKET;
 	*packet = (struct packet){};
 	if (bpf_skb_load_bytes(skb, at, &header, sizeof(header.v4)))
 		return MALFORMED_PACKET;

@@ -17,7 +17,7 @@ OUTLINE struct tally *tally_for(struct ledger *ledger, const struct tally_key *k
 	if (denial ? ledger->denial_tallies >= DENIAL_QUOTA : ledger->contact_tallies >= CONTACT_QUOTA)
 		return NULL;
 
-	struct tally fresh = {};
+	static const struct tally fresh; /* not on the stack, of which the callers need all */
 	bool raced = bpf_map_update_elem(&tallies, key, &fresh, BPF_NOEXIST);
 	tally = bpf_map_lookup_elem(&tallies, key);
 	if (!tally || raced)

@@ -11,6 +11,13 @@
 #define TICKET_GAP_NS 10000ULL
 #define TICKET_BURST 4096
 
+INLINE u16 our_port(const struct sandbox *sandbox, const struct address *address, bool stream)
+{
+	if (is_ipv4(address))
+		return stream ? sandbox->stream_port[0] : sandbox->datagram_port[0];
+	return stream ? sandbox->stream_port[1] : sandbox->datagram_port[1];
+}
+
 OUTLINE enum reason issue_ticket(struct __sk_buff *skb, const struct flow *flow, const struct packet *packet)
 {
 	struct ticket_key key = { flow->sandbox, swap32(packet->seq), packet->source_port, packet->protocol };

@@ -69,8 +69,10 @@ INLINE bool is_ours(const struct flow *flow)
 }
 
 /* Judge a new flow by its address, port and protocol. If it is allowed, set its path, name and rule. */
-OUTLINE enum reason judge(const struct sandbox *sandbox, struct flow *flow)
+SHARED enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 {
+	if (!sandbox || !flow)
+		return UNKNOWN_FLOW;
 	u64 now = bpf_ktime_get_boot_ns();
 	flow->sandbox = sandbox->number;
 	flow->run = sandbox->run;
@@ -102,8 +104,10 @@ OUTLINE enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 }
 
 /* Judge a connection to the sandbox. The flow holds the peer's address and the sandbox's port. */
-OUTLINE enum reason judge_inbound(const struct sandbox *sandbox, struct flow *flow)
+SHARED enum reason judge_inbound(const struct sandbox *sandbox, struct flow *flow)
 {
+	if (!sandbox || !flow)
+		return UNKNOWN_FLOW;
 	flow->sandbox = sandbox->number;
 	flow->run = sandbox->run;
 	flow->path = PATH_INBOUND;
@@ -118,8 +122,10 @@ OUTLINE enum reason judge_inbound(const struct sandbox *sandbox, struct flow *fl
 }
 
 /* May an open flow go on? It needs its rule, not its grant, so reclaiming a grant cuts nothing. */
-OUTLINE enum reason recheck(const struct sandbox *sandbox, struct flow *flow)
+SHARED enum reason recheck(const struct sandbox *sandbox, struct flow *flow)
 {
+	if (!sandbox || !flow)
+		return UNKNOWN_FLOW;
 	u64 now = bpf_ktime_get_boot_ns();
 	enum reason reason = run_closed(flow->run, now);
 	if (reason)

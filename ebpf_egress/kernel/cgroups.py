@@ -103,7 +103,7 @@ class CgroupHooks:
 
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
-        self._numbers = libbpf.Map(programs.folder, "cgroups", c_uint64, c_uint32)
+        self._numbers = libbpf.pinned_map(programs.folder, "cgroups", c_uint64, c_uint32)
         hooks = [program for program in programs.by_name.values() if program.section.startswith("cgroup")]
         self._hooks: list[Program] = sorted(hooks, key=lambda program: program.section != "cgroup_skb/egress")
 

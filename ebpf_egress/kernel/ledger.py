@@ -66,9 +66,9 @@ def _at_most(limit: int | None, most: int) -> int:
 
 class Ledger:
     def __init__(self, folder: str) -> None:
-        self._ledgers = libbpf.Map(folder, "ledgers", c_uint32, structs.Ledger)
-        self._rules = libbpf.Map(folder, "rules", structs.RuleKey, structs.Rule)
-        self._tallies = libbpf.Map(folder, "tallies", structs.TallyKey, structs.Tally)
+        self._ledgers = libbpf.pinned_map(folder, "ledgers", c_uint32, structs.Ledger)
+        self._rules = libbpf.pinned_map(folder, "rules", structs.RuleKey, structs.Rule)
+        self._tallies = libbpf.pinned_map(folder, "tallies", structs.TallyKey, structs.Tally)
         self._control = libbpf.Runner(
             f"{folder}/programs/control", REQUEST_AT + ctypes.sizeof(structs.Request)
         )

@@ -49,6 +49,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_prog_detach2": (c_int, c_int, c_int, c_int),
     "bpf_prog_query": (c_int, c_int, c_int, c_uint32, c_void_p, c_void_p, c_void_p),
     "bpf_prog_get_fd_by_id": (c_int, c_uint32),
+    "bpf_map_get_fd_by_id": (c_int, c_uint32),
+    "bpf_map_create": (c_int, c_int, c_char_p, c_uint32, c_uint32, c_uint32, c_void_p),
     "ring_buffer__new": (c_void_p, c_int, SAMPLER, c_void_p, c_void_p),
     "ring_buffer__consume": (c_int, c_void_p),
     "ring_buffer__free": (None, c_void_p),
@@ -110,6 +112,12 @@ def map_info(fd: int) -> MapInfo:
     return info
 
 
+def program_id(program: int) -> int:
+    info = ProgramInfo()
+    _describe(program, info)
+    return int(info.id)
+
+
 def maps_used_by(program: int) -> list[int]:
     """The ids of a program's maps."""
     ids = (c_uint32 * MOST_MAPS)()
@@ -140,6 +148,10 @@ def attached(target: int, hook: int) -> list[int]:
     return list(ids[: count.value])
 
 
+def open_map(map_id: int) -> int:
+    return checked(library().bpf_map_get_fd_by_id(map_id))
+
+
 def open_program(program_id: int) -> int:
     return checked(library().bpf_prog_get_fd_by_id(program_id))
 
@@ -149,11 +161,8 @@ V = TypeVar("V", bound="ctypes.Structure | ctypes._SimpleCData[int]")
 
 
 class Map(Generic[K, V]):
-    """A pinned map."""
-
-    def __init__(self, folder: str, name: str, key: type[K], value: type[V]) -> None:
-        self.fd = open_pin(f"{folder}/{name}")
-        self._key, self._value, self._lib = key, value, library()
+    def __init__(self, fd: int, key: type[K], value: type[V]) -> None:
+        self.fd, self._key, self._value, self._lib = fd, key, value, library()
 
     def get(self, key: K, flags: int = 0) -> V | None:
         value = self._value()
@@ -184,6 +193,10 @@ class Map(Generic[K, V]):
 
     def items(self) -> list[tuple[K, V]]:
         return [(key, value) for key in self if (value := self.get(key)) is not None]
+
+
+def pinned_map(folder: str, name: str, key: type[K], value: type[V]) -> Map[K, V]:
+    return Map(open_pin(f"{folder}/{name}"), key, value)
 
 
 class _RunOptions(ctypes.Structure):

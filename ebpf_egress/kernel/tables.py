@@ -41,10 +41,10 @@ class Stored:
 
 class Tables:
     def __init__(self, folder: str) -> None:
-        self._sandboxes = libbpf.Map(folder, "sandboxes", c_uint32, structs.Sandbox)
-        self._names = libbpf.Map(folder, "names", structs.NameKey, c_uint32)
-        self._grants = libbpf.Map(folder, "grants", structs.GrantKey, structs.Grant)
-        self._networks = libbpf.Map(folder, "networks", structs.NetworkKey, structs.Grant)
+        self._sandboxes = libbpf.pinned_map(folder, "sandboxes", c_uint32, structs.Sandbox)
+        self._names = libbpf.pinned_map(folder, "names", structs.NameKey, c_uint32)
+        self._grants = libbpf.pinned_map(folder, "grants", structs.GrantKey, structs.Grant)
+        self._networks = libbpf.pinned_map(folder, "networks", structs.NetworkKey, structs.Grant)
 
     def put_sandbox(self, entry: structs.Sandbox) -> None:
         self._sandboxes.put(c_uint32(entry.number), entry)

@@ -16,8 +16,8 @@ KEY = struct.Struct("=I4sHH")  # structs.TicketKey
 
 class Tickets:
     def __init__(self, folder: str) -> None:
-        self.listeners = libbpf.Map(folder, "listeners", c_int, c_uint32)
-        self.issued = libbpf.Map(folder, "tickets", structs.TicketKey, structs.Ticket)
+        self.listeners = libbpf.pinned_map(folder, "listeners", c_int, c_uint32)
+        self.issued = libbpf.pinned_map(folder, "tickets", structs.TicketKey, structs.Ticket)
 
 
 class TicketDesk:

@@ -2,35 +2,30 @@
 
 import asyncio
 import contextlib
-import socket
+
+from ebpf_egress.kernel.netlink import Changes, netlink
 
 RTMGRP_IPV4_IFADDR, RTMGRP_IPV6_IFADDR = 0x10, 0x100
 
 
-def list_addresses() -> set[str]:
-    """Call this in a thread of its own: pyroute2's synchronous API runs an event loop."""
-    from pyroute2 import IPRoute
-
-    with IPRoute() as netlink:
-        return {entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS") for entry in netlink.get_addr()}
+def _list_addresses() -> set[str]:
+    with netlink() as route:
+        return {entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS") for entry in route.get_addr()}
 
 
 class OwnAddresses:
     def __init__(self) -> None:
         self.current: set[str] = set()  # changed in place
-        self._changes = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
-        self._changes.bind((0, RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR))
+        self._changes = Changes(RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR)
 
     async def refresh(self) -> None:
-        found = await asyncio.to_thread(list_addresses)
+        found = await asyncio.to_thread(_list_addresses)
         self.current &= found
         self.current |= found
 
     async def follow(self) -> None:
-        loop = asyncio.get_running_loop()
         while True:
             with contextlib.suppress(OSError):  # an overflow is news of a change, too
-                await loop.sock_recv(self._changes, 1)
-                while True:
-                    self._changes.recv(1)
+                await asyncio.get_running_loop().sock_recv(self._changes.socket, 1)
+            self._changes.drain()
             await self.refresh()

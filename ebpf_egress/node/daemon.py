@@ -123,7 +123,6 @@ class Daemon:
         registry.journal.save()
         registry.journal.log.close()
         registry.store.close()
-        registry.hooks.close()
         if not registry.sandboxes:
             mounts.remove_pins(pin_root)
             sites.remove_default_parent(self._settings.cgroup_parent)
@@ -228,8 +227,10 @@ def _signposted(settings: Settings) -> Iterator[None]:
     with contextlib.ExitStack() as cleanup:
         if settings.signpost:
             with contextlib.suppress(OSError):  # commands are only slower without it
+                os.makedirs(paths.SIGNPOSTS, exist_ok=True)
                 os.symlink(settings.state_dir, settings.signpost)
             cleanup.enter_context(contextlib.suppress(OSError))
+            cleanup.callback(os.rmdir, paths.SIGNPOSTS)
             cleanup.callback(os.unlink, settings.signpost)
         yield
 

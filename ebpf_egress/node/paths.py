@@ -4,6 +4,7 @@ import os
 
 DEFAULT_CONFIG = "/etc/ebpf-egress/node.yaml"
 DEFAULT_STATE_DIR = "/var/lib/ebpf-egress"
+SIGNPOSTS = "/run/ebpf-egress-nodes"
 CONTROL_SOCKET = "control.sock"
 START_LOCK = "start.lock"
 DAEMON_LOCK = "daemon.lock"
@@ -25,7 +26,7 @@ def signpost(config: str) -> str:
     It saves each command importing a YAML parser, which would take longer than all else that it does.
     """
     file = os.stat(config)
-    return f"/run/ebpf-egress.{file.st_dev}-{file.st_ino}-{file.st_ctime_ns}"
+    return f"{SIGNPOSTS}/{file.st_dev}-{file.st_ino}-{file.st_ctime_ns}"
 
 
 def state_dir(chosen: str | None = None) -> str:

@@ -21,7 +21,7 @@ async def adopt(registry: Registry, maps_are_new: bool) -> None:
     interrupted = maps_are_new or registry.clock.rebooted
     sites = [run.record.site for run in runs if run.record.site and run.record.attached]
     try:
-        displaced = registry.hooks.upgrade([] if interrupted else sites)
+        displaced = await registry.hooks.upgrade([] if interrupted else sites)
     except OSError as error:
         raise CannotEnforce(
             f"cannot switch to the new programs: {error}; the old ones are still on"

@@ -33,6 +33,8 @@ async def put_in_force(registry: Registry, run: Run) -> None:
             f"the kernel has no room for the new policy of run {run.id}, so it has ended"
         ) from None
     await registry.services.update(run)
+    if run.sandbox:
+        await registry.hooks.cut(run.sandbox.site)
 
 
 async def narrow(registry: Registry, run: Run, drop: list[str], caller: Json) -> None:
@@ -89,6 +91,7 @@ async def reauthorize(
     _hand_over(registry, old, new.record, new.policy)
     if sandbox:
         carry_on(registry, old, new, sandbox)
+        await registry.hooks.cut(sandbox.site)
     return new
 
 
@@ -131,6 +134,19 @@ def carry_on(registry: Registry, old: Run | None, new: Run, sandbox: Sandbox) ->
     new.record.announced = True
     registry.save(new)
     ending.expire_on_time(registry, new)
+
+
+async def cover_new_links(registry: Registry, sandbox: Sandbox) -> None:
+    before = len(sandbox.site.links)
+    try:
+        await registry.hooks.attach_new_links(sandbox)
+    except CannotEnforce as error:
+        if not sandbox.leaving and not registry.hooks.is_gone(sandbox.site):
+            registry.journal.emit(sandbox.run.event("alert", kind="displaced", message=str(error)))
+            displaced(registry, sandbox)
+    if len(sandbox.site.links) > before and not sandbox.leaving:
+        registry.save(sandbox.run)
+        sandbox.sync()
 
 
 def displaced(registry: Registry, sandbox: Sandbox) -> None:

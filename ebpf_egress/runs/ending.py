@@ -93,6 +93,7 @@ async def _conclude(registry: Registry, run: Run, logged: Json | None) -> None:
             registry.journal.emit_end(event, reauthorize_command(run), reported)
         if run.sandbox and record.totals["destinations"]:
             run.sandbox.reset_flows()
+            await registry.hooks.cut(run.sandbox.site)
         if record.announced and record.reported:
             # Most runs are reconciled by the time their `run` returns; a long log is not waited for.
             await asyncio.wait(

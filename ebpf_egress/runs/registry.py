@@ -104,14 +104,13 @@ class Registry:
             self.let_go(run)
 
     def house(self, run: Run, site: Site, namespace: int | None, stored: Stored) -> Sandbox:
-        """Give a run its sandbox. Behind a link the TCP stack is not ours, so tunnels are spliced."""
         reach = Reach(
             self.tables,
             self.ledger,
             site.number,
             stored,
             own=self.own_addresses,
-            splices=self.splice_tunnels or run.record.observe or bool(site.links),
+            splices=self.splice_tunnels or run.record.observe,
             quota=self.grant_quota,
         )
         run.sandbox = Sandbox(site, run, reach, self.tables, namespace)

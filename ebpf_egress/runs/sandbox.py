@@ -22,6 +22,7 @@ class Sandbox:
         self.processes = Cgroup(*site.processes) if site.processes else self.cgroup
         self.entry = tables.sandbox(site.number) or structs.Sandbox(number=site.number)
         self.leaving = False
+        self.devices: set[int] = set()  # in its network namespace, when we last looked
         self._tables = tables
 
     @property
@@ -30,6 +31,7 @@ class Sandbox:
 
     def sync(self) -> None:
         """Put the current run, and all that it may reach, in force."""
+        self.reach.splices |= bool(self.site.links)  # behind a link, the TCP stack is not ours to trust
         self.reach.sync(self.run)
         record = self.run.record
         flags = {

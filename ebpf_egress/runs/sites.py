@@ -132,4 +132,4 @@ def _overlap(site: Site, other: Site) -> bool:
         ours, theirs = Cgroup(*site.cgroup), Cgroup(*other.cgroup)
         if (ours.holds(theirs.path) or theirs.holds(ours.path)) and theirs.exists():
             return True
-    return any(link in other.links for link in site.links)
+    return bool({index for _, index in site.links} & {index for _, index in other.links})

@@ -145,6 +145,7 @@ async def start(
     sandbox = registry.house(run, site, namespace, Stored())
     try:
         open_ledger(registry, run)
+        await registry.hooks.prepare(site)
         registry.services.open(sandbox)
         sandbox.sync()
         await registry.hooks.attach(site)

@@ -7,7 +7,6 @@ from ebpf_egress.kernel.events import EventRing
 from ebpf_egress.kernel.ledger import boot_ns
 from ebpf_egress.kernel.structs import EventKind, RunState
 from ebpf_egress.runs import alerts, changes, decisions, denials, ending, processes
-from ebpf_egress.runs.hooks import Presence
 from ebpf_egress.runs.registry import Registry, logger
 from ebpf_egress.runs.run import Run
 
@@ -31,6 +30,9 @@ class Watch:
                 logger.exception("cannot watch run %s", run.id)  # and that is no reason to miss the others
             if not (index + 1) % RUNS_AT_A_TIME:
                 await asyncio.sleep(0)
+        settled = [s for s in self._registry.sandboxes if s.run.record.announced and not s.leaving]
+        for sandbox in await self._registry.hooks.displaced(settled):
+            changes.displaced(self._registry, sandbox)
 
     def _on_event(self, event: structs.Event) -> None:
         registry = self._registry
@@ -69,9 +71,8 @@ class Watch:
                 ending.apply_action(sandbox)  # for whatever has been started in it since
         alerts.summarise(registry, run, entry)
 
-        presence = registry.hooks.presence(sandbox.site)
         owner = sandbox.site.owner
-        if presence is Presence.GONE or (owner and not processes.is_alive(owner)):
+        if registry.hooks.is_gone(sandbox.site) or (owner and not processes.is_alive(owner)):
             registry.spawn(ending.release(registry, sandbox))
-        elif presence is Presence.DISPLACED:
-            changes.displaced(registry, sandbox)
+        elif registry.hooks.has_new_devices(sandbox):
+            registry.spawn(changes.cover_new_links(registry, sandbox))

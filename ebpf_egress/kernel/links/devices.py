@@ -1,16 +1,20 @@
 """Finding a sandbox's links. Call these in a thread of their own: pyroute2 runs an event loop."""
 
 import contextlib
+import errno
+import fcntl
 import os
 import socket
-from collections.abc import Iterator
+import struct
 from typing import Any, NamedTuple
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import namespaces
+from ebpf_egress.kernel.netlink import netlink
 
 IFF_UP, IFF_LOOPBACK = 1, 8
 ARPHRD_ETHER = 1
+SIOCGIFHWADDR = 0x8927
 # Where their modules are loaded, the kernel puts one of each in every new namespace.
 _FALLBACK_TUNNELS = ("ipip", "sit", "gre", "gretap", "erspan", "ip6tnl", "ip6gre", "vti", "vti6")
 
@@ -27,14 +31,6 @@ class Link(NamedTuple):
         return False
 
 
-@contextlib.contextmanager
-def netlink(namespace: int | None = None) -> Iterator[Any]:
-    from pyroute2 import IPRoute
-
-    with namespaces.entered(namespace), IPRoute() as route:
-        yield route
-
-
 def find(name: str) -> Link:
     try:
         index = socket.if_nametoindex(name)
@@ -45,6 +41,31 @@ def find(name: str) -> Link:
     if _kind(device) not in ("veth", "tun") or device["ifi_type"] != ARPHRD_ETHER:
         raise CannotEnforce(f"{name} is not a veth or a tap; name the node's side of the sandbox's own link")
     return Link(name, index)
+
+
+def route_to(link: Link) -> tuple[int, bytes | None]:
+    """The device by which the node routes to the guest, and its MAC if that is a bridge.
+
+    The device is 0 on a switch or bridge that the node does not route for: we then know nothing of the guest.
+    """
+    with netlink() as route:
+        device = route.get_links(link.index_)[0]
+        if device.get(("IFLA_XDP", "IFLA_XDP_ATTACHED")):
+            raise OSError(errno.EBUSY, "it has an XDP program, which would run before ours")
+        master = device.get("IFLA_MASTER")
+        if not master:
+            return link.index_, None
+        bridge = route.get_links(master)[0]
+        routes = bridge.get(("IFLA_AF_SPEC", "AF_INET"), {}).get("forwarding")
+        if _kind(bridge) != "bridge" or not routes or not list(route.get_addr(index=master, scope=0)):
+            return 0, None
+    return master, mac_of(master)
+
+
+def mac_of(index: int) -> bytes:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        asked = struct.pack("40s", os.fsencode(socket.if_indextoname(index)))
+        return fcntl.ioctl(handle, SIOCGIFHWADDR, asked)[18:24]
 
 
 def peers_of(namespace: int) -> list[Link]:

@@ -1,0 +1,105 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* ARP, neighbour discovery and DHCP: what a guest needs to be on the network at all. None of it is debited,
+ * so it must have the usual shape, stay on the link, and come slowly.
+ */
+#pragma once
+#include "link_routes.h"
+#include "pace.h"
+#include "packet.h"
+
+#define CHATTER_GAP_NS 100000000ULL /* ten frames a second, */
+#define CHATTER_BURST 100	    /* after this many at once */
+#define DHCP_COST 10		    /* frames */
+#define DHCP_LIMIT 548		    /* bytes, what every server must accept */
+#define DISCOVERY_LIMIT 32	    /* bytes: a target address and one option */
+
+enum { ROUTER_SOLICITATION = 133, NEIGHBOUR_SOLICITATION = 135, NEIGHBOUR_ADVERTISEMENT = 136, ICMPV6_HOP_LIMIT = 255 };
+
+INLINE bool may_chatter(struct link_state *state, u32 cost)
+{
+	return keeps_pace(&state->chatter_paced_to, cost * CHATTER_GAP_NS, CHATTER_BURST / cost);
+}
+
+INLINE bool is_link_scoped(const struct address *a)
+{
+	return swap32(a->word[0]) >> 22 == 0xfe80 >> 6 || swap32(a->word[0]) >> 16 == 0xff02;
+}
+
+OUTLINE enum reason send_arp(struct __sk_buff *skb, const struct port *port)
+{
+	struct {
+		be16 hardware, protocol, lengths, operation;
+		struct mac sender;
+		u16 sender_ip[2];
+		struct mac target;
+		u16 target_ip[2];
+	} arp;
+	if (bpf_skb_load_bytes(skb, ETHERNET, &arp, sizeof(arp)) || arp.hardware != swap16(1) ||
+	    arp.protocol != swap16(ETH_P_IP) || arp.lengths != swap16(0x0604) ||
+	    (arp.operation != swap16(1) && arp.operation != swap16(2)))
+		return MALFORMED_PACKET;
+
+	struct address sender = from_ipv4(arp.sender_ip[0] | arp.sender_ip[1] << 16);
+	struct address target = from_ipv4(arp.target_ip[0] | arp.target_ip[1] << 16);
+	if (!same_mac(&arp.sender, &port->frame.source) || (sender.word[3] && !may_be_guest(skb, port->link, &sender)))
+		return FORGED_SOURCE;
+	/* On a bridge the neighbours hear it, so the address asked about must not be a free choice. */
+	if (port->link->bridged && locate(skb, port->link, &target) == ELSEWHERE)
+		return MALFORMED_PACKET;
+	if (!may_chatter(port->state, 1))
+		return RATE_LIMITED;
+
+	arp.target = arp.operation == swap16(1) ? (struct mac){} : port->frame.target;
+	if (bpf_skb_change_tail(skb, ETHERNET + sizeof(arp), 0) || bpf_skb_store_bytes(skb, ETHERNET, &arp, sizeof(arp), 0))
+		return MALFORMED_PACKET;
+	return ALLOWED;
+}
+
+OUTLINE enum reason send_discovery(struct __sk_buff *skb, const struct port *port, const struct packet *packet)
+{
+	u8 hop_limit = 0, type = 0;
+	bpf_skb_load_bytes(skb, ETHERNET + 7, &hop_limit, 1);
+	bpf_skb_load_bytes(skb, ETHERNET + IPV6_HEADER, &type, 1);
+	if ((type != ROUTER_SOLICITATION && type != NEIGHBOUR_SOLICITATION && type != NEIGHBOUR_ADVERTISEMENT) ||
+	    hop_limit != ICMPV6_HOP_LIMIT || skb->len > ETHERNET + IPV6_HEADER + DISCOVERY_LIMIT)
+		return PROTOCOL_NOT_ALLOWED;
+
+	/* No router forwards from a link-scoped source, but it would from a global one. */
+	const struct address *source = &packet->source, *target = &packet->target;
+	if (!is_link_scoped(source) && !is_unspecified(source)) {
+		if (!may_be_guest(skb, port->link, source))
+			return FORGED_SOURCE;
+		if (!is_link_scoped(target) && (target->word[0] != source->word[0] || target->word[1] != source->word[1]))
+			return PROTOCOL_NOT_ALLOWED;
+	}
+	return may_chatter(port->state, 1) ? ALLOWED : RATE_LIMITED;
+}
+
+INLINE bool is_dhcp(const struct packet *packet, bool from_guest)
+{
+	u16 client = from_guest ? packet->source_port : packet->target_port;
+	u16 server = from_guest ? packet->target_port : packet->source_port;
+	return packet->protocol == IPPROTO_UDP &&
+	       (is_ipv4(&packet->target) ? client == 68 && server == 67 : client == 546 && server == 547);
+}
+
+/* A renewal to a server beyond the node is refused. The client then asks again by broadcast. */
+INLINE enum reason send_dhcp(struct __sk_buff *skb, const struct port *port, const struct packet *packet)
+{
+	const struct address *target = &packet->target;
+	bool on_link = is_ipv4(target) ? target->word[3] == 0xffffffff : is_link_scoped(target);
+	if (packet->payload > DHCP_LIMIT || (!on_link && locate(skb, port->link, target) != UNROUTED))
+		return PROTOCOL_NOT_ALLOWED;
+	return may_chatter(port->state, DHCP_COST) ? ALLOWED : RATE_LIMITED;
+}
+
+/* Errors, such as a packet being too big, and discovery. An echo request would be inbound traffic. */
+INLINE bool is_network_notice(struct __sk_buff *skb, const struct packet *packet)
+{
+	u8 type = 0;
+	bool v4 = is_ipv4(&packet->target);
+	if (packet->protocol != (v4 ? IPPROTO_ICMP : IPPROTO_ICMPV6) ||
+	    bpf_skb_load_bytes(skb, ETHERNET + (v4 ? IPV4_HEADER : IPV6_HEADER), &type, 1))
+		return false;
+	return v4 ? type == 3 || type == 11 : type <= 3 || (type > ROUTER_SOLICITATION && type <= NEIGHBOUR_ADVERTISEMENT);
+}

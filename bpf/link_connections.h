@@ -1,0 +1,129 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* A link's connections: the verdict on each is kept with it, as a socket keeps its own. */
+#pragma once
+#include "link_routes.h"
+#include "link_steering.h"
+
+/* A guest can write data into headers. So a segment with less payload than this has its headers debited too,
+ * unless it is covered by credit, which comes from the segments that the guest is sent.
+ */
+#define SMALL_SEGMENT 512
+#define CREDIT_LIMIT 65536
+
+OUTLINE void forget(void *table, const struct connection *connection)
+{
+	struct connection_key key = connection->key, back = { .guest_port = connection->steered_port };
+	if (back.guest_port)
+		bpf_map_delete_elem(table, &back);
+	bpf_map_delete_elem(table, &key);
+}
+
+/* Follow a TCP connection to its close. Do not use the entry after this: it may be gone. */
+OUTLINE void follow(void *table, struct connection *connection, const struct packet *packet, bool from_guest)
+{
+	bool closed = connection->guest_closed && connection->peer_closed;
+	if (packet->flags & TCP_RST || (closed && !(packet->flags & TCP_FIN) && !packet->payload)) {
+		forget(table, connection);
+	} else if (packet->flags & TCP_FIN) {
+		connection->guest_closed |= from_guest;
+		connection->peer_closed |= !from_guest;
+	}
+}
+
+/* Enter a connection that has been allowed, in place of any that had its ports. */
+SHARED enum reason enter(struct __sk_buff *skb, const struct flow *flow, const struct connection_key *key, u32 seq)
+{
+	u32 link = skb->ifindex;
+	struct link_state *state = bpf_map_lookup_elem(&link_states, &link);
+	void *table = flow ? table_of(link, flow->protocol) : NULL;
+	if (!state || !table || !key)
+		return TABLE_FULL;
+
+	struct connection fresh = { .first_seq = seq };
+	fresh.flow = *flow;
+	fresh.key = *key;
+	if (flow->path == PATH_STEERED && !find_way_back(table, state, &fresh))
+		return TABLE_FULL;
+	return bpf_map_update_elem(table, key, &fresh, BPF_ANY) ? TABLE_FULL : ALLOWED;
+}
+
+/* The verdict on a connection that the guest opens, or on its first datagram. A denial is reported here. */
+SHARED enum reason open_connection(struct __sk_buff *skb, const struct sandbox *sandbox, const struct link *link,
+				   const struct packet *packet, const struct connection_key *key)
+{
+	if (!sandbox || !packet || !key)
+		return UNKNOWN_FLOW;
+	struct flow flow = { .sandbox = sandbox->number, .run = sandbox->run, .address = key->peer,
+			     .port = key->peer_port, .protocol = packet->protocol, .next_seq = payload_seq(packet),
+			     .synced = true };
+	bool tcp = packet->protocol == IPPROTO_TCP;
+
+	enum reason reason = may_be_guest(skb, link, &key->guest) ? judge(sandbox, &flow) : FORGED_SOURCE;
+	if (!reason && flow.path == PATH_DIRECT)
+		reason = tcp ? spend(&flow, 0, 0, LAYER_CONNECT) : ALLOWED;
+	/* A container's own sockets are steered by its cgroup hook, so this came from a packet socket. */
+	else if (!reason && (flow.path != PATH_STEERED || sandbox->cgroup_id))
+		reason = UNKNOWN_FLOW;
+	else if (!reason && !steering_link(skb))
+		reason = SERVICE_DOWN;
+
+	reason = reason ?: enter(skb, &flow, key, packet->seq);
+	if (reason)
+		report_denial(&flow, reason, tcp ? LAYER_CONNECT : LAYER_PACKET);
+	return reason;
+}
+
+SHARED enum reason accept_connection(struct __sk_buff *skb, const struct sandbox *sandbox, u32 protocol,
+				     const struct connection_key *key)
+{
+	if (!sandbox || !key)
+		return UNKNOWN_FLOW;
+	struct flow flow = { .sandbox = sandbox->number, .run = sandbox->run, .address = key->peer,
+			     .port = key->guest_port, .protocol = protocol, .path = PATH_INBOUND };
+	enum reason reason = INBOUND_NOT_ALLOWED;
+	if (protocol == IPPROTO_TCP)
+		reason = judge_inbound(sandbox, &flow) ?: spend(&flow, 0, 0, LAYER_CONNECT) ?: enter(skb, &flow, key, 0);
+	if (reason)
+		report_denial(&flow, reason, LAYER_PACKET);
+	return reason;
+}
+
+SHARED enum reason pay_for_packet(struct link_state *state, struct flow *flow, const struct packet *packet)
+{
+	if (!state || !flow || !packet)
+		return UNKNOWN_FLOW;
+	if (packet->protocol == IPPROTO_UDP)
+		return spend(flow, packet->payload ?: 1, 0, LAYER_PACKET);
+
+	if (!flow->synced) {
+		flow->next_seq = payload_seq(packet);
+		flow->synced = true;
+	}
+	enum reason reason = ALLOWED;
+	if (packet->payload < SMALL_SEGMENT) {
+		if (state->credit > 0)
+			__sync_fetch_and_add(&state->credit, -1);
+		else
+			reason = spend(flow, packet->payload_at - ETHERNET, 0, LAYER_PACKET);
+	}
+	if (!reason && packet->payload)
+		reason = spend_segment(flow, payload_seq(packet), packet->payload, LAYER_PACKET);
+	return reason;
+}
+
+INLINE void note_received(struct __sk_buff *skb, const struct port *port, struct connection *connection,
+			  const struct packet *packet)
+{
+	u32 end = payload_seq(packet) + packet->payload + (packet->flags & TCP_FIN);
+	if (packet->flags & TCP_SYN || ((packet->payload || packet->flags & TCP_FIN) && (s32)(end - connection->peer_seq) > 0))
+		connection->peer_seq = end;
+	/* What our own listeners send earns nothing: it costs the guest nothing to ask for. */
+	if (connection->flow.path != PATH_STEERED && port->state->credit < CREDIT_LIMIT)
+		__sync_fetch_and_add(&port->state->credit, 1 + (skb->gso_segs ?: 1));
+}
+
+/* Stall, instead of refusing, until the daemon has frozen the sandbox and an operator has decided. */
+INLINE bool must_stall(const struct sandbox *sandbox, u32 run, enum reason reason)
+{
+	return sandbox->flags & SANDBOX_FREEZES && run == sandbox->run && ends_run(reason);
+}

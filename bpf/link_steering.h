@@ -1,0 +1,113 @@
+/* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
+/* Steering a guest's packets to our listeners. They are in a namespace of the daemon's, behind one veth, so
+ * steering needs none of the node's routes or firewall, and ends with the daemon. The source becomes the link's
+ * index, as an address, and a port of our choosing: guests may share an address.
+ */
+#pragma once
+#include "link_refusals.h"
+#include "ticket.h"
+#include "verdict.h"
+
+#define STEERED_IPV4 0x40000000 /* 64.0.0.0/3, seen only in that namespace */
+#define STEERED_IPV6 0xfd000000
+#define LINK_INDEX_BITS 0x1fffffff
+#define LISTENER_MAC ((struct mac){ { 0x0002, 0, 0x0800 } }) /* 02:00:00:00:00:08 */
+#define PORT_TRIES 8
+
+INLINE struct address steered_address(bool v4, u32 link)
+{
+	return v4 ? from_ipv4(swap32(STEERED_IPV4 | link)) :
+		    (struct address){ { swap32(STEERED_IPV6), 0, swap32(1), swap32(link) } };
+}
+
+INLINE struct address listener_address(bool v4)
+{
+	return v4 ? from_ipv4(swap32(API_ADDRESS)) : (struct address){ { swap32(STEERED_IPV6), 0, 0, swap32(8) } };
+}
+
+/* Give a packet the addresses and ports in `to`, whose `guest` is the source. */
+OUTLINE bool translate(struct __sk_buff *skb, const struct packet *packet, const struct connection_key *to)
+{
+	bool udp = packet->protocol == IPPROTO_UDP;
+	u32 at = ETHERNET + ip_header_length(&packet->source), checksum_at = at + (udp ? 6 : TCP_CHECKSUM_AT);
+	u64 optional = udp ? BPF_F_MARK_MANGLED_0 : 0;
+	be32 old_ports = swap32(packet->source_port << 16 | packet->target_port);
+	be32 ports = swap32(to->guest_port << 16 | to->peer_port);
+	long change = bpf_csum_diff(&packet->source, 2 * sizeof(struct address), to, 2 * sizeof(struct address), 0);
+
+	if (is_ipv4(&packet->source)) {
+		be32 addresses[2] = { to->guest.word[3], to->peer.word[3] };
+		if (bpf_skb_store_bytes(skb, ETHERNET + 12, addresses, sizeof(addresses), 0) ||
+		    bpf_l3_csum_replace(skb, ETHERNET + 10, 0, change, 0))
+			return false;
+	} else if (bpf_skb_store_bytes(skb, ETHERNET + 8, to, 2 * sizeof(struct address), 0)) {
+		return false;
+	}
+	return !bpf_skb_store_bytes(skb, at, &ports, sizeof(ports), 0) &&
+	       !bpf_l4_csum_replace(skb, checksum_at, 0, change, BPF_F_PSEUDO_HDR | optional) &&
+	       !bpf_l4_csum_replace(skb, checksum_at, old_ports, ports, sizeof(ports) | optional);
+}
+
+/* The veth to our listeners, or 0 if it has gone with the daemon. */
+INLINE u32 steering_link(struct __sk_buff *skb)
+{
+	u32 first = 0, length = 1;
+	u32 *index = bpf_map_lookup_elem(&steering, &first);
+	return index && *index && bpf_check_mtu(skb, *index, &length, 0, 0) >= 0 ? *index : 0;
+}
+
+INLINE bool find_way_back(void *table, struct link_state *state, struct connection *connection)
+{
+	struct connection_key back = {};
+#pragma nounroll
+	for (int i = 0; i < PORT_TRIES && !connection->steered_port; i++) {
+		back.guest_port = ++state->next_port;
+		if (back.guest_port && !bpf_map_update_elem(table, &back, connection, BPF_NOEXIST))
+			connection->steered_port = back.guest_port;
+	}
+	return connection->steered_port;
+}
+
+SHARED int steer(struct __sk_buff *skb, const struct sandbox *sandbox, const struct connection *connection,
+		  struct packet *packet, u32 link)
+{
+	if (!sandbox || !connection || !packet)
+		return TC_DROP;
+	bool v4 = is_ipv4(&packet->target), stream = packet->protocol == IPPROTO_TCP;
+	struct connection_key to = { steered_address(v4, skb->ifindex), listener_address(v4), connection->steered_port,
+				     our_port(sandbox, &packet->target, stream) };
+	struct mac listener = LISTENER_MAC;
+	if (!translate(skb, packet, &to) || bpf_skb_store_bytes(skb, 0, &listener, sizeof(listener), 0))
+		return TC_DROP;
+
+	packet->source_port = to.guest_port;
+	enum reason reason = !stream || opens_connection(packet) ? issue_ticket(skb, &connection->flow, packet) : ALLOWED;
+	if (!reason)
+		return bpf_redirect(link, 0);
+	report_denial(&connection->flow, reason, LAYER_PACKET);
+	return TC_DROP;
+}
+
+/* On the node's end of that veth: undo the translation, and send the packet to the guest. */
+SEC("tc")
+int from_listeners(struct __sk_buff *skb)
+{
+	struct packet packet = {};
+	if (read_packet(skb, ETHERNET, &packet))
+		return TC_DROP;
+	u32 link = swap32(packet.target.word[3]) & LINK_INDEX_BITS;
+	struct link_state *state = bpf_map_lookup_elem(&link_states, &link);
+	void *table = table_of(link, packet.protocol);
+	if (!state || !table)
+		return TC_DROP;
+
+	struct connection_key key = { .guest_port = packet.target_port };
+	struct connection *back = bpf_map_lookup_elem(table, &key);
+	if (!back)
+		return TC_DROP;
+	key = (struct connection_key){ back->key.peer, back->key.guest, back->key.peer_port, back->key.guest_port };
+	if (is_ipv4(&key.guest) != is_ipv4(&packet.source) || !translate(skb, &packet, &key) ||
+	    !write_macs(skb, &state->gateway, &state->guest))
+		return TC_DROP;
+	return bpf_redirect(link, 0);
+}

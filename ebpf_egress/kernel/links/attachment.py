@@ -1,0 +1,138 @@
+"""Being first on a link: by tcx where the kernel has it (6.6), as its verdicts skip clsact; else by clsact.
+
+Neither uses a BPF link, so a program stays for as long as the device does. Call clsact's methods in a thread.
+"""
+
+import errno
+import os
+import socket
+from enum import Enum
+from typing import Any, Protocol
+
+from ebpf_egress.kernel import libbpf
+from ebpf_egress.kernel.netlink import Changes, netlink
+from ebpf_egress.kernel.programs import Programs
+
+TCX_INGRESS, TCX_EGRESS = 46, 47
+BEFORE = 8
+RTMGRP_TC = 8
+FILTER_NAME = "ebpf-egress:"  # and the program's id, an attribute that pyroute2 does not read
+FILTER_HANDLE = 0xE6E5
+FIRST_PRIORITY = 1
+
+
+class Side(Enum):
+    """With its tcx attach type, and its parent under a clsact qdisc."""
+
+    FROM_GUEST = (TCX_INGRESS, 0xFFFFFFF2)
+    TO_GUEST = (TCX_EGRESS, 0xFFFFFFF3)
+
+
+class Attachment(Protocol):
+    def put(self, link: int, side: Side, program: int) -> int | None:
+        """Put a program first, in one step and in place of any of ours. Gives a descriptor for that one."""
+
+    def remove(self, link: int, side: Side) -> None: ...
+
+    def first(self, link: int, side: Side) -> int | None:
+        """The id of the program that runs first."""
+
+    def may_have_changed(self) -> bool:
+        """Could anything have changed on any link since this was last asked?"""
+
+
+def for_this_kernel(programs: Programs) -> Attachment:
+    try:
+        libbpf.attached(socket.if_nametoindex("lo"), TCX_INGRESS)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EBADF):
+            raise
+        return Clsact()
+    return Tcx(programs)
+
+
+class Tcx:
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+
+    def put(self, link: int, side: Side, program: int) -> int | None:
+        hook = side.value[0]
+        old = self._programs.ours_on(link, hook)
+        if old is None:
+            libbpf.attach(program, link, hook, BEFORE)
+        elif self.first(link, side) == libbpf.program_id(old):
+            libbpf.attach(program, link, hook, 0, old)
+        else:
+            guard = self._programs.by_name["closed"].fd  # a program cannot be on one hook twice
+            libbpf.attach(guard, link, hook, BEFORE)
+            libbpf.detach(old, link, hook)
+            libbpf.attach(program, link, hook, 0, guard)
+        return old
+
+    def remove(self, link: int, side: Side) -> None:
+        while (old := self._programs.ours_on(link, side.value[0])) is not None:
+            try:
+                libbpf.detach(old, link, side.value[0])
+            finally:
+                os.close(old)
+
+    def first(self, link: int, side: Side) -> int | None:
+        return next(iter(libbpf.attached(link, side.value[0])), None)
+
+    def may_have_changed(self) -> bool:
+        return True
+
+
+class Clsact:
+    def __init__(self) -> None:
+        self._changes = Changes(RTMGRP_TC)
+
+    def put(self, link: int, side: Side, program: int) -> int | None:
+        with netlink() as route:
+            kinds = {qdisc.get("TCA_KIND") for qdisc in route.get_qdiscs(link)}
+            if "ingress" in kinds:
+                raise OSError(errno.EBUSY, "it has an ingress qdisc, which leaves no room for clsact")
+            if "clsact" not in kinds:
+                route.tc("add", "clsact", link)
+            first = _at_first_priority(route, link, side)
+            if any(_our_program(entry) is None for entry in first):
+                raise OSError(errno.EBUSY, f"another filter has priority {FIRST_PRIORITY}")
+            old = libbpf.open_program(_our_program(first[0]) or 0) if first else None
+            route.tc(
+                "replace-filter",
+                "bpf",
+                link,
+                FILTER_HANDLE,
+                parent=side.value[1],
+                prio=FIRST_PRIORITY,
+                fd=program,
+                name=f"{FILTER_NAME}{libbpf.program_id(program)}",
+                direct_action=True,
+            )
+        return old
+
+    def remove(self, link: int, side: Side) -> None:
+        with netlink() as route:
+            if any(_our_program(entry) for entry in _at_first_priority(route, link, side)):
+                route.tc("del-filter", "bpf", link, FILTER_HANDLE, parent=side.value[1], prio=FIRST_PRIORITY)
+
+    def first(self, link: int, side: Side) -> int | None:
+        with netlink() as route:
+            return next(map(_our_program, _at_first_priority(route, link, side)), None)
+
+    def may_have_changed(self) -> bool:
+        return self._changes.drain()
+
+
+def _at_first_priority(route: Any, link: int, side: Side) -> list[Any]:
+    """In the order in which they run. Entries with no handle only head a priority."""
+    entries = route.get_filters(link, parent=side.value[1])
+    return [
+        e for e in entries if e["handle"] and e["info"] >> 16 == FIRST_PRIORITY and not e.get("TCA_CHAIN")
+    ]
+
+
+def _our_program(entry: Any) -> int | None:
+    name = entry.get(("TCA_OPTIONS", "TCA_BPF_NAME"), "") if entry.get("TCA_KIND") == "bpf" else ""
+    number = name.removeprefix(FILTER_NAME)
+    return int(number) if entry["handle"] == FILTER_HANDLE and number.isdecimal() else None
