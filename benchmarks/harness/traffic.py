@@ -9,7 +9,7 @@ from ebpf_egress.lab import Host, Lab
 
 NAME = "load.example.test"
 PLAIN_PORT, TLS_PORT = 9000, 443
-ALLOW = (f"tcp://{NAME}:{PLAIN_PORT}", NAME)
+POLICY = ("--allow", f"tcp://{NAME}:{PLAIN_PORT}", "--allow", NAME, *load.ROOMY)
 
 
 class Traffic:
@@ -24,7 +24,12 @@ class Traffic:
         lab.world.serve(*serve, TLS_PORT, lab.ca.issue(NAME).both, port=TLS_PORT)
 
     def enforced_cgroup(self) -> Path:
-        return load.enforced_cgroup(self._lab, *(f"--allow={rule}" for rule in ALLOW), *load.ROOMY)
+        return load.enforced_cgroup(self._lab, *POLICY)
+
+    def enforced_guest(self) -> Host:
+        guest = self._lab.guest()
+        self._lab.egress("attach", "--interface", guest.interface, *POLICY, check=True)
+        return guest
 
     def measure(self, mode: str, seconds: float, host: Host | None = None, **options: Any) -> float:
         """Run a client on the node or `host`. The modes are in `traffic.c`; options are `Host.run`'s."""
