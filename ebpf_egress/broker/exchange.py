@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from ebpf_egress.broker import http1, limits
@@ -315,14 +316,14 @@ class Exchange:
             return
         self._receipt.deny(reason)
         self._finish()
+        self._run.tell_agent(reason, partial(self._tell, reason))
+
+    def _tell(self, reason: Reason) -> None:
         self._caller.refused_at = self._run.tick
-        answer = refusal(reason, self._run.view.id)
         if self._responding:
             self._agent.cut()
-        elif self._run.journal.flooded:
-            asyncio.get_running_loop().call_later(limits.FLOOD_PAUSE_SECONDS, self._agent.answer, *answer)
         else:
-            self._agent.answer(*answer)
+            self._agent.answer(*refusal(reason, self._run.view.id))
 
     def _finish(self) -> None:
         if self._stage is OVER:

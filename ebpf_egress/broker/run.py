@@ -24,6 +24,16 @@ from ebpf_egress.policy.reach import admits
 from ebpf_egress.policy.reasons import Reason
 
 T = TypeVar("T")
+_TERMINAL = frozenset(
+    (
+        Reason.RUN_ENDED,
+        Reason.BYTES_EXHAUSTED,
+        Reason.DESTINATIONS_EXHAUSTED,
+        Reason.NAMES_EXHAUSTED,
+        Reason.RULE_BYTES_EXHAUSTED,
+        Reason.WINDOW_OVER,
+    )
+)
 
 
 class Node(Protocol):
@@ -63,6 +73,7 @@ class Run:
         self.open_flows: set[OpenFlow] = set()
         self.ended = False
         self._held_bytes = self._narrowings = 0
+        self._untold: list[Callable[[], None]] = []
         self._narrowing = asyncio.Lock()
         self._located: dict[tuple[str, int], tuple[float, Located]] = {}
         self._thread: ThreadPoolExecutor | None = None
@@ -132,6 +143,18 @@ class Run:
                 await asyncio.sleep(limits.FLOOD_PAUSE_SECONDS)
         return problem
 
+    def tell_agent(self, reason: Reason, tell: Callable[[], None]) -> None:
+        """Of a refusal. One that ends the run waits for the daemon, which may freeze the agent first."""
+        loop = asyncio.get_running_loop()
+        if reason in _TERMINAL and not self.ended:
+            if not self._untold:
+                loop.call_later(limits.END_SECONDS, self._tell_untold)
+            self._untold.append(tell)
+        elif self.journal.flooded:
+            loop.call_later(limits.FLOOD_PAUSE_SECONDS, tell)
+        else:
+            tell()
+
     async def in_thread(self, work: Callable[[], T]) -> T:
         """A run's big bodies are classified one at a time, beside the loop."""
         self._thread = self._thread or ThreadPoolExecutor(1)
@@ -152,6 +175,7 @@ class Run:
     def end(self) -> None:
         """Nothing more leaves. A client that has been given its last answer may still read it."""
         self.ended = True
+        self._tell_untold()
         for flow in list(self.open_flows):
             flow.stop(Reason.RUN_ENDED)
         for caller in list(self.callers):
@@ -163,6 +187,10 @@ class Run:
             self._thread.shutdown(wait=False, cancel_futures=True)
         self.journal.each_second()
         self.journal.close()
+
+    def _tell_untold(self) -> None:
+        while self._untold:
+            self._untold.pop()()
 
     def _reconsider(self) -> None:
         now = self.now()

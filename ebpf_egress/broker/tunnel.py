@@ -21,6 +21,7 @@ class Tunnel:
         self._sockets = [sock]
         self._host = host
         self._pumps: list[Pump] = []
+        self._stopped = False
         self._receipt = Receipt(caller, "tls", host, caller.flow.port, None)
         self._task: asyncio.Task[None] | None = None
         caller.abort = self._close
@@ -37,10 +38,12 @@ class Tunnel:
         self._passes()
 
     def stop(self, reason: Reason) -> None:
-        if self._sockets:
+        if self._sockets and not self._stopped:
+            self._stopped = True
             if reason is not Reason.RUN_ENDED or not self._pumps:
                 self._receipt.deny(reason)
-            self._close()
+            self._halt()
+            self._run.tell_agent(reason, self._close)
 
     def _passes(self) -> bool:
         run, caller = self._run, self._caller
@@ -85,21 +88,26 @@ class Tunnel:
         return not reason
 
     def _ended(self, orderly: bool) -> None:
+        if self._stopped:
+            return
         if not orderly or all(pump.done for pump in self._pumps):
             self._close(orderly)
         elif self._pumps[0].done:
             self._caller.drained()
 
-    def _close(self, orderly: bool = False) -> None:
-        if self._task and not self._task.done() and self._task is not asyncio.current_task():
-            # It may be watching a socket, which must outlive that.
+    def _halt(self) -> None:
+        self._run.open_flows.discard(self)
+        if self._task:
             self._task.cancel()
-            self._task.add_done_callback(lambda _: self._close())
-            self._run.open_flows.discard(self)
-            return
         for pump in self._pumps:
             pump.stop()
+
+    def _close(self, orderly: bool = False) -> None:
+        self._halt()
+        if self._task and not self._task.done():
+            # It may be watching a socket, which must outlive that.
+            self._task.add_done_callback(lambda _: self._close())
+            return
         while self._sockets:
             (socket.socket.close if orderly else reset)(self._sockets.pop())
-        self._run.open_flows.discard(self)
         self._caller.closed()
