@@ -44,7 +44,7 @@ def state(status: Event) -> str:
 def target(decision: Event) -> str:
     where = place(decision.get("destination")) + (decision.get("path") or "")
     how = decision.get("method") or ("lookup" if decision.get("layer") == "dns" else decision.get("protocol"))
-    return " ".join(filter(None, (decision.get("direction"), how, where)))
+    return " ".join(filter(None, (decision.get("inbound") and "inbound", how, where)))
 
 
 def grounds(decision: Event) -> str:
@@ -78,10 +78,11 @@ def details(event: Event) -> str:
             return f"the {event['by']} dropped {', '.join(event['drop'])}"
         case "widened":
             added = ", ".join(to for rule in event["rules"] for to in rule["destination"])
-            until = f" until {event['expires_at']}" if event.get("expires_at") else ""
+            expiries = [rule["expires_at"] for rule in event["rules"] if "expires_at" in rule]
+            until = f" until {min(expiries)[:19]}Z" if expiries else ""
             return f"{_authority(event)}: {added}{until}"
         case "reauthorized":
-            limit = amount("bytes_out", event["budget"]["bytes_out"]["limit"])
+            limit = amount("bytes_out", event["policy"]["budget"]["bytes_out"])
             return f"{_authority(event)}: follows {event['parent']}, may send {limit}"
         case "reconciled":
             return "; ".join(finding["message"] for finding in event["findings"][:3]) or "no findings"

@@ -190,10 +190,11 @@ class Indexer:
         return db
 
     def _read_on(self, limit: int) -> bool:
-        for count, (segment, offset, line) in enumerate(segments.lines(self._folder, self._end)):
-            if count == limit:
+        for segment, offset, line in segments.lines(self._folder, self._end):
+            if not limit:
                 return False
             if record := records.parse(line):
+                limit -= 1
                 self._add(record, segment, offset, len(line))
         return True
 

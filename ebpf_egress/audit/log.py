@@ -39,7 +39,7 @@ class AuditLog:
         self._group = -1 if group is None else group
         self._segment_bytes = segment_bytes
         self._file: int | None = None
-        self._begun: float | None = None
+        self._begun: str | None = None
         self._outage: Event | None = None
         self._owed: list[Event] = []
         self._syncer = ThreadPoolExecutor(1, "audit-sync")
@@ -208,8 +208,9 @@ class AuditLog:
         if self._begun is None:
             with open(self._path(), "rb") as file:
                 first = records.parse(file.readline())
-            self._begun = records.seconds(first["ts"]) if first else 0
-        if time.time() - self._begun > min(SEGMENT_SECONDS, self._retention or SEGMENT_SECONDS):
+            self._begun = first["ts"] if first else ""
+        longest = min(SEGMENT_SECONDS, self._retention or SEGMENT_SECONDS)
+        if self._begun < records.timestamp(time.time() - longest):
             self._rotate()
 
     def _was_tampered_with(self) -> bool:

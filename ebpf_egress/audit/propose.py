@@ -27,6 +27,20 @@ _LEAST = {"destinations": 4, "bytes_out": 64 << 10, "names": 16, "window": 300}
 _Origin = tuple[str, str, int]
 
 
+class _Dumper(yaml.SafeDumper):
+    """Lists of words on one line, and no anchors: a contract as a person writes it."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_words(self, items: list[object]) -> yaml.Node:
+        flat = all(isinstance(item, str) for item in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)
+
+
+_Dumper.add_representer(list, _Dumper.represent_words)
+
+
 @dataclass
 class Proposal:
     contract: Event
@@ -35,7 +49,7 @@ class Proposal:
 
     def as_yaml(self) -> str:
         lines = [f"Proposed from {self.runs} run(s), for review. Nothing has been applied.", *self.notes]
-        body = yaml.safe_dump(self.contract, sort_keys=False, default_flow_style=None, width=110)
+        body = yaml.dump(self.contract, Dumper=_Dumper, sort_keys=False, width=110)
         return "".join(f"# {printable(line)}\n" for line in lines) + body
 
 
@@ -123,7 +137,7 @@ class _Survey:
         destination = event["destination"]
         if not destination.get("port"):
             return
-        if event.get("direction") == "inbound":
+        if event.get("inbound"):
             self._inbound.add(destination["port"])
         elif event.get("would_deny"):
             self._note_observed(event)
@@ -150,7 +164,7 @@ class _Survey:
             self._left_out += 1
             return
         if key not in self._observed:
-            purpose = f"{REVIEW}: {event['run_id']} was observed; it would be denied as {event['reason']}"
+            purpose = f"{event['run_id']} was observed; it would be denied as {event['reason']}"
             rule = Rule("observed", (), event.get("class") or "unknown", purpose=purpose)
             if event.get("method"):
                 rule = replace(rule, capabilities=frozenset(), credential=Credential() if own else None)
@@ -164,6 +178,10 @@ class _Survey:
             while name in rules:
                 name, number = f"{use.rule.id}-{number + 1}", number + 1
             rules[name] = replace(use.narrowed(), id=name)
+        added = [name for name, rule in rules.items() if not _is_within(rule, latest)]
+        for name in added:
+            why = rules[name].purpose or "a widening or an older contract allowed it"
+            rules[name] = replace(rules[name], purpose=f"{REVIEW}: {why}")
         stored = replace(latest, rules=tuple(rules.values())).to_json()
         sections = {
             "deny": [
@@ -183,8 +201,10 @@ class _Survey:
         notes = []
         if unused := [rule.id for rule in latest.rules if rule.id not in rules]:
             notes.append(f"Left out, as never used: {', '.join(unused)}")
-        if self._observed:
-            notes.append(f"{len(self._observed)} rule(s) marked {REVIEW} would widen the agent's reach.")
+        if added:
+            notes.append(
+                f"Marked {REVIEW}, as the agent's latest contract does not allow them: {', '.join(added)}"
+            )
         if self._left_out:
             notes.append(f"{self._left_out} would-be denial(s) were too many, or could not be made a rule.")
         return Proposal(contract, self._runs, notes)
@@ -203,6 +223,16 @@ class _Survey:
             "window": duration(limits["window"]),
             "names": int(limits["names"]),
         }
+
+
+def _is_within(rule: Rule, policy: Policy) -> bool:
+    own = policy.rule(rule.id)
+    return bool(
+        own
+        and rule.capabilities <= own.capabilities
+        and (own.methods is None or (rule.methods is not None and rule.methods <= own.methods))
+        and all(any(declared.covers(to) for declared in own.destinations) for to in rule.destinations)
+    )
 
 
 def _readings(event: Event) -> list[Destination]:

@@ -81,6 +81,7 @@ class _Books:
         self._used: dict[str, set[str]] = {}
         self._attempts: Counter[tuple[str, str]] = Counter()
         self._findings: dict[tuple[str, str | None], Event] = {}
+        self._events_lost = 0
         self._checked: set[tuple[object, ...]] = set()
 
     def enter(self, event: Event) -> None:
@@ -93,6 +94,8 @@ class _Books:
                     self._started = event
             case "summary" | "run_ended" if not self._totals or self._totals["event"] != "run_ended":
                 self._totals = event
+            case "events_lost":
+                self._events_lost += event["count"]
             case "decision":
                 self._decision(event)
 
@@ -103,7 +106,7 @@ class _Books:
             key = where, event["reason"]
             full = len(self._attempts) >= _MAX_ATTEMPTS and key not in self._attempts
             self._attempts[("(others)", event["reason"]) if full else key] += event.get("count", 1)
-        if event.get("direction") == "inbound":
+        if event.get("inbound"):
             if event.get("would_deny"):
                 self._find("undeclared", where, "an inbound connection, let through by --observe")
             return
@@ -170,6 +173,7 @@ class _Books:
             "state": ended.get("state", "active"),
             "ok": not self._findings,
             "totals": totals,
+            "events_lost": self._events_lost,
             **{name: rows[:MAX_ROWS] for name, rows in lists.items()},
             "left_out": {name: len(rows) - MAX_ROWS for name, rows in lists.items() if len(rows) > MAX_ROWS},
         }
@@ -210,7 +214,7 @@ class _Books:
 
     def _check_row(self, row: Event, final: bool) -> None:
         where = place(row)
-        if row.get("direction") == "inbound" or not (row["bytes_out"] or row["counted"]):
+        if row.get("inbound") or not (row["bytes_out"] or row["counted"]):
             return
         reached = self._reached.get(where)
         # Lookups, and the start of a hello that was then refused, cost bytes but are no contact.

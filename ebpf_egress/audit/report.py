@@ -15,7 +15,16 @@ from ebpf_egress.text import size
 LISTED_AT_EACH_END = 250
 _MAX_CHANGES = 500
 _CHARTED = "bytes_out", "destinations"
-_CHANGES = "run_started", "reauthorized", "narrowed", "widened", "alert", "events_lost", "run_ended"
+_CHANGES = (
+    "run_started",
+    "reauthorized",
+    "narrowed",
+    "widened",
+    "alert",
+    "events_lost",
+    "run_ended",
+    "detached",
+)
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""

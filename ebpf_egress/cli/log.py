@@ -28,7 +28,7 @@ _FILTERS = (
 )
 _EVENTS = (
     *("decision", "run_started", "run_ended", "narrowed", "widened", "reauthorized", "reconciled", "summary"),
-    *("alert", "events_lost", "log_repaired", "log_resumed", "log_pruned"),
+    *("alert", "detached", "events_lost", "log_repaired", "log_resumed", "log_pruned"),
 )
 
 

@@ -36,6 +36,8 @@ def _reconciliation(result: Event) -> list[Cell | Table]:
     else:
         sent = result["totals"]["bytes_out"]
         parts.append(Cell(f"bytes out: {sent['ledger']} in the kernel's ledger, {sent['log']} in the log"))
+    if result["events_lost"]:
+        parts.append(Cell(f"{result['events_lost']} of its decisions were counted but not logged", "yellow"))
     reached = [
         [
             row["destination"],
@@ -52,7 +54,7 @@ def _reconciliation(result: Event) -> list[Cell | Table]:
         Table(["DESTINATION", "CLASS", "RULE", "SENT"], reached),
         Table(["RULE", "DECLARED", "OBSERVED"], rules),
         Table(["UNUSED RULE"], [[name] for name in result["unused_rules"]]),
-        Table(["ATTEMPT OUTSIDE THE CONTRACT", "REASON"], attempts),
+        Table(["DENIED ATTEMPT", "REASON"], attempts),
         *(Cell(f"and {count} more {name.replace('_', ' ')}") for name, count in result["left_out"].items()),
     ]
 

@@ -69,13 +69,18 @@ def _parts(status: Event, detailed: bool) -> list[Cell | Table]:
         return [*parts, Cell("no runs to show" + ("; --all lists ended ones" if counts else ""), "dim")]
     if detailed:
         return [*parts, *_details(runs[0])]
-    headers = ["RUN", "AGENT", "STATE", "BYTES OUT", "DESTINATIONS", "WINDOW", "DENIALS"]
-    return [*parts, Table(headers, [_row(run) for run in runs])]
+    return [*parts, _list(runs, stacked=sys.stdout.isatty())]
 
 
-def _row(run: Event) -> list[object]:
-    gauges = [_gauge(run, dimension) for dimension in ("bytes_out", "destinations", "window")]
-    return [run["id"], run["agent"], _state(run), *gauges, run["denials"]]
+def _list(runs: list[Event], stacked: bool) -> Table:
+    """With bars a row takes two lines anyway, so the agent goes under the run, and it fits 80 columns."""
+    rows = []
+    for run in runs:
+        names = [Cell(run["id"], below=run["agent"])] if stacked else [run["id"], run["agent"]]
+        gauges = [_gauge(run, dimension) for dimension in ("bytes_out", "destinations", "window")]
+        rows.append([*names, _state(run), *gauges, run["denials"]])
+    headers = ["RUN"] if stacked else ["RUN", "AGENT"]
+    return Table([*headers, "STATE", "BYTES OUT", "DESTS", "WINDOW", "DENIED"], rows)
 
 
 def _state(run: Event) -> Cell:
@@ -126,7 +131,7 @@ def _details(run: Event) -> list[Cell | Table]:
 
 
 def _sent_to(row: Event) -> str:
-    note = row.get("direction") or ("" if row["port"] else "lookup")
+    note = "inbound" if row.get("inbound") else "" if row["port"] else "lookup"
     return describe.place(row) + (f" ({note})" if note else "")
 
 

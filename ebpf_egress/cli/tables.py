@@ -10,14 +10,14 @@ TYPE_CHECKING = False  # `status` starts too often to import `typing`.
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
-_BAR = 14
+_WIDE_TERMINAL = 100
 
 
 class Cell:
-    """`style` is rich's. `share` adds a bar."""
+    """`style` is rich's. On a terminal, a bar for `share` or the text `below` makes a second line."""
 
-    def __init__(self, text: object, style: str = "", share: float | None = None) -> None:
-        self.text, self.style, self.share = printable(text), style, share
+    def __init__(self, text: object, style: str = "", share: float | None = None, below: str = "") -> None:
+        self.text, self.style, self.share, self.below = printable(text), style, share, printable(below)
 
 
 class Table:
@@ -51,14 +51,16 @@ def drawn(parts: list[Cell | Table]) -> RenderableType:
     from rich.progress_bar import ProgressBar
     from rich.text import Text
 
+    bar = 14 if console().width >= _WIDE_TERMINAL else 9
+
     def draw(cell: Cell) -> RenderableType:
         if cell.share is None:
-            return Text(cell.text, cell.style)
+            return Text("\n".join(filter(None, (cell.text, cell.below))), cell.style)
         colour = cell.style or "green"
         gauge = table.Table.grid()
         gauge.add_column(overflow="fold")
         gauge.add_row(Text(cell.text))
-        gauge.add_row(ProgressBar(1, cell.share, _BAR, complete_style=colour, finished_style=colour))
+        gauge.add_row(ProgressBar(1, cell.share, bar, complete_style=colour, finished_style=colour))
         return gauge
 
     shown: list[RenderableType] = []

@@ -3,6 +3,7 @@ import yaml
 
 from ebpf_egress.audit.propose import MAX_HOSTS_FOR_A_WILDCARD, propose
 from ebpf_egress.errors import EgressError
+from ebpf_egress.policy.assemble import extra_rules
 from ebpf_egress.policy.decide import Request, decide
 from tests.audit.events import HOSTILE, decision, ended, policy, started, total
 
@@ -106,6 +107,13 @@ def test_would_be_denials_become_rules_marked_for_review():
     assert decide(loaded, Request("https", "new.test", 443), 0).allowed
     assert decide(loaded, Request("https", "api.example.test", 443, "PUT", "/up/2"), 0).allowed
     assert not decide(loaded, Request("https", "api.example.test", 443, "PUT", "/down/2"), 0).allowed
+
+
+def test_a_widening_is_not_passed_off_as_part_of_the_contract():
+    rules = extra_rules(POLICY, {"allow": ["extra.test"]}, None, 0, "dana", "OPS-7", None, ())
+    widened = started(POLICY.widened(rules), event="widened")
+    (rule,) = proposed(widened, tunnel("extra.test", rule=rules[0].id))[0]["rules"]
+    assert (rule["destination"], rule["purpose"][:6]) == ("https://extra.test", "REVIEW")
 
 
 def test_an_agent_cannot_write_the_contract_through_what_it_asks_for():
