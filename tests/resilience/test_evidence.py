@@ -81,7 +81,7 @@ class SmallDisk:
         self._lab, self._filler = lab, lab.inside(folder / "filler")
 
     def fill(self):
-        with contextlib.suppress(OSError), self._filler.open("wb", buffering=0) as filler:
+        with contextlib.suppress(OSError), self._filler.open("ab", buffering=0) as filler:
             for _ in range(2048):
                 filler.write(bytes(4096))
 
@@ -145,10 +145,19 @@ def test_a_narrowing_on_a_full_disk_is_not_undone_by_a_restart(lab, origins):
     assert agent.echo("db.test", 7) == "ok"
     disk.fill()
     deny_many(agent, 30)
-    assert lab.egress("narrow", agent.id, "--drop", "db").returncode == 0
+
+    def records_are_unwritable():
+        disk.fill()
+        agent.resolve("portal.test")
+        return "runs.db" in " ".join(lab.status()["node"]["problems"])
+
+    wait_for(records_are_unwritable)
+    disk.fill()
+    assert lab.egress("narrow", agent.id, "--drop", "db", "--drop", "api").returncode == 0
     assert agent.echo(origins.db.address, 7) == "EPERM"
     lab.kill_daemon()
     disk.free()
     lab.start_daemon()
     assert agent.echo("db.test", 7) != "ok"
-    assert len(origins.db.connections) == 1
+    assert agent.get("api.test") != 200
+    assert (len(origins.db.connections), origins.api.requests) == (1, [])
