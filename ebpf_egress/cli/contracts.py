@@ -171,7 +171,7 @@ def import_command(args: argparse.Namespace) -> int:
     if args.json:
         _print_json({"contracts": results})
         return 0
-    for note in dict.fromkeys(note for draft in drafts for note in draft.notes):
+    for note in sorted({note.message: note for draft in drafts[::-1] for note in draft.notes}.values()):
         print(note._replace(message=f"note: {note.message}"), file=sys.stderr)
     for result in results:
         print(printable(f"wrote {result['file']}") if args.output else result["contract"].rstrip("\n"))

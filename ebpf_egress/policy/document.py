@@ -25,6 +25,7 @@ _HINTS = (
     (r"^\s*\t|^\s*-\t", "YAML cannot be indented with a tab; use spaces"),
     (r"(^|[\s\[,])\*[*.]", 'put a host that starts with "*" in quotes'),
     (r"\[[0-9A-Fa-f:]*:[0-9A-Fa-f:.]*\]", "put a destination with an IPv6 address in quotes"),
+    (r"^\s*```", "remove the Markdown code fence"),
     (r"^(<{7}|={7}|>{7})", "this is a merge conflict marker"),
     ("\u00a0", "this line has a no-break space; use ordinary spaces"),
     (r"^[\s-]*\w+: +[^\"'\[{].*: ", 'put text that contains ": " in quotes'),

@@ -1,7 +1,10 @@
 """Find the rules for a host and path in time that does not grow with the number of rules."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from ipaddress import ip_network
+from itertools import filterfalse
 from typing import Generic, NamedTuple, TypeVar
 
 from ebpf_egress.policy import names
@@ -124,6 +127,15 @@ class PathTree:
                 found += node.entries
         return found, (depth, level[0].example)
 
+    def touching(self, prefix: Segments) -> Iterator[Entry]:
+        """The entries whose prefix agrees with this one as far as both go."""
+        pending = [(self, 0)]
+        while pending:
+            node, depth = pending.pop()
+            yield from node.entries
+            keys = node.children if depth >= len(prefix) or prefix[depth] == "*" else (prefix[depth], "*")
+            pending += ((node.children[key], depth + 1) for key in keys if key in node.children)
+
 
 class Site:
     """The entries for one host pattern."""
@@ -148,6 +160,7 @@ class RuleIndex:
             site.entries.append(entry)
             schemes = site.ports.setdefault(destination.port, {})
             schemes.setdefault(destination.scheme, PathTree(entry)).add(entry)
+        self._sites = sites
         self.sites = HostTable(sites).matching
 
     def for_host(self, host: str) -> list[Entry]:
@@ -159,3 +172,46 @@ class RuleIndex:
                 if tree.example.destination.carries(destination.scheme):
                     entries, _ = tree.walk(destination.path or ())
                     yield from (entry for entry in entries if entry.destination.covers(destination))
+
+    def overlapping(self, destination: Destination) -> Iterator[Entry]:
+        host = destination.host
+        if "/" in host:
+            network = ip_network(host)
+            first = bisect_left(self._addresses, (network.version, int(network[0]), network.prefixlen + 1))
+            last = bisect_left(self._addresses, (network.version, int(network[-1]) + 1))
+            sites = self.sites(host) + [self._sites[inner] for *_, inner in self._addresses[first:last]]
+        elif "*" in host:
+            at, below = self._domains
+            domain, *parents = _domains_of(host)
+            near = [*below.get(domain, ()), *(other for parent in parents for other in at.get(parent, ()))]
+            sites = [self._sites[other] for other in near]
+        else:
+            sites = self.sites(host)
+        for site in sites:
+            for tree in site.ports.get(destination.port, {}).values():
+                entries = tree.touching(destination.path or ())
+                yield from (entry for entry in entries if entry.destination.overlaps(destination))
+
+    @cached_property
+    def _addresses(self) -> list[tuple[int, int, int, str]]:
+        networks = {host: ip_network(host) for host in filter(names.is_address, self._sites)}
+        return sorted((n.version, int(n[0]), n.prefixlen, host) for host, n in networks.items())
+
+    @cached_property
+    def _domains(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+        """The hosts whose literal end is each domain, and those whose literal end is at or below it."""
+        at: dict[str, list[str]] = {}
+        below: dict[str, list[str]] = {}
+        for host in filterfalse(names.is_address, self._sites):
+            domains = _domains_of(host)
+            at.setdefault(domains[0], []).append(host)
+            for domain in domains:
+                below.setdefault(domain, []).append(host)
+        return at, below
+
+
+def _domains_of(pattern: str) -> list[str]:
+    """What follows the last wildcard label, then each parent of that."""
+    literal = pattern.rpartition("*")[2].partition(".")[2] if "*" in pattern else pattern
+    labels = literal.split(".") if literal else []
+    return [".".join(labels[start:]) for start in range(len(labels) + 1)]

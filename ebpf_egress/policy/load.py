@@ -104,7 +104,7 @@ def _contract(source: Source, fields: Fields) -> Contract:
 def _exception(source: Source, fields: Fields) -> Contract:
     fields.need("requesting_agent")
     stem = re.split(r"[/\\]", source.name)[-1].rsplit(".", 1)[0]
-    id = re.sub(r"[^A-Za-z0-9._-]+", "-", stem).strip("._-")[:128] or "exception"
+    id = scalars.as_slug(stem, "exception")
     agent = fields.get("requesting_agent", scalars.agent) or ""
     return Contract(source, agent, fields.at("requesting_agent"), (read_rule(fields, id),), is_exception=True)
 

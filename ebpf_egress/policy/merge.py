@@ -4,10 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
-from itertools import combinations, product
 
 from ebpf_egress.policy.capabilities import READ, READ_METHODS, WRITING
-from ebpf_egress.policy.index import Entry
 from ebpf_egress.policy.load import Contract, Stated
 from ebpf_egress.policy.model import Budget, PayloadClass, Policy, Rule
 from ebpf_egress.policy.payloads import BUILT_IN
@@ -104,17 +102,18 @@ def unmet(rules: Iterable[Rule], require: Collection[str]) -> Iterator[Problem]:
 
 def ties(policy: Policy, now: float) -> Iterator[Problem]:
     """Equally specific rules that permit one request with different credentials."""
-    if not any(rule.credential for rule in policy.rules):
-        return
-    ranks: dict[tuple[int, ...], list[Entry]] = {}
-    for entry in policy.index.entries:
-        if not entry.rule.opaque and entry.rule.live(now):
-            ranks.setdefault(entry.destination.rank, []).append(entry)
-    for entries in ranks.values():
-        for one, other in _may_overlap(entries):
-            if one.destination.overlaps(other.destination) and share_requests(one.rule, other.rule):
-                message = f"it ties with rule {quoted(one.rule.id)} on {other.destination} but has another"
-                yield about(other.rule, f"{message} credential; give one a longer path or other methods")
+    for entry in policy.index.entries if any(rule.credential for rule in policy.rules) else ():
+        _, rule, destination = entry
+        if rule.opaque or not rule.live(now):
+            continue
+        for other in policy.index.overlapping(destination):
+            is_rival = other.order < entry.order and other.destination.rank == destination.rank
+            if not is_rival or other.rule.credential == rule.credential or not other.rule.live(now):
+                continue
+            if share_requests(rule, other.rule):
+                message = f"it ties with rule {quoted(other.rule.id)} on {destination} but has another"
+                yield about(rule, f"{message} credential; give one a longer path or other methods")
+                break
 
 
 def share_requests(one: Rule, other: Rule) -> bool:
@@ -125,25 +124,6 @@ def share_requests(one: Rule, other: Rule) -> bool:
         return bool(shared & {READ, *WRITING})
     methods = frozenset.intersection(*lists)
     return bool(methods and shared & WRITING) or bool(READ in shared and methods & {*READ_METHODS, "POST"})
-
-
-def _may_overlap(entries: list[Entry]) -> Iterator[tuple[Entry, Entry]]:
-    """Pairs with different credentials. Of equal rank, plain destinations overlap only if they are equal."""
-    plain: dict[str, list[Entry]] = {}
-    starred: list[Entry] = []
-    for entry in entries:
-        to = entry.destination
-        is_plain = "*" not in to.host.removeprefix("**.").removeprefix("*.") and "*" not in (to.path or ())
-        (plain.setdefault(str(to).rstrip("/"), []) if is_plain else starred).append(entry)
-    for group in (*plain.values(), starred):
-        if len({entry.rule.credential for entry in group}) > 1:
-            yield from (pair for pair in combinations(group, 2) if _differ(*pair))
-    others = [entry for group in plain.values() for entry in group]
-    yield from (pair for pair in product(others, starred) if _differ(*pair))
-
-
-def _differ(one: Entry, other: Entry) -> bool:
-    return one.rule.credential != other.rule.credential
 
 
 def _duplicates(rules: Iterable[Rule]) -> Iterator[Problem]:

@@ -57,7 +57,7 @@ class Policy:
     def narrowed(self, drops: Iterable[str]) -> "Policy":
         """Without each CLASS_OR_RULE[:CAPABILITY]. Dropping something twice is harmless."""
         policy = self
-        for drop in drops:
+        for drop in dict.fromkeys(drops):
             name, capability = self.selector(drop)
             left: list[Rule | None] = []
             for rule in policy.rules:

@@ -15,8 +15,8 @@ MAX_SIZE = 2**62
 MAX_DURATION = 10 * 365 * 86400
 MAX_PROSE = 2000
 
-SLUG = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
-AGENT = r"[A-Za-z0-9][A-Za-z0-9._:@/-]{0,127}"
+SLUG = r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,126}[A-Za-z0-9])?"
+AGENT = r"[A-Za-z0-9](?:[A-Za-z0-9._:@/-]{0,126}[A-Za-z0-9])?"
 
 _WHOLE = r"(?:0|[1-9][0-9]{0,18}|[1-9][0-9]{0,2}(?:_[0-9]{3}){1,6})"
 _NUMBER = rf"{_WHOLE}(?:\.[0-9]{{1,9}})?"
@@ -101,8 +101,13 @@ def moment(text: str, *, assume_utc: bool = False) -> float:
 
 def slug(text: str) -> str:
     if not re.fullmatch(SLUG, text):
-        raise ValueError('use up to 128 letters, digits, ".", "_" and "-", starting with a letter or digit')
+        raise ValueError('use up to 128 ASCII letters, digits and "._-", with no sign at either end')
     return text
+
+
+def as_slug(text: str, default: str) -> str:
+    """A name made from text that nobody wrote as one, such as a file's stem."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:120].strip("._-") or default
 
 
 def lower_slug(text: str) -> str:
@@ -111,7 +116,7 @@ def lower_slug(text: str) -> str:
 
 def agent(text: str) -> str:
     if not re.fullmatch(AGENT, text):
-        raise ValueError('use up to 128 letters, digits and "._-:@/", starting with a letter or digit')
+        raise ValueError('use up to 128 ASCII letters, digits and "._-:@/", with no sign at either end')
     return text
 
 

@@ -110,8 +110,8 @@ def test_cilium(imported):
         CILIUM,
         allows="api.test, x.cdn.test, udp://api.test:9001, all.test, http://web.test/public/a, "
         "tcp://203.0.113.99:22",
-        denies="x.y.cdn.test, udp://api.test:9002, http://api.test, POST http://web.test/v1/x, http://web.test/a, "
-        "tcp://203.0.113.1:22, tcp://198.51.100.99:443",
+        denies="x.y.cdn.test, udp://api.test:9002, http://api.test, POST http://web.test/v1/x, "
+        "http://web.test/a, tcp://203.0.113.1:22, tcp://198.51.100.99:443",
     )
     assert policy.agent == "worker"
     for cause in ("endpointSelector", "own resolver", "all ports", "the http rule on line 19", "toCIDRSet"):

@@ -141,6 +141,8 @@ def test_anchors_and_merges_work_and_own_keys_win():
     ("text", "line", "cause"),
     [
         ("", 1, "empty"),
+        ("```yaml\n" + HEAD + "```", 1, "code fence"),
+        (RULE + "    credential: own.", 6, "either end"),
         ("- a.test", 1, "expected keys and values"),
         ("agent: a\nrules: []", 1, '"version" is missing'),
         ("version: 2\nagent: a", 1, "reads version 1"),

@@ -13,8 +13,8 @@ from ebpf_egress.policy.capabilities import CAPABILITIES, DOWNLOAD, needed_by_re
 from ebpf_egress.policy.credentials import Presented
 from ebpf_egress.policy.decide import Request, decide
 from ebpf_egress.policy.destinations import parse_destination
-from ebpf_egress.policy.index import HostTable
-from ebpf_egress.policy.model import Policy
+from ebpf_egress.policy.index import HostTable, RuleIndex
+from ebpf_egress.policy.model import Policy, Rule
 from ebpf_egress.policy.review.diff import diff
 from ebpf_egress.policy.sources import PolicyError
 from tests.policy.helpers import DAY, NOW, load
@@ -245,3 +245,12 @@ def test_the_index_agrees_with_matching_each_pattern():
     for one, other in product(patterns, repeat=2):
         assert not names.covers(one, other) or matched[other] <= matched[one]
         assert names.overlap(one, other) or not matched[one] & matched[other]
+
+
+def test_the_index_finds_every_covering_and_overlapping_destination():
+    random = Random(0)
+    destinations = [parse_destination(some_destination(random)) for _ in range(150)]
+    index = RuleIndex([Rule("all", tuple(destinations))])
+    for one in destinations:
+        assert {e.destination for e in index.covering(one)} == {d for d in destinations if d.covers(one)}
+        assert {e.destination for e in index.overlapping(one)} == {d for d in destinations if d.overlaps(one)}

@@ -2,7 +2,7 @@
 
 import re
 
-from ebpf_egress.policy import document
+from ebpf_egress.policy import document, scalars
 from ebpf_egress.policy.document import Node
 from ebpf_egress.policy.importers import cilium, proxies
 from ebpf_egress.policy.importers.draft import Draft, items, mapping, text
@@ -57,7 +57,7 @@ def select(drafts: list[Draft], name: str | None) -> Draft:
 def agent_name(draft: Draft) -> str:
     stem = re.split(r"[/\\]", draft.file)[-1].lstrip(".").partition(".")[0]
     name = f"{stem}-{draft.name}" if draft.name.isdigit() else draft.name or stem
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("._-")[:128] or "imported"
+    return scalars.as_slug(name, "imported")
 
 
 def _structured(file: str, documents: list[Node], format: str | None, deep: bool) -> list[Draft]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from ebpf_egress.policy import names
+from ebpf_egress.policy import names, scalars
 from ebpf_egress.policy.capabilities import given_by
 from ebpf_egress.policy.destinations import Destination, parse_destination
 from ebpf_egress.policy.document import Node
@@ -77,9 +77,7 @@ class Draft:
         return header + yaml.safe_dump(contract, sort_keys=False)
 
     def _new_id(self, destination: Destination) -> str:
-        stem = (
-            re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\*+", "any", destination.host)).strip("-.")[:100] or "rule"
-        )
+        stem = scalars.as_slug(re.sub(r"\*+", "any", destination.host).replace("_", "-"), "rule")
         self._ids[stem] = self._ids.get(stem, 0) + 1
         return stem if self._ids[stem] == 1 else f"{stem}_{self._ids[stem]}"
 

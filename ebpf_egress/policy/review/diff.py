@@ -1,7 +1,6 @@
 """What a change to a policy widens and narrows, by meaning. Whatever cannot be shown harmless widens."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from ebpf_egress.policy import scalars
@@ -88,13 +87,10 @@ def _rules_beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
 
 def _handed_over(old: Policy, new: Policy, now: float) -> Iterator[Change]:
     """Requests that were allowed before, but now fall to a rule with another credential or a larger share."""
-    before, after = _in_force(old, now), _in_force(new, now)
-    kept = set(map(_identity, before)) & set(map(_identity, after))
-    changed = [entry for entry in before if _identity(entry) not in kept]
-    for heir in after:
-        for former in changed if _identity(heir) in kept else before:
+    for heir in _in_force(new, now):
+        for former in old.index.overlapping(heir.destination):
             gap = _stronger(heir.rule, former.rule)
-            if not gap or not heir.destination.overlaps(former.destination):
+            if not gap or not in_force(old, former, now):
                 continue
             if not (heir.rule.opaque or former.rule.opaque or share_requests(heir.rule, former.rule)):
                 continue
@@ -129,10 +125,6 @@ def _stronger(rule: Rule, than: Rule) -> Gap | None:
 
 def _in_force(policy: Policy, now: float) -> list[Entry]:
     return [entry for entry in policy.index.entries if in_force(policy, entry, now)]
-
-
-def _identity(entry: Entry) -> Rule:
-    return replace(entry.rule, destinations=(entry.destination,))
 
 
 def _limit(policy: Policy, key: str) -> str:

@@ -49,19 +49,11 @@ def unchecked_by_tunnels(policy: Policy, rules: Iterable[Rule], now: float) -> I
     """Where a tunnel permits what an inspected rule would refuse, and either is one of `rules`."""
     ids = {rule.id for rule in rules}
     live = [entry for entry in policy.index.entries if in_force(policy, entry, now)]
-    tunnels = [entry for entry in live if entry.rule.opaque]
-    for entry in live:
-        if entry.rule.opaque:
-            continue
-        to = entry.destination
-        near = tunnels if "*" in to.host else policy.index.covering(to)
-        for other in near:
-            is_tunnel = other.rule.opaque and in_force(policy, other, now)
-            if is_tunnel and ids & {entry.rule.id, other.rule.id} and other.destination.overlaps(to):
+    for _, rule, to in live:
+        for other in () if rule.opaque else policy.index.overlapping(to):
+            if other.rule.opaque and in_force(policy, other, now) and ids & {rule.id, other.rule.id}:
                 cause = f'shadowed: the tunnel "{other.rule.id}" ({other.destination}) also matches {to}'
-                yield about(
-                    entry.rule, f"{cause} and permits whatever this rule does not; remove or narrow it"
-                )
+                yield about(rule, f"{cause} and permits whatever this rule does not; remove or narrow it")
                 break
 
 
