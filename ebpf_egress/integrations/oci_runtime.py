@@ -60,8 +60,8 @@ def _before(command: list[str], runtime: list[str], contract: str | None, config
             oci.enforce(state, oci.read_spec(state["bundle"]), config)
     elif command[0] == "exec" and (file := _value(command, "--process", "-p")):
         # The engine builds this process from its own copy of the configuration, which `create` never saw.
-        variables = (_state(runtime, command[-1]).get("annotations") or {}).get(oci.VARIABLES)
-        if variables:
+        state = _state(runtime, command[-1])
+        if oci.is_ours(state) and (variables := state["annotations"].get(oci.VARIABLES)):
             process = oci.with_variables(oci.read_document(Path(file)), json.loads(variables))
             Path(file).write_text(json.dumps(process))
 

@@ -7,10 +7,12 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf
+from ebpf_egress.kernel.links import attachment
+from ebpf_egress.kernel.netlink import netlink
 from ebpf_egress.kernel.programs import Programs
 from ebpf_egress.kernel.sockets import Connection, SocketTable
 
@@ -47,6 +49,26 @@ def _attach_flags(target: int, hook: int) -> int:
     query = libbpf.library().bpf_prog_query
     libbpf.checked(query(target, hook, 0, ctypes.byref(flags), None, ctypes.byref(count)))
     return flags.value
+
+
+def occupied_links(ours: Programs) -> list[str] | None:
+    """The veths and taps on which clsact cannot put us first. None under tcx, which always can."""
+    if isinstance(attachment.for_this_kernel(ours), attachment.Tcx):
+        return None
+    with netlink() as route:
+        links = [link for link in route.get_links() if link.get(("linkinfo", "kind")) in ("veth", "tun")]
+        return [link.get("IFLA_IFNAME") for link in links if _is_occupied(route, link["index"])]
+
+
+def _is_occupied(route: Any, link: int) -> bool:
+    if any(qdisc.get("TCA_KIND") == "ingress" for qdisc in route.get_qdiscs(link)):
+        return True
+    return any(
+        entry["info"] >> 16 == attachment.FIRST_PRIORITY
+        and entry["handle"] not in (0, attachment.FILTER_HANDLE)
+        for side in attachment.Side
+        for entry in route.get_filters(link, parent=side.value[1])
+    )
 
 
 def destroy_a_socket() -> None:

@@ -160,6 +160,8 @@ def _programs_and_hooks(node: Settings) -> Iterator[tuple[str, Finding]]:
         yield "programs", Finding("ok", f"all {len(loaded.by_name)} pass the verifier")
         remedy = f"set cgroup_parent to a folder under {mounts.cgroup_root()}"
         yield "cgroup-hooks", _tried(lambda: _cgroup_hooks(node, loaded), remedy)
+        remedy = "only containers and microVMs need them: use a kernel with clsact and cls_bpf"
+        yield "link-hooks", _tried(lambda: _link_hooks(loaded), remedy, "warn")
 
 
 def _cgroup_hooks(node: Settings, loaded: programs.Programs) -> Finding:
@@ -180,6 +182,19 @@ def _cgroup_hooks(node: Settings, loaded: programs.Programs) -> Finding:
             "they cannot allow what we deny; if one rewrites addresses, check that listed hosts still work",
         )
     return Finding("ok", f"no other program is on them at or above {parent}")
+
+
+def _link_hooks(loaded: programs.Programs) -> Finding:
+    occupied = probes.occupied_links(loaded)
+    if occupied is None:
+        return Finding("ok", "tcx, which puts us before any other program")
+    if occupied:
+        return Finding(
+            "warn",
+            f"a filter or an ingress qdisc is first on {', '.join(occupied)}, so we cannot attach there",
+            "move that filter to clsact at priority 2 or more, or boot Linux 6.6 or later",
+        )
+    return Finding("ok", "clsact, with priority 1 free on every veth and tap")
 
 
 def _daemon(node: Settings) -> Finding:

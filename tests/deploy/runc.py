@@ -7,6 +7,7 @@ import shutil
 import subprocess
 
 from ebpf_egress.integrations.containers import CONTAINERD_TASKS
+from ebpf_egress.lab.keeper import SYSTEM_TRUST
 
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc")
 STATE = "/run/runc"  # /run is the lab's own
@@ -43,7 +44,9 @@ class Container:
         self._runc = [runc, "--root", STATE]
         wrapper = [*lab.program, "oci", "runtime", "--config", lab.config, "--runtime", runc, *options, "--"]
         self._runtime = [*wrapper, "--root", STATE] if wrapped else self._runc
-        lab.inside(f"{self.bundle}/rootfs").mkdir(parents=True)
+        bundle_in_image = lab.inside(f"{self.bundle}/rootfs{SYSTEM_TRUST}")
+        bundle_in_image.parent.mkdir(parents=True)
+        bundle_in_image.touch()
         self.spec = self._spec(command or ("sleep", "3600"), annotations or {}, capabilities)
         lab.site.cleanup.callback(self.close)
 
@@ -122,7 +125,7 @@ class Container:
             namespaces.append({"type": "network", "path": self.guest.netns})
         return {
             "ociVersion": "1.0.2",
-            "root": {"path": "rootfs"},
+            "root": {"path": f"{self.bundle}/rootfs"},
             "annotations": annotations,
             "process": {
                 "args": [str(word) for word in command],

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -71,6 +72,14 @@ def test_another_program_on_our_hooks_is_named(lab, flags, level):
     check = examine(lab)["cgroup-hooks"]
     assert check["level"] == level
     assert f"cgroup/connect4 of {lab.cgroup_parent}" in check["detail"]
+
+
+def test_a_link_on_which_we_cannot_be_first_is_named(lab):
+    interface = lab.guest().interface
+    lab.run("tc", "qdisc", "add", "dev", interface, "ingress", check=True)
+    check = examine(lab)["link-hooks"]
+    has_tcx = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 6)
+    assert (check["level"], interface in check["detail"]) == (("ok", False) if has_tcx else ("warn", True))
 
 
 def test_a_dead_daemon_with_runs_is_a_failure(node):

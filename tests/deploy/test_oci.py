@@ -33,7 +33,7 @@ def by_hook(lab, *command, **options):
     if any(
         re.search(key, name) for key in PODMAN_HOOK["when"]["annotations"] for name in box.spec["annotations"]
     ):
-        filtered = lab.run(*box.hook, input=json.dumps(box.spec), cwd=box.bundle)
+        filtered = lab.run(*box.hook, input=json.dumps(box.spec))
         if filtered.returncode:
             return box, filtered.stderr
         box.spec = json.loads(filtered.stdout)
