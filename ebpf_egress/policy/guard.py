@@ -2,13 +2,13 @@
 
 from collections.abc import Container
 from functools import lru_cache
-from ipaddress import IPv4Address, IPv6Address, ip_network
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_network
 
 from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.names import Address, Network, network_within, parse_address
 from ebpf_egress.policy.rules import Rule
 
-GUARDED: tuple[Network, ...] = tuple(
+SPECIAL: tuple[Network, ...] = tuple(
     ip_network(text)
     for text in (
         "0.0.0.0/8",
@@ -30,7 +30,22 @@ GUARDED: tuple[Network, ...] = tuple(
         "ff00::/8",
     )
 )
-_NAT64 = ip_network("64:ff9b::/96")
+_NAT64 = IPv6Network("64:ff9b::/96")
+_SIX_TO_FOUR = IPv6Network("2002::/16")
+
+
+def forms(network: Network) -> tuple[Network, ...]:
+    """A network, and the IPv6 ones that a NAT64 or 6to4 gateway would turn into it."""
+    if network.version == 6:
+        return (network,)
+    first, length = int(network.network_address), network.prefixlen
+    return network, *(
+        IPv6Network((int(gateway[0]) | first << (96 - gateway.prefixlen), gateway.prefixlen + length))
+        for gateway in (_NAT64, _SIX_TO_FOUR)
+    )
+
+
+GUARDED = tuple(form for network in SPECIAL for form in forms(network))
 
 
 @lru_cache(maxsize=4096)
@@ -46,7 +61,7 @@ def readings(text: str) -> tuple[Address, ...]:
 
 @lru_cache(maxsize=4096)
 def is_guarded(address: str) -> bool:
-    return any(reading in network for reading in readings(address) for network in GUARDED)
+    return any(reading in network for reading in readings(address) for network in SPECIAL)
 
 
 def admits(rule: Rule, address: str, own: Container[str] = ()) -> bool:

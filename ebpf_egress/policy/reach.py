@@ -7,7 +7,7 @@ from ipaddress import ip_network
 from typing import NamedTuple
 
 from ebpf_egress.policy.decide import Decision, allowed_by, denial, denied_by, refused
-from ebpf_egress.policy.guard import GUARDED, admits, open_networks
+from ebpf_egress.policy.guard import GUARDED, admits, forms, open_networks
 from ebpf_egress.policy.index import Entry
 from ebpf_egress.policy.model import Policy
 from ebpf_egress.policy.names import Network, is_address, network_within, normal_host, parse_address
@@ -110,7 +110,8 @@ def network_routes(policy: Policy, now: float) -> list[tuple[Network, Route]]:
 
 
 def denied_networks(policy: Policy) -> list[Network]:
-    return [ip_network(host) for entry in policy.deny for host in entry.hosts if is_address(host)]
+    named = (ip_network(host) for entry in policy.deny for host in entry.hosts if is_address(host))
+    return [form for network in named for form in forms(network)]
 
 
 def is_denied(policy: Policy, host: str) -> bool:

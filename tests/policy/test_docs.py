@@ -6,7 +6,7 @@ import shlex
 from ebpf_egress.policy import payloads
 from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
-from ebpf_egress.policy.guard import GUARDED
+from ebpf_egress.policy.guard import SPECIAL
 from ebpf_egress.policy.reasons import Reason
 from tests.policy.helpers import ROOT
 
@@ -32,7 +32,7 @@ def test_the_table_of_reasons_is_whole():
 
 
 def test_the_lists_and_bounds_are_the_codes():
-    words = [*CAPABILITIES, *CREDENTIAL_HEADERS, *map(str, GUARDED)]
+    words = [*CAPABILITIES, *CREDENTIAL_HEADERS, *map(str, SPECIAL)]
     assert [word for word in words if f"`{word}`" not in PAGE] == []
     table = PAGE.partition("| Part of the request |")[2].partition("\n\n")[0]
     bounds = [value for name, value in vars(payloads).items() if name.startswith("MAX_")]

@@ -4,7 +4,7 @@ import pytest
 
 from ebpf_egress.policy import reach
 from ebpf_egress.policy.reach import Path
-from tests.policy.helpers import DAY, NOW, policy
+from tests.policy.helpers import DAY, NOW, policy, reason
 
 PUBLIC = "203.0.113.9"
 
@@ -63,7 +63,9 @@ def test_a_denied_network_cannot_be_reached_by_name():
         assert routes(rules, "a.test", address) == {}
         assert reach.address_decision(rules, "a.test", address, NOW).reason.slug == "host-denied"
     assert routes(rules, "a.test", "203.0.113.99")
-    assert reach.denied_networks(rules) == [ip_network("203.0.113.0/28")]
+    assert reach.denied_networks(rules) == list(
+        map(ip_network, ("203.0.113.0/28", "64:ff9b::cb00:7100/124", "2002:cb00:7100::/44"))
+    )
 
 
 def test_which_names_may_be_looked_up():
@@ -90,6 +92,18 @@ def test_a_wide_network_leaves_out_the_guarded_ranges():
         a: any(ip_address(a) in n for n in networks) for a in (PUBLIC, "10.1.0.1", "10.2.0.1", "127.0.0.1")
     }
     assert reached == {PUBLIC: True, "10.1.0.1": True, "10.2.0.1": False, "127.0.0.1": False}
+
+
+def test_a_wide_ipv6_network_leaves_out_the_gateway_forms_of_guarded_ranges():
+    rules = policy("destination: 'tcp://[::]/0:22'")
+    networks = [network for network, _ in reach.network_routes(rules, NOW)]
+    for address, is_public in (
+        ("64:ff9b::a14:5", False),
+        ("2002:a14:5::1", False),
+        ("64:ff9b::cb00:7105", True),
+    ):
+        assert any(ip_address(address) in network for network in networks) == is_public
+        assert (reason(rules, f"tcp://[{address}]:22") == "allowed") == is_public
 
 
 def test_a_narrow_network_inherits_from_a_wider_one():
