@@ -104,7 +104,7 @@ def test_a_contracts_text_cannot_drive_the_terminal(cli):
 
 def test_the_pre_commit_hook_takes_the_examples_and_passes_them(cli):
     (hook,) = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
-    files = sorted(path for path in (ROOT / "configs").rglob("*") if re.search(hook["files"], str(path)))
+    files = sorted(path for path in EXAMPLES.rglob("*") if re.search(hook["files"], str(path)))
     assert files == sorted(path for path in EXAMPLES.rglob("*.yaml") if path.parent.name != "manifests")
     result = cli(*hook["entry"].split()[1:], *files, *AT, "--json")
     assert result.status == 0
