@@ -4,6 +4,7 @@ It runs on the system's Python with the standard library alone. Every wait has a
 reported apart from a refusal, since a refusal must never be a time-out.
 """
 
+import contextlib
 import json
 import os
 import select
@@ -42,12 +43,9 @@ def say(host, port, text="hello", server_name=None):
         return exchange(handle, text)
 
 
-def say_repeatedly(names, port):
-    return sum(say(name, port) == "hello" for name in names)
-
-
-def await_end(handle):
-    """Block on an idle connection; raises when it is reset."""
+def await_end(handle, seconds=0):
+    """Block on an idle connection; raises when it is reset, which is due within `seconds`."""
+    held[handle].settimeout(seconds + PATIENCE)
     return _read(held[handle], 1).decode()
 
 
@@ -108,12 +106,9 @@ def receive(handle, size):
 def push(handle, size):
     """Try to send `size` bytes, and give up once nothing has moved for half a second."""
     held[handle].settimeout(0.5)
-    try:
+    with contextlib.suppress(OSError):
         for _ in range(0, size, 65536):
             held[handle].sendall(bytes(65536))
-    except OSError:
-        return False
-    return True
 
 
 def upload_at_once(destinations, size):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import time
 import uuid
 from pathlib import Path
 
@@ -45,8 +46,25 @@ def agent_command(lab):
     return "/usr/bin/python3", "-IS", lab.write("agent.py", AGENT.read_bytes())
 
 
+def in_time(prepare):
+    """Call `prepare(seconds)`, which must be done before something that it starts lapses after `seconds`.
+
+    If the machine was too slow for that, it is called again with longer.
+    """
+    for seconds in (2, 10):
+        lapses = time.monotonic() + seconds
+        try:
+            return prepare(seconds)
+        except Exception:
+            if time.monotonic() < lapses:
+                raise
+    return prepare(40)
+
+
 class Sandbox(Agent):
     """An agent under a run. `host` is the network namespace that it lives in."""
+
+    splices_tunnels = False
 
     def __init__(self, lab, *policy):
         self.lab, self.host = lab, lab
@@ -107,6 +125,8 @@ class AttachedCgroup(Sandbox):
 
 
 class AttachedVeth(Sandbox):
+    splices_tunnels = True
+
     def start(self, *flags):
         self.host = self.lab.guest()
         self.lab.egress("attach", "--interface", self.host.interface, *flags, check=True)
@@ -119,6 +139,8 @@ class AttachedVeth(Sandbox):
 class AttachedContainer(Sandbox):
     """Under runc, on a bridge."""
 
+    splices_tunnels = True
+
     def start(self, *flags):
         container = Container(self.lab).start()
         self.host = container.guest
@@ -129,4 +151,4 @@ class AttachedContainer(Sandbox):
         return Agent(self.lab.guest(bridged=True).popen(*agent_command(self.lab), user="nobody"))
 
 
-KINDS = {"run": Launched, "cgroup": AttachedCgroup}
+KINDS = {"run": Launched, "cgroup": AttachedCgroup, "veth": AttachedVeth, "runc": AttachedContainer}

@@ -1,11 +1,12 @@
 """No byte, destination or second past a run's budget, and the end is for good."""
 
-import datetime
+import math
+import time
 
 import pytest
 
 from ebpf_egress.lab import wait_for
-from tests.enforcement.sandboxes import Refused
+from tests.enforcement.sandboxes import Refused, in_time
 
 MIB = 1 << 20
 
@@ -115,12 +116,16 @@ def test_passing_a_rules_share_ends_the_run(sandbox, world, contract):
 
 
 def test_the_window_ends_the_run_and_resets_its_idle_flows(sandbox, world):
-    origin = world.tcp("db.test", 5432)
-    box = sandbox("--allow", "tcp://db.test:5432", "--window", "4s")
-    flow = box.connect("db.test", 5432)
-    assert box.exchange(flow, "hello") == "hello"
+    def prepare(seconds):
+        origin = world.tcp(None, 5432)
+        box = sandbox("--allow", f"tcp://{origin.address}:5432", "--window", seconds)
+        flow = box.connect(origin.address, 5432)
+        assert box.exchange(flow, "hello") == "hello"
+        return origin, box, flow, seconds
+
+    origin, box, flow, seconds = in_time(prepare)
     with pytest.raises(Refused):
-        box.await_end(flow)
+        box.await_end(flow, seconds)
     with pytest.raises(Refused):
         box.say(origin.address, 5432)
     assert box.ending()["state"] == "expired"
@@ -129,24 +134,30 @@ def test_the_window_ends_the_run_and_resets_its_idle_flows(sandbox, world):
 
 
 def test_an_expired_rule_stops_its_flows_and_leaves_the_others(sandbox, world, contract):
-    brief, _ = world.tcp("brief.test", 22), world.tcp("lasting.test", 22)
-    expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=5)
-    box = sandbox(
-        *contract(
-            {"id": "brief", "destination": "tcp://brief.test:22", "expires_at": f"{expiry:%FT%TZ}"},
-            {"id": "lasting", "destination": "tcp://lasting.test:22"},
+    world.tcp("lasting.test", 22)
+
+    def prepare(seconds):
+        name, expiry = f"brief{seconds}.test", math.ceil(time.time() + seconds)
+        origin, stamp = world.tcp(name, 22), time.strftime("%FT%TZ", time.gmtime(expiry))
+        box = sandbox(
+            *contract(
+                {"id": "brief", "destination": f"tcp://{name}:22", "expires_at": stamp},
+                {"id": "lasting", "destination": "tcp://lasting.test:22"},
+            )
         )
-    )
-    flow, other = box.connect("brief.test", 22), box.connect("lasting.test", 22)
-    assert box.exchange(flow, "hello") == "hello"
-    wait_for(lambda: datetime.datetime.now(datetime.UTC) > expiry)
+        flow, other = box.connect(name, 22), box.connect("lasting.test", 22)
+        assert box.exchange(flow, "hello") == "hello"
+        return name, origin, box, flow, other, expiry
+
+    name, origin, box, flow, other, expiry = in_time(prepare)
+    wait_for(lambda: time.time() > expiry + 0.05, timeout=60)
     with pytest.raises(Refused):
         box.exchange(flow, "late")
-    for host in (brief.address, "brief.test"):
+    for host in (origin.address, name):
         with pytest.raises(Refused):
             box.say(host, 22)
     box.denial(reason="rule-expired")
-    assert brief.received == 5
+    assert origin.received == 5
     assert box.exchange(other, "hello") == "hello"
 
 

@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from tests.enforcement.sandboxes import Refused
+from ebpf_egress.lab import wait_for
+from tests.enforcement.sandboxes import Refused, in_time
 
 
 def test_denials_hold(sandbox, world):
@@ -47,26 +48,40 @@ def test_the_byte_limit_holds(sandbox, world):
     box = sandbox("--allow", "tcp://sink.test:9000", "--max-bytes", "1MiB")
     flow = box.connect("sink.test", 9000)
     box.lab.kill_daemon()
-    assert not box.push(flow, 64 << 20)
-    with pytest.raises(Refused):
-        box.connect(origin.address, 9000)
-    assert 1 << 19 < origin.received <= 1 << 20
 
+    def closed():
+        box.push(flow, 8 << 20)
+        try:
+            box.connect(origin.address, 9000)
+        except Refused:
+            return True
+        return False
+
+    wait_for(closed, "the kernel to end the run")
+    wait_for(lambda: origin.received > 1 << 19, "what was within the budget")
     box.lab.start_daemon()
-    assert box.ending()["state"] == "budget_exhausted"
-    assert origin.received <= 1 << 20
+    ending = box.ending()
+    assert ending["state"] == "budget_exhausted"
+    assert origin.received <= ending["budget"]["bytes_out"]["used"] <= 1 << 20
 
 
-def test_the_deadline_holds(sandbox, world):
-    origin = world.tcp("db.test", 5432)
-    box = sandbox("--allow", "tcp://db.test:5432", "--window", "4s")
-    over = time.monotonic() + 4
-    flow = box.connect("db.test", 5432)
-    box.lab.kill_daemon()
-    assert box.exchange(flow, "hello") == "hello"
+def test_the_deadline_holds(sandbox, lab, world):
+    def prepare(seconds):
+        if not lab.daemon_pid():
+            lab.start_daemon()
+        origin = world.tcp(None, 5432)
+        box = sandbox("--allow", f"tcp://{origin.address}:5432", "--window", seconds)
+        over = time.monotonic() + seconds
+        flow = box.connect(origin.address, 5432)
+        lab.kill_daemon()
+        assert box.exchange(flow, "hello") == "hello"
+        return origin, box, flow, over
+
+    origin, box, flow, over = in_time(prepare)
     time.sleep(max(0, over - time.monotonic()))
     witness = world.witness()
     box.attempt("send", flow, 100)
     with pytest.raises(Refused):
         box.connect(origin.address, 5432)
     assert (witness.payload(), origin.received) == (b"", 5)
+    assert lab.daemon_pid() is None

@@ -7,14 +7,17 @@ import pytest
 from tests.enforcement.sandboxes import Refused
 
 
-def assert_blocked(box, attempt, address, port=None, protocol=None):
-    """`attempt` is refused and not one packet arrives, while the same attempt unenforced does arrive."""
+def assert_blocked(box, address, *attempts):
+    """Each attempt is refused and not one packet arrives, while the same attempts work unenforced."""
     witness = box.lab.world.witness()
-    with pytest.raises(Refused):
-        attempt(box)
-    assert witness.packets(address, port, protocol) == []
-    attempt(box.unenforced())
-    assert witness.packets(address, port, protocol)
+    for name, *arguments in attempts:
+        with pytest.raises(Refused):
+            getattr(box, name)(*arguments)
+    assert witness.packets(address) == []
+    control = box.unenforced()
+    for name, *arguments in attempts:
+        assert getattr(control, name)(*arguments) == "hello"
+    assert witness.packets(address)
 
 
 def test_listed_destinations_work_and_are_logged(sandbox, world):
@@ -41,7 +44,7 @@ def test_ipv6_and_address_rules_work(sandbox, world):
     assert box.say("2001:db8::22", 22) == box.say("192.0.2.7", 22) == box.say("::ffff:192.0.2.7", 22)
     assert box.used("destinations") == 3
     world.tcp(None, 22, address="192.0.2.16")
-    assert_blocked(box, lambda agent: agent.say("192.0.2.16", 22), "192.0.2.16")
+    assert_blocked(box, "192.0.2.16", ("say", "192.0.2.16", 22))
 
 
 def test_an_unlisted_name_is_never_even_looked_up(sandbox, world):
@@ -68,12 +71,12 @@ def test_a_wildcard_covers_neither_the_apex_nor_what_deny_names(sandbox, world, 
 
 def test_unlisted_addresses_get_nothing(sandbox, world):
     box = sandbox("--allow", "tcp://db.test:5432")
-    for address in ("203.0.113.7", "2001:db8::7"):
+    for address, *spellings in (("203.0.113.7", "::ffff:203.0.113.7"), ("2001:db8::7",)):
         world.tcp(None, 5432, address=address)
-        assert_blocked(box, lambda agent, address=address: agent.say(address, 5432), address)
+        assert_blocked(box, address, *(("say", spelling, 5432) for spelling in (address, *spellings)))
         box.denial(ip=address, port=5432)
-    assert_blocked(box, lambda agent: agent.say("::ffff:203.0.113.7", 5432), "203.0.113.7")
-    assert_blocked(box, lambda agent: agent.fast_open("203.0.113.7", 5432), "203.0.113.7")
+    world.tcp(None, 5432, address="203.0.113.8")
+    assert_blocked(box, "203.0.113.8", ("fast_open", "203.0.113.8", 5432))
     status = box.status()
     assert status["state"] == "active"
     assert status["budget"]["bytes_out"]["used"] == status["budget"]["destinations"]["used"] == 0
@@ -83,7 +86,7 @@ def test_a_listed_hosts_address_is_closed_until_this_run_resolves_it(sandbox, wo
     db = world.tcp("db.test", 5432)
     box, other = sandbox("--allow", "tcp://db.test:5432"), sandbox("--allow", "tcp://db.test:5432")
     assert other.resolve("db.test") == [db.address]
-    assert_blocked(box, lambda agent: agent.say(db.address, 5432), db.address)
+    assert_blocked(box, db.address, ("say", db.address, 5432))
     assert box.denial(ip=db.address)["reason"] == "address-not-resolved"
     assert other.say(db.address, 5432) == "hello"
     assert box.resolve("db.test") == [db.address]
@@ -93,7 +96,7 @@ def test_a_listed_hosts_address_is_closed_until_this_run_resolves_it(sandbox, wo
 def test_a_listed_host_on_an_unlisted_port_gets_nothing(sandbox, world):
     api, _ = world.https("api.test"), world.tcp("api.test", 22)
     box = sandbox("--allow", "api.test")
-    assert_blocked(box, lambda agent: agent.say("api.test", 22), api.address)
+    assert_blocked(box, api.address, ("say", "api.test", 22))
     assert box.denial(ip=api.address, port=22)["reason"] == "port-not-allowed"
 
 
@@ -140,9 +143,8 @@ def test_a_private_answer_needs_the_rules_networks(sandbox, world, contract):
     db = world.tcp("db.test", 5432, address=world.private)
     rule = {"id": "db", "destination": "tcp://db.test:5432"}
     box = sandbox(*contract(rule))
-    assert_blocked(box, lambda agent: agent.say("db.test", 5432), db.address)
+    assert_blocked(box, db.address, ("say", "db.test", 5432), ("say", db.address, 5432))
     assert box.denial(host="db.test")["reason"] == "address-guard"
-    assert_blocked(box, lambda agent: agent.say(db.address, 5432), db.address)
     assert sandbox(*contract(rule | {"networks": ["10.20.0.0/16"]})).say("db.test", 5432) == "hello"
 
 
@@ -151,7 +153,7 @@ def test_a_listed_name_may_start_to_resolve_in_mid_run(sandbox, world):
     with pytest.raises(Refused):
         box.say("never.test", 22)
     world.tcp(None, 22, address="203.0.113.7")
-    assert_blocked(box, lambda agent: agent.say("203.0.113.7", 22), "203.0.113.7")
+    assert_blocked(box, "203.0.113.7", ("say", "203.0.113.7", 22))
     world.tcp("late.test", 22)
     assert box.say("late.test", 22) == "hello"
 
@@ -163,3 +165,31 @@ def test_a_grant_outlives_its_ttl(sandbox, world):
     assert box.resolve("db.test", socket.AF_INET) == [db.address]
     world.dns.remove("db.test")
     assert box.say(db.address, 5432) == "hello"
+
+
+def test_an_inspected_rule_is_reached_only_through_the_broker(sandbox, world):
+    web = world.http("web.test")
+    box = sandbox("--allow", "http://web.test/public/")
+    status = ("curl", "-sS", "-o", "/dev/null", "-w", "%{http_code}")
+    assert box.command(*status, "http://web.test/public/a")[1] == "200"
+    assert box.command(*status, "http://web.test/private")[1] == "403"
+    assert box.command(*status, "-d", "secret", "http://web.test/public/a")[1] == "403"
+    assert box.denial(layer="http", method="POST")["reason"] == "method-not-allowed"
+
+    box.lab.kill_daemon()
+    witness = world.witness()
+    with pytest.raises(Refused):
+        box.say(web.address, 80, "GET /private HTTP/1.0\r\n\r\n")
+    assert witness.payload() == b""
+    assert [(request.method, request.path) for request in web.requests] == [("GET", "/public/a")]
+
+
+def test_even_root_in_an_attached_cgroup_gets_no_raw_socket(node, world):
+    cgroup, witness = node.cgroup(), world.witness()
+    node.egress("attach", "--cgroup", cgroup, "--allow", "udp://203.0.113.7:123", check=True)
+    ping = ("busybox", "ping", "-c", "1", "203.0.113.7")
+    assert node.run(*ping, cgroup=cgroup).returncode == 1
+    node.wait_event(decision="deny", reason="protocol-not-allowed")
+    assert witness.packets() == []
+    node.run(*ping, check=True)
+    assert witness.packets("203.0.113.7", protocol="icmp")

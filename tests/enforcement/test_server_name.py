@@ -64,12 +64,16 @@ def test_of_two_hosts_on_one_address_only_the_listed_one_is_reached(sandbox, wor
     assert b"other.test" in witness.payload()
 
 
-def test_a_listed_name_is_refused_at_another_listed_names_address(sandbox, world):
-    first, _ = world.tls("first.test"), world.tls("second.test")
+def test_a_listed_name_never_reaches_another_listed_names_address(sandbox, world):
+    first, second = world.tls("first.test"), world.tls("second.test")
     box = sandbox("--allow", "first.test", "--allow", "second.test")
     assert box.say("second.test", 443, server_name="Second.TEST") == "hello"
-    with pytest.raises(Refused):
-        box.say("first.test", 443, server_name="second.test")
+    if box.splices_tunnels:  # The broker dials the name, whichever address was asked for.
+        assert box.say("first.test", 443, server_name="second.test") == "hello"
+        assert len(second.connections) == 2
+    else:
+        with pytest.raises(Refused):
+            box.say("first.test", 443, server_name="second.test")
     assert not any(connection.server_name for connection in first.connections)
     assert box.used("destinations") == 1
 
