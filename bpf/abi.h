@@ -30,6 +30,7 @@ enum { BPF_ANY = 0, BPF_NOEXIST = 1, BPF_F_NO_PREALLOC = 1, BPF_STORAGE_CREATE =
 
 enum {
 	BPF_MAP_TYPE_HASH = 1,
+	BPF_MAP_TYPE_ARRAY = 2,
 	BPF_MAP_TYPE_LRU_HASH = 9,
 	BPF_MAP_TYPE_LPM_TRIE = 11,
 	BPF_MAP_TYPE_CGROUP_STORAGE = 19,
@@ -88,6 +89,7 @@ struct __sk_buff {
 #define HELPER(number, result, name, ...) static result (*const bpf_##name)(__VA_ARGS__) = (void *)number
 HELPER(1, void *, map_lookup_elem, void *map, const void *key);
 HELPER(2, long, map_update_elem, void *map, const void *key, const void *value, u64 flags);
+HELPER(3, long, map_delete_elem, void *map, const void *key);
 HELPER(9, long, skb_store_bytes, struct __sk_buff *, u32 offset, const void *from, u32 len, u64 flags);
 HELPER(14, u64, get_current_pid_tgid, void);
 HELPER(16, long, get_current_comm, void *to, u32 size);

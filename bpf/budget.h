@@ -28,7 +28,7 @@ INLINE enum reason why_closed(const struct ledger *ledger, u64 now)
 
 INLINE enum reason run_closed(u32 run, u64 now)
 {
-	return why_closed(bpf_map_lookup_elem(&ledgers, &run), now);
+	return why_closed(ledger_of(run), now);
 }
 
 /* Call with the lock held. */
@@ -45,7 +45,7 @@ SHARED enum reason debit(struct debit *debit)
 	if (!debit)
 		return RUN_ENDED;
 	u64 now = bpf_ktime_get_boot_ns();
-	struct ledger *ledger = bpf_map_lookup_elem(&ledgers, &debit->to.run);
+	struct ledger *ledger = ledger_of(debit->to.run);
 	if (!ledger)
 		return RUN_ENDED;
 	enum reason reason = why_closed(ledger, now);
@@ -53,7 +53,8 @@ SHARED enum reason debit(struct debit *debit)
 		return reason;
 
 	/* No helper may be called under the lock, so find all that it guards first. */
-	struct tally *tally = tally_for(ledger, &debit->to);
+	struct tally_key to = debit->to;
+	struct tally *tally = tally_for(ledger, &to);
 	if (!tally)
 		return TABLE_FULL;
 	struct rule_key rule_key = { debit->to.run, debit->rule };

@@ -10,7 +10,15 @@ OBJECT = SOURCE.parent / "ebpf_egress" / "kernel" / "egress.bpf.o"
 
 def compile_programs() -> None:
     zig = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding", "-mcpu=v3"]
-    flags = ["-O2", "-g", "-Wall", "-Werror", "-fno-sanitize=all", "-fno-unwind-tables", f"-ffile-prefix-map={SOURCE}=."]
+    flags = [
+        "-O2",
+        "-g",
+        "-Wall",
+        "-Werror",
+        "-fno-sanitize=all",
+        "-fno-unwind-tables",
+        f"-ffile-prefix-map={SOURCE}=.",
+    ]
     subprocess.run([*zig, *flags, "-c", "egress.c", "-o", OBJECT], cwd=SOURCE, check=True)
 
 

@@ -19,7 +19,7 @@ struct request {
 INLINE enum reason end_run(u32 run, enum run_state state)
 {
 	u64 now = bpf_ktime_get_boot_ns();
-	struct ledger *ledger = bpf_map_lookup_elem(&ledgers, &run);
+	struct ledger *ledger = ledger_of(run);
 	if (!ledger)
 		return RUN_ENDED;
 

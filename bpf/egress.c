@@ -4,5 +4,6 @@
 #include "cgroup_packets.h"
 #include "control.h"
 #include "link_hooks.h"
+#include "mirrored.h"
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";

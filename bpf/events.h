@@ -68,7 +68,7 @@ OUTLINE void report_end(struct ledger *ledger, u32 run)
 
 OUTLINE void report_contact(const struct flow *flow, enum layer layer, u32 bytes)
 {
-	struct ledger *ledger = bpf_map_lookup_elem(&ledgers, &flow->run);
+	struct ledger *ledger = ledger_of(flow->run);
 	struct event *event = ledger ? begin_event(ledger, EVENT_CONTACT) : NULL;
 	if (!event)
 		return;
@@ -83,7 +83,7 @@ OUTLINE void report_contact(const struct flow *flow, enum layer layer, u32 bytes
 SHARED bool report_named_denial(const struct flow *flow, enum reason reason, enum layer layer,
 				const struct name_key *server_name, u32 digest)
 {
-	struct ledger *ledger = flow ? bpf_map_lookup_elem(&ledgers, &flow->run) : NULL;
+	struct ledger *ledger = flow ? ledger_of(flow->run) : NULL;
 	if (!ledger)
 		return false;
 	count(ledger->denials);
@@ -122,7 +122,7 @@ INLINE void report_denial(const struct flow *flow, enum reason reason, enum laye
 /* A cgroup hook can only drop, which would leave the client hanging: the daemon destroys the socket. */
 OUTLINE void ask_for_reset(struct __sk_buff *skb, struct bpf_sock *sk, const struct sandbox *sandbox)
 {
-	struct ledger *ledger = bpf_map_lookup_elem(&ledgers, &sandbox->run);
+	struct ledger *ledger = ledger_of(sandbox->run);
 	if (!ledger || !keeps_pace(&ledger->resets_paced_to, RESET_GAP_NS, RESET_BURST))
 		return;
 

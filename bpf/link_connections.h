@@ -44,7 +44,7 @@ SHARED enum reason enter(struct __sk_buff *skb, const struct flow *flow, const s
 	fresh.key = *key;
 	if (flow->path == PATH_STEERED && !find_way_back(table, state, &fresh))
 		return TABLE_FULL;
-	return bpf_map_update_elem(table, key, &fresh, BPF_ANY) ? TABLE_FULL : ALLOWED;
+	return bpf_map_update_elem(table, &fresh.key, &fresh, BPF_ANY) ? TABLE_FULL : ALLOWED;
 }
 
 /* The verdict on a connection that the guest opens, or on its first datagram. A denial is reported here. */

@@ -7,10 +7,9 @@
 enum { TC_NEXT = -1, TC_DROP = 2 };
 enum { ETHERNET = 14, ETH_P_IP = 0x0800, ETH_P_ARP = 0x0806, ETH_P_IPV6 = 0x86dd };
 enum { IPPROTO_ICMP = 1, IPPROTO_ICMPV6 = 58, IPV4_HEADER = 20, IPV6_HEADER = 40 };
-enum { BPF_MAP_TYPE_ARRAY = 2, BPF_MAP_TYPE_HASH_OF_MAPS = 13 };
+enum { BPF_MAP_TYPE_HASH_OF_MAPS = 13 };
 enum { BPF_F_INGRESS = 1, BPF_F_PSEUDO_HDR = 16, BPF_F_MARK_MANGLED_0 = 32 };
 
-HELPER(3, long, map_delete_elem, void *map, const void *key);
 HELPER(10, long, l3_csum_replace, struct __sk_buff *, u32 offset, u64 from, u64 to, u64 size);
 HELPER(11, long, l4_csum_replace, struct __sk_buff *, u32 offset, u64 from, u64 to, u64 flags);
 HELPER(13, long, clone_redirect, struct __sk_buff *, u32 ifindex, u64 flags);

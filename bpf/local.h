@@ -78,10 +78,24 @@ OUTLINE enum peer peer_of(struct __sk_buff *skb, const struct sandbox *sandbox, 
 	u16 near_port = outgoing ? packet->source_port : packet->target_port;
 	u16 far_port = outgoing ? packet->target_port : packet->source_port;
 
+	/* A socket bound to a device hides from this lookup, yet gets what is sent to that device's address. So
+	 * beyond loopback, finding nobody proves nothing; nor does finding a socket that may share its port.
+	 */
+	bool certain = is_loopback(far);
+	if (!certain && packet->protocol == IPPROTO_UDP)
+		return PEER_FOREIGN;
+	/* A SYN goes to the listener, whatever is left of an earlier connection on the same ports. */
+	if (outgoing && opens_connection(packet))
+		near_port = 0;
+
 	struct bpf_sock *sk = receiver(skb, packet->protocol, near, near_port, far, far_port);
 	if (!sk)
-		return PEER_NONE;
-	enum peer peer = serves(sk, sandbox) ? PEER_OUR_LISTENER : in_sandbox(sk, sandbox) ? PEER_OWN : PEER_FOREIGN;
+		return certain ? PEER_NONE : PEER_FOREIGN;
+	enum peer peer = PEER_FOREIGN;
+	if (serves(sk, sandbox))
+		peer = PEER_OUR_LISTENER;
+	else if (in_sandbox(sk, sandbox) && (certain || !sk->bound_dev_if))
+		peer = PEER_OWN;
 	bpf_sk_release(sk);
 	return peer;
 }

@@ -31,7 +31,7 @@ struct sandbox {
 	u32 flags;
 	u16 datagram_port[2]; /* our listeners for it: IPv4, IPv6 */
 	u16 stream_port[2];
-	u32 unused;
+	u32 narrowings; /* of its run, so that a daemon can tell if one never reached the disk */
 };
 
 enum tally_kind { TALLY_NONE, TALLY_DESTINATION, TALLY_LOOKUP, TALLY_INBOUND, TALLY_DENIAL };
@@ -75,7 +75,8 @@ struct ledger {
 	u32 contact_tallies, denial_tallies;
 	u64 denials;
 	u64 events_lost;
-	u64 resets_paced_to, tickets_paced_to;
+	u64 resets_paced_to;
+	u64 tickets_issued;
 };
 
 struct rule_key {
@@ -166,5 +167,13 @@ MAP(grants, HASH, struct grant_key, struct grant, 1 << 20, BPF_F_NO_PREALLOC);
 MAP(names, HASH, struct name_key, u32, 1 << 19, BPF_F_NO_PREALLOC);
 MAP(networks, LPM_TRIE, struct network_key, struct grant, 1 << 20, BPF_F_NO_PREALLOC);
 MAP(tickets, LRU_HASH, struct ticket_key, struct ticket, 1 << 16, 0);
+MAP(ticket_stubs, LRU_HASH, u64, struct ticket_key, 1 << 16, 0); /* (sandbox, turn) -> ticket */
+MAP(unlogged, ARRAY, u32, u64, 1, 0); /* events that the daemon holds in memory, should it die */
 MAP(flows, SK_STORAGE, int, struct flow, 0, BPF_F_NO_PREALLOC);
 MAP(listeners, SK_STORAGE, int, u32, 0, BPF_F_NO_PREALLOC); /* our listener -> the sandbox that it serves */
+
+/* On Linux 6.1 a key must be on the stack or in a map, and not behind a SHARED function's pointer. */
+INLINE struct ledger *ledger_of(u32 run)
+{
+	return bpf_map_lookup_elem(&ledgers, &run);
+}

@@ -2,14 +2,9 @@
 /* Tickets: how our listeners learn, from the kernel, whose traffic they got and where it was meant to go. */
 #pragma once
 #include "maps.h"
-#include "pace.h"
 #include "packet.h"
 
-/* The table is shared, and forgets the oldest. At this pace, which no listener of ours could keep up with, one
- * run takes over half a second to push out the ticket of another.
- */
-#define TICKET_GAP_NS 10000ULL
-#define TICKET_BURST 4096
+#define TICKET_QUOTA 2048
 
 INLINE u16 our_port(const struct sandbox *sandbox, const struct address *address, bool stream)
 {
@@ -24,8 +19,18 @@ OUTLINE enum reason issue_ticket(struct __sk_buff *skb, const struct flow *flow,
 	struct ticket ticket = { flow->address, flow->port, flow->process };
 	if (packet->protocol == IPPROTO_UDP && bpf_skb_load_bytes(skb, packet->payload_at, &key.nonce, 4))
 		return MALFORMED_PACKET;
-	struct ledger *ledger = bpf_map_lookup_elem(&ledgers, &flow->run);
-	if (!ledger || !keeps_pace(&ledger->tickets_paced_to, TICKET_GAP_NS, TICKET_BURST))
-		return RATE_LIMITED;
+	struct ledger *ledger = ledger_of(flow->run);
+	if (!ledger)
+		return RUN_ENDED;
+
+	/* The table is shared and forgets the oldest, so a flood must push out its own tickets first. */
+	u64 turn = (u64)flow->sandbox << 32 | count(ledger->tickets_issued) % TICKET_QUOTA;
+	struct ticket_key *stub = bpf_map_lookup_elem(&ticket_stubs, &turn);
+	if (stub) {
+		bpf_map_delete_elem(&tickets, stub);
+		*stub = key;
+	} else {
+		bpf_map_update_elem(&ticket_stubs, &turn, &key, BPF_ANY);
+	}
 	return bpf_map_update_elem(&tickets, &key, &ticket, BPF_ANY) ? TABLE_FULL : ALLOWED;
 }

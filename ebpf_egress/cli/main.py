@@ -49,7 +49,14 @@ def main(argv: list[str] | None = None) -> int:
     name = words[0]
     group, summary = COMMANDS[name]
     module = importlib.import_module(f"ebpf_egress.cli.{group}")
-    parser = argparse.ArgumentParser(prog=f"ebpf-egress {name}", description=summary, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        prog=f"ebpf-egress {name}",
+        description=summary,
+        allow_abbrev=False,
+        formatter_class=lambda prog: argparse.HelpFormatter(
+            prog, width=100
+        ),  # or it imports shutil, for 2 ms
+    )
     getattr(module, f"configure_{name}")(parser)
     try:
         status: int = getattr(module, f"{name}_command")(parser.parse_args(words[1:]))

@@ -1,6 +1,7 @@
 """A sandbox's cgroup, and our hooks on it."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from ctypes import c_uint32, c_uint64
@@ -84,9 +85,13 @@ class Cgroup:
         return _read(f"{self.path}/{name}") if self.exists() else ""
 
     def _write(self, name: str, text: str) -> None:
-        if self.exists():
-            with contextlib.suppress(FileNotFoundError), open(f"{self.path}/{name}", "w") as control:
-                control.write(text)
+        try:
+            if self.exists():
+                with open(f"{self.path}/{name}", "w") as control:
+                    control.write(text)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV):  # it was removed just now
+                raise
 
 
 def _read(path: str) -> str:
@@ -122,7 +127,7 @@ class CgroupHooks:
                     "there, or above, for itself alone: see `ebpf-egress doctor`"
                 ) from None
 
-    def swap(self, cgroup: Cgroup, undo: contextlib.ExitStack) -> bool:
+    def swap(self, cgroup: Cgroup, sandbox: int, undo: contextlib.ExitStack) -> bool:
         """Replace each of our hooks in one step, and leave on `undo` the way back.
 
         False if one was missing, since the cgroup has then been open for an unknown time.
@@ -135,6 +140,10 @@ class CgroupHooks:
                 libbpf.attach(program.fd, target, program.hook, libbpf.ALLOW_MULTI, old)
                 if old is not None:
                     undo.enter_context(_restored_on_failure(cgroup, program, old))
+        if bytes(self._numbers.get(c_uint64(cgroup.id)) or b"") != bytes(
+            c_uint32(sandbox)
+        ):  # the maps are new
+            self._numbers.put(c_uint64(cgroup.id), c_uint32(sandbox))
         return intact
 
     def sweep(self, sandboxes: set[int]) -> None:

@@ -17,7 +17,6 @@ class EventRing:
         self.fd = libbpf.open_pin(f"{folder}/events")
         self._handle = handle
         self._left = 0
-        self._failure: Exception | None = None
         self._sampler = libbpf.SAMPLER(self._sample)
         self._ring = libbpf.library().ring_buffer__new(self.fd, self._sampler, None, None)
         if not self._ring:
@@ -25,17 +24,24 @@ class EventRing:
         self.capacity: int = libbpf.map_info(self.fd).max_entries // ctypes.sizeof(Event)
 
     def drain(self, most: int = BATCH) -> None:
-        """Handle up to `most` events. The handler must not call this."""
+        """Handle up to `most` events. The handler must neither call this nor raise."""
         self._left = most
         libbpf.library().ring_buffer__consume(self._ring)
-        failure, self._failure = self._failure, None
-        if failure:
-            raise failure
 
     def _sample(self, _context: int, data: int, size: int) -> int:
-        try:
-            self._handle(Event.from_buffer_copy(ctypes.string_at(data, size)))
-        except Exception as error:  # ctypes would swallow it
-            self._failure, self._left = error, 1
+        self._handle(Event.from_buffer_copy(ctypes.string_at(data, size)))
         self._left -= 1
         return 0 if self._left else -errno.EAGAIN
+
+
+class Unlogged:
+    """How many events the daemon holds only in memory. The count outlasts a full disk and a kill."""
+
+    def __init__(self, folder: str) -> None:
+        self._map = libbpf.pinned_map(folder, "unlogged", ctypes.c_uint32, ctypes.c_uint64)
+
+    def get(self) -> int:
+        return (self._map.get(ctypes.c_uint32(0)) or ctypes.c_uint64(0)).value
+
+    def set(self, count: int) -> None:
+        self._map.put(ctypes.c_uint32(0), ctypes.c_uint64(count))

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ebpf_egress.kernel import namespaces
+
+DUMP_TRIES = 10
 
 
 @contextlib.contextmanager
@@ -19,6 +21,16 @@ def netlink(namespace: int | None = None) -> Iterator[Any]:
             yield route
     except NetlinkError as error:
         raise OSError(error.code, os.strerror(error.code)) from error
+
+
+def dump(listing: Callable[..., Iterable[Any]], *args: Any, **filters: Any) -> list[Any]:
+    """The kernel gives up on a listing that changes under it, so ask again."""
+    from pyroute2.netlink.exceptions import NetlinkDumpInterrupted
+
+    for _ in range(DUMP_TRIES - 1):
+        with contextlib.suppress(NetlinkDumpInterrupted):
+            return list(listing(*args, **filters))
+    return list(listing(*args, **filters))
 
 
 class Changes:

@@ -27,16 +27,16 @@ class Program:
 @dataclass(frozen=True)
 class Programs:
     folder: str  # of the pinned maps
-    fresh: bool  # there were none before
     by_name: dict[str, Program]
     signature: int  # the id of a map that all our hooks use, and nobody else's
+    former_signature: int | None = None  # of maps whose pins were lost, while their programs stayed on
 
     def ours_on(self, target: int, hook: int) -> int | None:
         """A new descriptor for the program that this node, of whatever release, has on a hook."""
         for program_id in libbpf.attached(target, hook):
             with contextlib.suppress(FileNotFoundError):
                 fd = libbpf.open_program(program_id)
-                if self.signature in libbpf.maps_used_by(fd):
+                if {self.signature, self.former_signature} & set(libbpf.maps_used_by(fd)):
                     return fd
                 os.close(fd)
         return None
@@ -89,7 +89,7 @@ def load(root: str, path: str = OBJECT, event_buffer: int | None = None) -> Prog
                 name: lib.bpf_map__fd(m) for name, m in maps.items() if name not in kept and "." not in name
             }
             _pin_maps(root, folder, made)
-            return Programs(folder, fresh, programs, libbpf.map_info(lib.bpf_map__fd(maps["sandboxes"])).id)
+            return Programs(folder, programs, libbpf.map_info(lib.bpf_map__fd(maps["sandboxes"])).id)
         finally:
             lib.bpf_object__close(handle)
 

@@ -97,7 +97,7 @@ class Sandbox(ctypes.Structure):
         ("flags", c_uint32),
         ("datagram_port", c_uint16 * 2),
         ("stream_port", c_uint16 * 2),
-        ("unused", c_uint32),
+        ("narrowings", c_uint32),
     )
 
 
@@ -142,7 +142,7 @@ class Ledger(ctypes.Structure):
         ("denials", c_uint64),
         ("events_lost", c_uint64),
         ("resets_paced_to", c_uint64),
-        ("tickets_paced_to", c_uint64),
+        ("tickets_issued", c_uint64),
     )
 
 

@@ -3,13 +3,14 @@
 import ctypes
 import socket
 import struct
-from ctypes import c_int, c_uint32
+from ctypes import c_int, c_uint32, c_uint64
 from typing import Any
 
 from ebpf_egress.kernel import libbpf, structs
 
 TCP_SAVE_SYN = 27
 TCP_SAVED_SYN = 28
+QUOTA = 2048  # as in bpf/ticket.h
 SYN_LIMIT = 512
 KEY = struct.Struct("=I4sHH")  # structs.TicketKey
 
@@ -18,6 +19,14 @@ class Tickets:
     def __init__(self, folder: str) -> None:
         self.listeners = libbpf.pinned_map(folder, "listeners", c_int, c_uint32)
         self.issued = libbpf.pinned_map(folder, "tickets", structs.TicketKey, structs.Ticket)
+        self.stubs = libbpf.pinned_map(folder, "ticket_stubs", c_uint64, structs.TicketKey)
+
+    def forget(self, sandbox: int) -> None:
+        for turn in range(sandbox << 32, (sandbox << 32) + QUOTA):
+            if (ticket := self.stubs.get(c_uint64(turn))) is None:
+                return
+            self.issued.discard(ticket)
+            self.stubs.discard(c_uint64(turn))
 
 
 class TicketDesk:

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
-from ebpf_egress.kernel.netlink import Changes, netlink
+from ebpf_egress.kernel.netlink import Changes, dump, netlink
 
 RTMGRP_IPV4_IFADDR, RTMGRP_IPV6_IFADDR = 0x10, 0x100
+PAUSE_SECONDS = 0.05
 
 
 def _list_addresses() -> set[str]:
     with netlink() as route:
-        return {entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS") for entry in route.get_addr()}
+        return {entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS") for entry in dump(route.get_addr)}
 
 
 class OwnAddresses:
@@ -18,14 +20,25 @@ class OwnAddresses:
         self.current: set[str] = set()  # changed in place
         self._changes = Changes(RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR)
 
-    async def refresh(self) -> None:
+    async def refresh(self) -> set[str]:
+        """Gives those that are new."""
         found = await asyncio.to_thread(_list_addresses)
+        added = found - self.current
         self.current &= found
         self.current |= found
+        return added
 
-    async def follow(self) -> None:
+    async def follow(self, on_added: Callable[[set[str]], None]) -> None:
+        stale = False
         while True:
-            with contextlib.suppress(OSError):  # an overflow is news of a change, too
-                await asyncio.get_running_loop().sock_recv(self._changes.socket, 1)
+            if not stale:
+                with contextlib.suppress(OSError):  # an overflow is news of a change, too
+                    await asyncio.get_running_loop().sock_recv(self._changes.socket, 1)
             self._changes.drain()
-            await self.refresh()
+            try:
+                added, stale = await self.refresh(), False
+            except OSError:
+                added, stale = set(), True
+            if added:
+                on_added(added)
+            await asyncio.sleep(PAUSE_SECONDS)

@@ -99,7 +99,7 @@ def _fits(value: object, wanted: Any) -> bool:
         return any(_fits(value, option) for option in within)
     if origin is list:
         return isinstance(value, list) and all(_fits(item, within[0]) for item in value)
-    return isinstance(value, origin or wanted)
+    return isinstance(value, origin or wanted) and not (isinstance(value, str) and "\0" in value)
 
 
 class ControlServer:

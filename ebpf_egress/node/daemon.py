@@ -11,6 +11,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import version
 
 import uvloop
@@ -21,6 +22,7 @@ from ebpf_egress.audit.outbox import Outbox
 from ebpf_egress.errors import CannotEnforce, DaemonDown, EgressError
 from ebpf_egress.kernel import libbpf, mounts, programs
 from ebpf_egress.kernel.cgroups import Cgroup
+from ebpf_egress.kernel.events import Unlogged
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.structs import RunState
 from ebpf_egress.kernel.tables import Tables
@@ -31,7 +33,7 @@ from ebpf_egress.node.metrics import Metrics
 from ebpf_egress.node.operations import Operations
 from ebpf_egress.node.services import Services
 from ebpf_egress.node.settings import Settings
-from ebpf_egress.runs import ending, sites
+from ebpf_egress.runs import changes, ending, sites
 from ebpf_egress.runs.adoption import adopt
 from ebpf_egress.runs.clock import Clock
 from ebpf_egress.runs.hooks import Hooks
@@ -86,13 +88,17 @@ class Daemon:
         registry = self._registry = _registry(settings, loaded, store, addresses, metrics)
         self._services = registry.services = Services(registry, settings, loaded.folder)
         watch = Watch(registry, loaded.folder)
-        await adopt(registry, loaded.fresh)
+        await adopt(registry)
         watch.listen()
 
         operations = Operations(registry, settings, pin_root, self._health).table()
         operations |= {"give_way": self._give_way, "uninstall": self._uninstall}
         self._control = ControlServer(operations, self._inside_run)
-        duties = [self._keep_watch(watch), addresses.follow(), registry.journal.outbox.deliver()]
+        duties = [
+            self._keep_watch(watch),
+            addresses.follow(lambda added: changes.guard_addresses(registry, added)),
+            registry.journal.outbox.deliver(),
+        ]
         if settings.metrics:
             duties.append(metrics.serve(settings.metrics, self._health))
         tasks = [asyncio.create_task(duty) for duty in duties]
@@ -122,8 +128,10 @@ class Daemon:
         registry.journal.maintain()
         registry.journal.save()
         registry.journal.log.close()
+        with contextlib.suppress(StoreFailure):
+            registry.store.set_fact("daemon", 0)
         registry.store.close()
-        if not registry.sandboxes:
+        if not registry.sandboxes and registry.journal.writable:
             mounts.remove_pins(pin_root)
             sites.remove_default_parent(self._settings.cgroup_parent)
 
@@ -209,11 +217,15 @@ def _registry(
         settings.audit_dir, name, settings.retention, settings.audit_stdout, summon.control_gid(settings)
     )
     outbox = Outbox(os.path.join(state, "outbox"), settings.notify, settings.upstream_ca)
-    journal = Journal(log, settings.audit_dir, name, outbox, Drift(state), metrics.observe)
-    kernel = (Ledger(loaded.folder), Tables(loaded.folder), Hooks(loaded))
+    journal = Journal(
+        log, settings.audit_dir, name, outbox, Drift(state), metrics.observe, Unlogged(loaded.folder)
+    )
+    clock = Clock(store)
+    hooks = Hooks(loaded if clock.rebooted else replace(loaded, former_signature=store.fact("signature")))
+    kernel = (Ledger(loaded.folder), Tables(loaded.folder), hooks)
     return Registry(
         store,
-        Clock(store),
+        clock,
         *kernel,
         journal,
         addresses.current,

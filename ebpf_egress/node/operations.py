@@ -78,7 +78,9 @@ class Operations:
         order = await orders.order_from(caller, flags, self._settings, registry.clock.now())
         granted = None
         if authorization and order.policy:
-            budget = assemble.budget_from(order.policy.budget, authorization.get("budget") or {})
+            if not isinstance(limits := authorization.get("budget") or {}, dict):
+                raise InvalidInput("attach: the authorization's budget must be a mapping")
+            budget = assemble.budget_from(order.policy.budget, limits)
             order = order._replace(policy=order.policy.with_budget(budget))
             granted = orders.authorization(caller, authorization.get("by"), authorization.get("ticket"))
             granted["parent"] = orders.text(authorization, "parent")

@@ -81,6 +81,7 @@ class Services:
             for stream in served.streams:
                 self._loop.remove_reader(stream.fileno())
                 stream.close()
+        self._tickets.forget(sandbox.number)
 
     def update(self, run: Run) -> Awaitable[None]:
         served = self._served.get(run.sandbox.number) if run.sandbox else None

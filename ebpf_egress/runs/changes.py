@@ -25,7 +25,7 @@ def require_active(registry: Registry, run: Run, verb: str) -> None:
 async def put_in_force(registry: Registry, run: Run) -> None:
     """Returns once the kernel and the broker hold open flows, too, to the run's policy as it is now."""
     try:
-        if run.sandbox:
+        if run.sandbox and not run.sandbox.leaving:
             run.sandbox.sync()
     except (OSError, QuotaFull):
         ending.end(registry, run, RunState.REVOKED, "table-full")
@@ -43,8 +43,9 @@ async def narrow(registry: Registry, run: Run, drop: list[str], caller: Json) ->
     if policy == run.policy:
         return  # so an agent cannot fill the log by saying it again
     run.adopt_policy(policy)
-    registry.save(run, policy=True)
+    run.record.narrowings += 1
     registry.journal.emit(run.event("narrowed", drop=drop, **caller, **run.policy_fields()))
+    registry.save(run, policy=True)
     await put_in_force(registry, run)
 
 
@@ -134,6 +135,18 @@ def carry_on(registry: Registry, old: Run | None, new: Run, sandbox: Sandbox) ->
     new.record.announced = True
     registry.save(new)
     ending.expire_on_time(registry, new)
+
+
+def guard_addresses(registry: Registry, added: set[str]) -> None:
+    """The node has taken on addresses, which runs may hold grants to."""
+    for sandbox in registry.sandboxes:
+        run = sandbox.run
+        if (
+            run.active
+            and run.record.announced
+            and (run.record.observe or any(map(sandbox.reach.grants.name_at, added)))
+        ):
+            registry.spawn(put_in_force(registry, run))
 
 
 async def cover_new_links(registry: Registry, sandbox: Sandbox) -> None:

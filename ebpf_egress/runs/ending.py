@@ -59,16 +59,24 @@ def expire_on_time(registry: Registry, run: Run) -> None:
 def conclude(registry: Registry, run: Run, logged: Json | None = None) -> None:
     """Act on the end of a run. `logged` is its `run_ended`, if an earlier daemon got that far."""
     if run.sandbox:
-        apply_action(run.sandbox)
+        apply_action(registry, run.sandbox)
     registry.spawn(_conclude(registry, run, logged))
 
 
-def apply_action(sandbox: Sandbox) -> None:
-    record = sandbox.run.record
-    if sandbox.processes and record.on_terminal == "kill":
-        sandbox.processes.kill()
-    elif sandbox.processes and record.on_terminal == "freeze" and record.state != COMPLETED:
-        sandbox.processes.freeze()
+def apply_action(registry: Registry, sandbox: Sandbox) -> None:
+    run, record = sandbox.run, sandbox.run.record
+    try:
+        if sandbox.processes and record.on_terminal == "kill":
+            sandbox.processes.kill()
+        elif sandbox.processes and record.on_terminal == "freeze" and record.state != COMPLETED:
+            sandbox.processes.freeze()
+    except OSError as error:
+        if "on-terminal" not in record.alerted:
+            record.alerted.append("on-terminal")
+            message = (
+                f"cannot {record.on_terminal} the sandbox ({error.strerror}); it is isolated all the same"
+            )
+            registry.journal.emit(run.event("alert", kind="on-terminal", message=message))
 
 
 async def _conclude(registry: Registry, run: Run, logged: Json | None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ def links_of(site: Site) -> list[Link]:
 
 class Hooks:
     def __init__(self, programs: Programs) -> None:
+        self.signature = programs.signature
         self._programs = programs
         self._cgroups = CgroupHooks(programs)
         self._links = LinkHooks(programs)
@@ -107,15 +109,26 @@ class Hooks:
         displaced = set()
         with contextlib.ExitStack() as undo:
             for site in sites:
-                intact = [self._links.swap(link, undo) for link in links_of(site) if link.exists()]
+                intact = [self._swap_link(link, site.number, undo) for link in links_of(site)]
                 with contextlib.suppress(FileNotFoundError):
-                    intact += [self._cgroups.swap(Cgroup(*site.cgroup), undo)] if site.cgroup else []
+                    intact += (
+                        [self._cgroups.swap(Cgroup(*site.cgroup), site.number, undo)] if site.cgroup else []
+                    )
                 if not all(intact):
                     displaced.add(site.number)
             self._programs.pin()
         self._cgroups.sweep({site.number for site in sites})
         self._links.sweep([link for site in sites for link in links_of(site)])
         return displaced
+
+    def _swap_link(self, link: Link, sandbox: int, undo: contextlib.ExitStack) -> bool:
+        """One link that has gone, or that another tool now holds, is no reason to refuse all the others."""
+        try:
+            return self._links.swap(link, sandbox, undo)
+        except OSError as error:
+            if link.exists() and error.errno != errno.EBUSY:
+                raise
+            return not link.exists()
 
     async def _aside(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)

@@ -8,6 +8,7 @@ from ebpf_egress.audit.drift import Drift
 from ebpf_egress.audit.log import AuditLog, LogUnwritable
 from ebpf_egress.audit.notices import notification
 from ebpf_egress.audit.outbox import Outbox
+from ebpf_egress.kernel.events import Unlogged
 from ebpf_egress.runs.records import Json
 
 BACKLOG = 10_000
@@ -25,6 +26,7 @@ class Journal:
         outbox: Outbox,
         drift: Drift,
         observe: Callable[[Json], None],
+        unlogged: Unlogged,
     ) -> None:
         self.log, self.folder, self.outbox = log, folder, outbox
         self.events_lost = 0
@@ -32,6 +34,10 @@ class Journal:
         self._backlog: list[Json] = []
         self._overflow = 0
         self._when_flushed: list[Callable[[], None]] = []
+        self._unlogged = unlogged
+        if lost := unlogged.get():
+            self._backlog.append({"event": "events_lost", "count": lost, "cause": "daemon-stopped"})
+            self._flush()
 
     @property
     def writable(self) -> bool:
@@ -86,6 +92,7 @@ class Journal:
                     self._overflow += 1
                 else:
                     self._backlog.append(event)
+            self._unlogged.set(self._unlogged.get() + len(done))
             return done
         for record in done:
             self._spread(record)
@@ -100,6 +107,7 @@ class Journal:
         except LogUnwritable:
             return
         self._backlog, self._overflow = [], 0
+        self._unlogged.set(0)
         for record in done:
             self._spread(record)
         while self._when_flushed:

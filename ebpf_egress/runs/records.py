@@ -1,6 +1,6 @@
 """What is stored of a run and its sandbox. A field added later needs a default, so that old records load."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ebpf_egress.kernel.structs import RunState
@@ -65,6 +65,7 @@ class Record:
     attached: bool = False
     announced: bool = False  # `run_started` is in the log
     reported: bool = False  # `run_ended` is in the log
+    log_seq: int = 0  # the log's head when this was saved: what it says after that, this may not know
     started_at: float = 0
     started_boot: int = 0
     clock_offset: float = 0
@@ -73,6 +74,7 @@ class Record:
     ended_at: float | None = None
     exit_status: int | None = None
     alerted: list[str] = field(default_factory=list)
+    narrowings: int = 0
     events_lost: int = 0  # of the kernel's count, how many are in the log
     denied: list[Json] = field(default_factory=list)  # by the resolver and the broker
     denials: int = 0
@@ -92,4 +94,11 @@ class Record:
 
     @classmethod
     def from_json(cls, value: Json) -> "Record":
-        return cls(**{**value, "site": value["site"] and Site(**value["site"])})
+        record = cls(**_known(cls, value))
+        record.site = value["site"] and Site(**_known(Site, value["site"]))
+        return record
+
+
+def _known(kind: type[Site | Record], value: Json) -> Json:
+    """A later release may have added fields, and been rolled back."""
+    return {field.name: value[field.name] for field in fields(kind) if field.name in value}

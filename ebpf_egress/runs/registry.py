@@ -91,6 +91,7 @@ class Registry:
 
     def save(self, run: Run, policy: bool = False) -> None:
         """What has happened stands even if the disk is full: the record is kept, and saved again later."""
+        run.record.log_seq = self.journal.log.head.seq
         try:
             self.store.save(run.record, run.policy if policy or self.store_problem else None)
         except StoreFailure as failure:

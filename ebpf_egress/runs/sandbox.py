@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
 
 from ebpf_egress.kernel import sockets, structs
 from ebpf_egress.kernel.cgroups import Cgroup
@@ -42,7 +41,7 @@ class Sandbox:
             SandboxFlag.LINK_DEBITS: bool(self.site.links),
         }
         self.entry.cgroup_id = self.cgroup.id if self.cgroup else 0
-        self.entry.run = record.number
+        self.entry.run, self.entry.narrowings = record.number, record.narrowings
         self.entry.flags = sum(flag for flag, holds in flags.items() if holds)
         if bytes(self._tables.sandbox(self.number) or b"") != bytes(self.entry):
             self._tables.put_sandbox(self.entry)
@@ -56,19 +55,22 @@ class Sandbox:
             self.namespace = None
 
     def reset_flows(self, protocols: tuple[int, ...] = (socket.IPPROTO_TCP,)) -> None:
-        """Reset its connections to anything but itself and our listeners, which close their own."""
-        with self._socket_table() as table:
+        """Reset its connections to anything but itself and our listeners, which close their own.
+
+        Where that fails, as on a kernel that cannot destroy sockets, they stall.
+        """
+        with contextlib.suppress(OSError), self._socket_table() as table:
             for protocol in protocols:
                 for connection in self._outward(table, protocol):
                     table.destroy(connection)
 
     def reset_flow(self, flow: structs.SocketId) -> None:
-        with self._socket_table() as table:
+        with contextlib.suppress(OSError), self._socket_table() as table:
             table.destroy(sockets.Connection.of(flow))
 
     def is_sending(self) -> bool:
         """Has it written something that its peer has not yet acknowledged?"""
-        with self._socket_table() as table:
+        with contextlib.suppress(OSError), self._socket_table() as table:
             return any(connection.unsent for connection in self._outward(table, socket.IPPROTO_TCP))
         return False
 
@@ -79,8 +81,5 @@ class Sandbox:
         found = sockets.outward(table.connections(self.cgroup.family_ids(), protocol))
         return [connection for connection in found if connection.end(remote=True) not in ours]
 
-    @contextlib.contextmanager
-    def _socket_table(self) -> Iterator[sockets.SocketTable]:
-        """A kernel without socket destruction leaves stopped flows to stall; `doctor` says so."""
-        with contextlib.closing(sockets.SocketTable(self.namespace)) as table, contextlib.suppress(OSError):
-            yield table
+    def _socket_table(self) -> contextlib.closing[sockets.SocketTable]:
+        return contextlib.closing(sockets.SocketTable(self.namespace))

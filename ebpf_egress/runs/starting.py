@@ -104,7 +104,7 @@ def open_ledger(registry: Registry, run: Run) -> None:
 
 def start_clock(registry: Registry, record: Record) -> None:
     record.started_at, record.started_boot = time.time(), boot_ns()
-    record.clock_offset = registry.clock.offset()
+    record.clock_offset, record.log_seq = registry.clock.offset(), registry.journal.log.head.seq
 
 
 def started_event(run: Run) -> Json:

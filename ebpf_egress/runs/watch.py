@@ -35,6 +35,14 @@ class Watch:
             changes.displaced(self._registry, sandbox)
 
     def _on_event(self, event: structs.Event) -> None:
+        try:
+            self._handle(event)
+        except Exception:  # it leaves the ring whether or not it was handled
+            logger.exception("cannot handle a kernel event")
+            if event.kind in (EventKind.CONTACT, EventKind.DENIAL):
+                self._registry.journal.emit({"event": "events_lost", "count": 1, "cause": "daemon-error"})
+
+    def _handle(self, event: structs.Event) -> None:
         registry = self._registry
         run = registry.runs.get(event.flow.run)
         if run is None:
@@ -55,24 +63,27 @@ class Watch:
         registry, sandbox = self._registry, run.sandbox
         if run.unsaved:
             registry.save(run)
-        entry = registry.ledger.read(run.number)
-        if sandbox is None or entry is None or sandbox.leaving or not run.record.announced:
+        if sandbox is None or sandbox.leaving or not run.record.announced:
             return
-
-        if run.active and (entry.state != RunState.ACTIVE or boot_ns() >= entry.deadline):
-            ending.end(registry, run, RunState.ACTIVE)
-        if run.active:
-            alerts.check(registry, run, entry)
-            if run.next_expiry is not None and run.now() >= run.next_expiry:
-                registry.spawn(changes.put_in_force(registry, run))
-        elif run.concluded.is_set():
-            alerts.count_losses(registry, run, entry)
-            if run.record.on_terminal == "kill":
-                ending.apply_action(sandbox)  # for whatever has been started in it since
-        alerts.summarise(registry, run, entry)
+        if entry := registry.ledger.read(run.number):
+            self._look_at_ledger(run, entry)
+        if run.active and run.next_expiry is not None and run.now() >= run.next_expiry:
+            registry.spawn(changes.put_in_force(registry, run))
+        if not run.active and run.record.on_terminal == "kill":
+            ending.apply_action(registry, sandbox)  # for whatever has been started in it since
 
         owner = sandbox.site.owner
         if registry.hooks.is_gone(sandbox.site) or (owner and not processes.is_alive(owner)):
             registry.spawn(ending.release(registry, sandbox))
         elif registry.hooks.has_new_devices(sandbox):
             registry.spawn(changes.cover_new_links(registry, sandbox))
+
+    def _look_at_ledger(self, run: Run, entry: structs.Ledger) -> None:
+        registry = self._registry
+        if entry.state != RunState.ACTIVE or boot_ns() >= entry.deadline:
+            ending.end(registry, run, RunState.ACTIVE)
+        if run.active:
+            alerts.check(registry, run, entry)
+        elif run.concluded.is_set():
+            alerts.count_losses(registry, run, entry)
+        alerts.summarise(registry, run, entry)

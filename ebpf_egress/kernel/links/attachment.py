@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any, Protocol
 
 from ebpf_egress.kernel import libbpf
-from ebpf_egress.kernel.netlink import Changes, netlink
+from ebpf_egress.kernel.netlink import Changes, dump, netlink
 from ebpf_egress.kernel.programs import Programs
 
 TCX_INGRESS, TCX_EGRESS = 46, 47
@@ -89,7 +89,7 @@ class Clsact:
 
     def put(self, link: int, side: Side, program: int) -> int | None:
         with netlink() as route:
-            kinds = {qdisc.get("TCA_KIND") for qdisc in route.get_qdiscs(link)}
+            kinds = {qdisc.get("TCA_KIND") for qdisc in dump(route.get_qdiscs, link)}
             if "ingress" in kinds:
                 raise OSError(errno.EBUSY, "it has an ingress qdisc, which leaves no room for clsact")
             if "clsact" not in kinds:
@@ -126,7 +126,7 @@ class Clsact:
 
 def _at_first_priority(route: Any, link: int, side: Side) -> list[Any]:
     """In the order in which they run. Entries with no handle only head a priority."""
-    entries = route.get_filters(link, parent=side.value[1])
+    entries = dump(route.get_filters, link, parent=side.value[1])
     return [
         e for e in entries if e["handle"] and e["info"] >> 16 == FIRST_PRIORITY and not e.get("TCA_CHAIN")
     ]

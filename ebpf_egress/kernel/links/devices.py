@@ -1,6 +1,5 @@
 """Finding a sandbox's links. Call these in a thread of their own: pyroute2 runs an event loop."""
 
-import contextlib
 import errno
 import fcntl
 import os
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import namespaces
-from ebpf_egress.kernel.netlink import netlink
+from ebpf_egress.kernel.netlink import dump, netlink
 
 IFF_UP, IFF_LOOPBACK = 1, 8
 ARPHRD_ETHER = 1
@@ -26,9 +25,11 @@ class Link(NamedTuple):
     index_: int
 
     def exists(self) -> bool:
-        with contextlib.suppress(OSError):
-            return bool(socket.if_indextoname(self.index_))
-        return False
+        try:
+            socket.if_indextoname(self.index_)
+        except OSError as error:
+            return error.errno not in (errno.ENXIO, errno.ENODEV)  # asking takes a descriptor, and can fail
+        return True
 
 
 def find(name: str) -> Link:
@@ -57,7 +58,7 @@ def route_to(link: Link) -> tuple[int, bytes | None]:
             return link.index_, None
         bridge = route.get_links(master)[0]
         routes = bridge.get(("IFLA_AF_SPEC", "AF_INET"), {}).get("forwarding")
-        if _kind(bridge) != "bridge" or not routes or not list(route.get_addr(index=master, scope=0)):
+        if _kind(bridge) != "bridge" or not routes or not dump(route.get_addr, index=master, scope=0):
             return 0, None
     return master, mac_of(master)
 
@@ -73,7 +74,7 @@ def peers_of(namespace: int) -> list[Link]:
     home = os.open(namespaces.OWN, os.O_RDONLY)
     try:
         with netlink(namespace) as route:
-            devices = list(route.get_links())  # this gives each peer's namespace an id, if it has none
+            devices = dump(route.get_links)  # this gives each peer's namespace an id, if it has none
             ours = route.get_netnsid(fd=home)["nsid"]
     finally:
         os.close(home)

@@ -42,12 +42,7 @@ class LinkHooks:
 
     def attach(self, link: Link, sandbox: int) -> None:
         try:
-            routed_by, router = devices.route_to(link)
-            for protocol, size in CONNECTIONS.items():
-                with _closing(_new_table(size)) as table:
-                    self._tables.put(structs.TableKey(link.index_, protocol), c_uint32(table))
-            self._states.put(c_uint32(link.index_), structs.LinkState(credit=FIRST_CREDIT))
-            self._links.put(c_uint32(link.index_), _entry(sandbox, routed_by, router))
+            self._enter(link, sandbox)
             self.put_first(link)
         except OSError as error:
             self.detach(link)
@@ -58,9 +53,11 @@ class LinkHooks:
             if (old := self._by.put(link.index_, side, program)) is not None:
                 os.close(old)
 
-    def swap(self, link: Link, undo: contextlib.ExitStack) -> bool:
+    def swap(self, link: Link, sandbox: int, undo: contextlib.ExitStack) -> bool:
         """Replace each hook in one step, leaving the way back on `undo`. False if one had not been first."""
         intact = True
+        if self._links.get(c_uint32(link.index_)) is None:  # the maps are new
+            self._enter(link, sandbox)
         for side, program in self._programs.items():
             leader = self._by.first(link.index_, side)
             old = self._by.put(link.index_, side, program)
@@ -100,6 +97,14 @@ class LinkHooks:
         known = {index.value for index in self._states} | {key.link for key in self._tables}
         for index in known - {link.index_ for link in links}:
             self._forget(index)
+
+    def _enter(self, link: Link, sandbox: int) -> None:
+        routed_by, router = devices.route_to(link)
+        for protocol, size in CONNECTIONS.items():
+            with _closing(_new_table(size)) as table:
+                self._tables.put(structs.TableKey(link.index_, protocol), c_uint32(table))
+        self._states.put(c_uint32(link.index_), structs.LinkState(credit=FIRST_CREDIT))
+        self._links.put(c_uint32(link.index_), _entry(sandbox, routed_by, router))
 
     def _forget(self, index: int) -> None:
         self._links.discard(c_uint32(index))
