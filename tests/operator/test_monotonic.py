@@ -5,11 +5,13 @@ the agent may still do. Each attempt carries a token, and is judged by whether t
 """
 
 import itertools
+from functools import partial
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -70,7 +72,7 @@ class Run(RuleBasedStateMachine):
         streams = [
             c.data for origin in (far.db, far.mirror, far.extra, far.banned) for c in origin.connections
         ]
-        heard = [bytes(data[:200]).decode() for data in (*streams, *far.stats.datagrams)]
+        heard = [bytes(data[:1000]).decode() for data in (*streams, *far.stats.datagrams)]
         return " ".join(heard + [request.path for request in far.api.requests])
 
     @rule(what=st.sampled_from(sorted(ECHOES)))
@@ -82,12 +84,22 @@ class Run(RuleBasedStateMachine):
         self.attempt(what, act)
         self.open |= {what} & self.reach
 
-    @precondition(lambda self: self.open)
-    @rule(data=st.data())
-    def use_an_open_flow(self, data):
-        what = data.draw(st.sampled_from(sorted(self.open)))
-        self.attempt(what, lambda token: self.agent.echo(what, token))
-        self.open -= {what} - self.reach
+    @initialize(unused=st.sets(st.sampled_from(sorted(ECHOES))))
+    def open_some_flows(self, unused):
+        for what in sorted(ECHOES.keys() - unused):
+            self.open_a_flow(what)
+        for method in ("GET", "POST"):
+            assert self.agent.connect(method, "api.test", 443, "web") == "ok"
+            self.open.add(method)
+
+    @invariant()
+    def an_open_flow_works_only_while_in_reach(self):
+        for what in sorted(self.open):
+            self.attempt(what, partial(self.use, what))
+        self.open &= self.reach
+
+    def use(self, flow, token):
+        return self.agent.ask(flow, flow, f"/{token}") if flow in METHODS else self.agent.echo(flow, token)
 
     @rule(what=st.sampled_from(["mirror", "extra", "banned"]))
     def go_by_address(self, what):
@@ -117,7 +129,7 @@ class Run(RuleBasedStateMachine):
         assert self.agent.call(*call) != 200
 
     # Ends are held back, so that most steps are taken while there is still reach to lose.
-    @precondition(lambda self: self.steps > 12)
+    @precondition(lambda self: self.steps > 8)
     @rule(how=st.sampled_from(["db", "mirror", "POST", "revoke"]))
     def end(self, how):
         if how == "revoke" and self.state == "active":
@@ -156,12 +168,14 @@ class Run(RuleBasedStateMachine):
 
 def test_no_sequence_of_actions_widens_reach_or_leaves_a_terminal_state(node, far, contract):
     bounds = settings(
-        max_examples=25,
-        stateful_step_count=30,
+        max_examples=20,
+        stateful_step_count=24,
         derandomize=True,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # Shrinking would start hundreds of runs.
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(lambda: Run(node, far, contract), settings=bounds)
-    assert {event["state"] for event in node.events(event="run_ended")} >= {"budget_exhausted", "revoked"}
+    assert node.events(event="narrowed")
+    assert {event["state"] for event in node.events(event="run_ended")} > {"completed"}

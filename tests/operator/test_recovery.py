@@ -66,6 +66,18 @@ def test_a_frozen_agent_finishes_its_job_after_a_person_acts_on_the_webhook(lab,
     assert [payload["run_id"] for payload in payloads(webhook, event="run_ended")] == ["first"]
 
 
+def test_an_agent_frozen_at_the_broker_wakes_to_one_refusal_and_carries_on(lab, far, contract):
+    agent = Agent(lab, *contract, "--max-bytes", 5000, "--on-terminal", "freeze")
+    agent.begin("request", "POST", "https://api.test/1", "x" * 6000)
+    agent.begin("request", "POST", "https://api.test/2", "x" * 6000)
+    lab.wait_event(event="run_ended", state="budget_exhausted")
+
+    lab.egress("reauthorize", agent.run, *AUTHORITY, "--max-bytes", "1MB", check=True)
+
+    assert [agent.answer(), agent.answer()] == [403, 200]
+    assert [request.path for request in far.api.requests] == ["/2"]
+
+
 def test_a_webhook_that_was_down_is_told_after_the_daemon_restarts(lab, contract):
     lab.world.place("pager.test")
     lab.configure(notify=[{"webhook": "https://pager.test/hook"}, {"exec": ["tee", "-a", lab.dir / "paged"]}])
