@@ -93,7 +93,7 @@ INLINE bool take_field(struct hello *hello, u32 field, u32 value)
 	case MESSAGE_LENGTH:
 		hello->message_left = value;
 		hello->skip = 2 + 32; /* version and random */
-		if (value > HELLO_LIMIT)
+		if (value > HELLO_LIMIT - 4)
 			hello->fault = HELLO_TOO_LONG;
 		return true;
 	case EXTENSIONS_LENGTH:

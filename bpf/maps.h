@@ -21,6 +21,7 @@ enum sandbox_flag {
 	SANDBOX_FREEZES = 4,	  /* it must be frozen before it learns that its run has ended */
 	SANDBOX_ADOPTED = 8,	  /* some of its sockets may be older than our hooks */
 	SANDBOX_LINK_DEBITS = 16, /* its interface hook counts bytes, so its cgroup hook must not */
+	SANDBOX_SPLICES = 32,	  /* its tunnels go through the broker */
 };
 
 /* What is enforced on. It holds the grants, and outlives a run when that run is reauthorized. */

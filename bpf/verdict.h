@@ -100,6 +100,8 @@ SHARED enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 		else if (grant && grant->path == PATH_DIRECT)
 			take_grant(flow, grant, now);
 	}
+	if (flow->path == PATH_TUNNEL && sandbox->flags & SANDBOX_SPLICES)
+		flow->path = PATH_STEERED;
 	return reason && sandbox->flags & SANDBOX_OBSERVE ? overlook(flow, reason) : reason;
 }
 

@@ -26,6 +26,7 @@ class SandboxFlag(IntFlag):
     FREEZES = 4
     ADOPTED = 8
     LINK_DEBITS = 16
+    SPLICES = 32
 
 
 class TallyKind(IntEnum):

@@ -28,14 +28,13 @@ class Reach:
         stored: Stored,
         *,
         own: Collection[str],
-        splices: bool,
         quota: int,
     ) -> None:
-        """`own` holds the node's addresses. With `splices`, tunnels go through the broker."""
+        """`own` holds the node's addresses."""
         self.grants = Grants(tables, sandbox, stored, quota)
         self.names_addresses = False
         self._tables, self._ledger, self._sandbox = tables, ledger, sandbox
-        self._own, self.splices = own, splices
+        self._own = own
         self._networks = stored.networks
 
     def admit(self, run: Run, host: str, address: str, now: float, ttl: float) -> bool:
@@ -104,7 +103,7 @@ class Reach:
         )
 
     def _grant(self, run: Run, name: int, route: reach.Route) -> Grant:
-        if route.path is reach.Path.BROKER or (route.path is reach.Path.TUNNEL and self.splices):
+        if route.path is reach.Path.BROKER:
             return Grant(name, path=Path.STEERED)  # no rule: the broker judges for itself
         path = Path.TUNNEL if route.path is reach.Path.TUNNEL else Path.DIRECT
         return Grant(name, self._enter(run, route.rule), self._enter(run, route.heir), path)

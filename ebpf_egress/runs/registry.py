@@ -111,10 +111,9 @@ class Registry:
             site.number,
             stored,
             own=self.own_addresses,
-            splices=self.splice_tunnels or run.record.observe,
             quota=self.grant_quota,
         )
-        run.sandbox = Sandbox(site, run, reach, self.tables, namespace)
+        run.sandbox = Sandbox(site, run, reach, self.tables, namespace, self.splice_tunnels)
         run.names = reach.grants
         return run.sandbox
 

@@ -14,7 +14,9 @@ from ebpf_egress.runs.run import Run
 
 
 class Sandbox:
-    def __init__(self, site: Site, run: Run, reach: Reach, tables: Tables, namespace: int | None) -> None:
+    def __init__(
+        self, site: Site, run: Run, reach: Reach, tables: Tables, namespace: int | None, splices: bool
+    ) -> None:
         """Takes over `namespace`, a descriptor for the network namespace of its processes."""
         self.site, self.run, self.reach, self.namespace = site, run, reach, namespace
         self.cgroup = Cgroup(*site.cgroup) if site.cgroup else None
@@ -22,7 +24,7 @@ class Sandbox:
         self.entry = tables.sandbox(site.number) or structs.Sandbox(number=site.number)
         self.leaving = False
         self.devices: set[int] = set()  # in its network namespace, when we last looked
-        self._tables = tables
+        self._tables, self._splices = tables, splices
 
     @property
     def number(self) -> int:
@@ -30,7 +32,6 @@ class Sandbox:
 
     def sync(self) -> None:
         """Put the current run, and all that it may reach, in force."""
-        self.reach.splices |= bool(self.site.links)  # behind a link, the TCP stack is not ours to trust
         self.reach.sync(self.run)
         record = self.run.record
         flags = {
@@ -39,6 +40,8 @@ class Sandbox:
             SandboxFlag.FREEZES: record.on_terminal == "freeze",
             SandboxFlag.ADOPTED: self.site.hook != "run",
             SandboxFlag.LINK_DEBITS: bool(self.site.links),
+            # Behind a link the TCP stack is not ours, and the kernel cannot match a name against `deny`.
+            SandboxFlag.SPLICES: self._splices or bool(self.site.links) or record.observe,
         }
         self.entry.cgroup_id = self.cgroup.id if self.cgroup else 0
         self.entry.run, self.entry.narrowings = record.number, record.narrowings
