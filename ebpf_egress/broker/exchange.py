@@ -174,6 +174,7 @@ class Exchange:
             self._agent.hold(False)
         elif unheard and not self._retried and request.length == 0 and request.method in READ_METHODS:
             self._retried = True
+            self._run.origins.close_idle()  # The others may be as stale.
             self._wait(self._connect())
         elif self._responding or code is not None:
             self._finish()
@@ -247,13 +248,15 @@ class Exchange:
 
     async def _connect(self) -> None:
         """The destination is paid for before it is dialled, and the bytes once they can leave."""
-        run, request, rule = self._run, self._request, self._verdict.decision.rule
-        located = await run.locate(request.host, request.port, rule)
+        run, request = self._run, self._request
+        choices = run.judge.choices(request, self._verdict, run.now())
+        decision, located = await run.locate(request.host, request.port, choices)
+        self._verdict = self._verdict._replace(decision=decision)
         self._receipt.place = Place(located.name, located.addresses[0], request.port)
         cost, room = self._hearing.first_cost(self._head), run.remaining()["bytes_out"]
         if not self._still_passes() or not self._debit(cost if room is not None and cost > room else 0):
             return
-        origin = await run.origins.open(request, rule, located)
+        origin = await run.origins.open(request, decision.rule, located)
         self._task = None
         if self._still_passes() and self._prepare():
             self._send_on(origin)

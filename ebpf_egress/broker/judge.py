@@ -24,7 +24,9 @@ from ebpf_egress.policy.capabilities import (
 from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS, presented_in
 from ebpf_egress.policy.decide import Decision, allowed_by, refused
 from ebpf_egress.policy.model import PayloadClass, Policy, Rule
+from ebpf_egress.policy.names import is_address
 from ebpf_egress.policy.payloads import BUILT_IN
+from ebpf_egress.policy.reach import admits
 from ebpf_egress.policy.reasons import Reason
 
 _NEVER_OBSERVED = (Reason.HOST_DENIED, Reason.ADDRESS_GUARD)
@@ -132,6 +134,24 @@ class Judge:
             return verdict.decision
         return refused(Reason.CAPABILITY_NOT_ALLOWED, rule, DOWNLOAD)
 
+    def choices(self, request: Request, verdict: Verdict, now: float) -> list[Decision]:
+        """The decision, then those of wider rules that need no closer look. They admit other addresses."""
+        decision, facts = verdict.decision, verdict.facts
+        wider = [
+            allowed_by(other, decision.capability)
+            for other in rules.candidates(self.policy, facts, now)
+            if decision.rule
+            and other.networks != decision.rule.networks
+            and not self._objection(other, request, facts, now)
+            and (other.payload.name == decision.rule.payload.name or not _needs_whole(other, request, facts))
+            and (
+                request.length == 0
+                or UPLOAD in other.capabilities
+                or UPLOAD not in decision.rule.capabilities
+            )
+        ]
+        return [decision, *wider]
+
     def again(self, verdict: Verdict, downloads: bool, now: float) -> Decision:
         """For a request under way, after the policy has changed or a rule has expired."""
         rule = verdict.decision.rule
@@ -179,6 +199,11 @@ class Judge:
         name = request.payload_class or ""
         claimed = BUILT_IN.get(name) or self.policy.payload_classes.get(name)
         return [claimed] if claimed else []
+
+
+def guard_admits(rule: Rule, host: str, address: str) -> bool:
+    """`decide()` has guarded a host that is itself an address."""
+    return is_address(host) or admits(rule, address)
 
 
 def _facts(request: Request, foreign_cookies: list[str]) -> rules.Request:
@@ -257,7 +282,8 @@ def _within(claimed: PayloadClass, allowed: PayloadClass) -> bool:
 def _as_good(other: Rule, rule: Rule) -> bool:
     """Would `other` have let pass, with the same credential, whatever `rule` did?"""
     injected = [r.credential if r.credential and r.credential.name else None for r in (rule, other)]
-    return other.payload.name in ("any", rule.payload.name) and injected[0] == injected[1]
+    reaches = set(rule.networks) <= set(other.networks)
+    return other.payload.name in ("any", rule.payload.name) and injected[0] == injected[1] and reaches
 
 
 def _text(value: bytes | None) -> str | None:

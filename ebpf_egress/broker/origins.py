@@ -51,6 +51,8 @@ class Origins:
 
     async def open(self, request: Request, rule: Rule | None, located: Located) -> Origin:
         key = (request.scheme, request.host, request.port, rule.networks if rule else None)
+        if origin := self.take(request, rule):
+            return origin
         if not request.http2 or key in self._without_http2:
             return await self._open(key, located, http2=False)
         # A burst of streams shares the connection that the first of them opens.

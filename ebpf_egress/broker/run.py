@@ -13,14 +13,13 @@ from ebpf_egress.broker.channel import Channel
 from ebpf_egress.broker.contexts import Contexts
 from ebpf_egress.broker.credentials import CookieJar, Vault
 from ebpf_egress.broker.journal import Journal
-from ebpf_egress.broker.judge import Judge
+from ebpf_egress.broker.judge import Judge, guard_admits
 from ebpf_egress.broker.messages import Headers, Refused, Request
 from ebpf_egress.broker.origins import Origins
 from ebpf_egress.broker.pool import Located, RunView
 from ebpf_egress.kernel.ledger import Ledger
-from ebpf_egress.policy.model import Credential, Rule
-from ebpf_egress.policy.names import is_address
-from ebpf_egress.policy.reach import admits
+from ebpf_egress.policy.decide import Decision
+from ebpf_egress.policy.model import Credential
 from ebpf_egress.policy.reasons import Reason
 
 T = TypeVar("T")
@@ -118,8 +117,8 @@ class Run:
             raise Refused(Reason.CREDENTIAL_NOT_ALLOWED)
         return self.vault.with_credential(request.headers, credential)
 
-    async def locate(self, host: str, port: int, rule: Rule | None) -> Located:
-        """The addresses that the guard admits for this rule. There is at least one."""
+    async def locate(self, host: str, port: int, choices: list[Decision]) -> tuple[Decision, Located]:
+        """The first of the decisions whose rule the guard admits an address for, and those addresses."""
         until, located = self._located.get((host, port), (0.0, None))
         if located is None or until <= self.now():
             reason, *rest = await self.node.ask("locate", self.view.number, host, port)
@@ -129,10 +128,11 @@ class Run:
             if len(self._located) >= limits.LOCATED_HOSTS:
                 self._located.clear()
             self._located[host, port] = self.now() + located.ttl, located
-        addresses = [a for a in located.addresses if not rule or is_address(host) or admits(rule, a)]
-        if not addresses:
-            raise Refused(Reason.ADDRESS_GUARD)
-        return located._replace(addresses=addresses)
+        for choice in choices:
+            rule = choice.rule
+            if addresses := [a for a in located.addresses if not rule or guard_admits(rule, host, a)]:
+                return choice, located._replace(addresses=addresses)
+        raise Refused(Reason.ADDRESS_GUARD)
 
     async def narrow(self, drop: list[str]) -> str | None:
         """Gives the daemon's complaint, if any. Each narrowing is logged in full, so they are spaced out."""

@@ -6,6 +6,7 @@ import socket
 
 from ebpf_egress.broker.caller import Caller
 from ebpf_egress.broker.dial import Place, dial
+from ebpf_egress.broker.judge import guard_admits
 from ebpf_egress.broker.messages import Refused
 from ebpf_egress.broker.pool import reset
 from ebpf_egress.broker.receipt import Receipt
@@ -19,9 +20,11 @@ class Tunnel:
         self._caller = caller
         self._run = caller.run
         self._sockets = [sock]
-        self._host = host
+        self._facts = rules.Request("https", host, caller.flow.port)
         self._pumps: list[Pump] = []
         self._stopped = False
+        self._address: str | None = None
+        self._choices: list[rules.Decision] = []
         self._receipt = Receipt(caller, "tls", host, caller.flow.port, None)
         self._task: asyncio.Task[None] | None = None
         caller.abort = self._close
@@ -46,11 +49,15 @@ class Tunnel:
             self._run.tell_agent(reason, self._close)
 
     def _passes(self) -> bool:
-        run, caller = self._run, self._caller
-        decision = rules.decide(
-            run.view.policy, rules.Request("https", self._host, caller.flow.port), run.now()
-        )
-        self._receipt.decision = decision
+        run, caller, now = self._run, self._caller, self._run.now()
+        decision = rules.decide(run.view.policy, self._facts, now)
+        permitting = rules.candidates(run.view.policy, self._facts, now)
+        if self._address:
+            permitting = [rule for rule in permitting if guard_admits(rule, self._facts.host, self._address)]
+            if decision.allowed and not permitting:
+                decision = rules.refused(Reason.ADDRESS_GUARD, decision.rule, decision.capability)
+        self._choices = [rules.allowed_by(rule, decision.capability) for rule in permitting] or [decision]
+        self._receipt.decision = self._choices[0]
         if run.judge.passes(decision):
             return True
         reason = decision.reason
@@ -62,12 +69,15 @@ class Tunnel:
     async def _open(self, hello: bytes) -> None:
         flow, loop = self._caller.flow, asyncio.get_running_loop()
         try:
-            located = await self._run.locate(self._host, flow.port, self._receipt.decision.rule)
+            self._receipt.decision, located = await self._run.locate(
+                self._facts.host, flow.port, self._choices
+            )
             addresses = sorted(located.addresses, key=lambda address: address != flow.address)
             self._receipt.place = Place(located.name, addresses[0], flow.port)
             if not self._debit(len(hello)):
                 return
-            origin, self._receipt.event["destination"]["ip"] = await dial(addresses, flow.port)
+            origin, self._address = await dial(addresses, flow.port)
+            self._receipt.event["destination"]["ip"] = self._address
             self._sockets.append(origin)
             self._receipt.log()
             await loop.sock_sendall(origin, hello)

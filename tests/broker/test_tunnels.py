@@ -125,3 +125,18 @@ def test_narrowing_cuts_an_open_tunnel(site, share, host):
         sock.sendall(b"more")
     origin.settle()
     assert origin.received == len(hello)
+
+
+def test_a_wider_rule_may_admit_the_private_address_of_a_host_that_another_names(site, start, host):
+    origin = site.world.https(host, inspected := new_name(), address=site.world.private)
+    agent = start(
+        {"destination": host},
+        {"destination": f"https://{inspected}/a"},
+        {"destination": "*.example.test", "networks": [f"{site.world.private}/32"], "id": "wide"},
+    )
+    assert agent.ask("GET", f"https://{inspected}/a").status == 200
+    sock = agent.tls(host, ca=site.ca.path)
+    assert [event["rule"] for event in agent.decisions(1) + agent.decisions(1, layer="tls")] == ["wide"] * 2
+    site.egress("narrow", agent.id, "--drop", "wide", check=True)
+    expect_cut(sock)
+    origin.settle()
