@@ -115,6 +115,20 @@ def test_a_jobs_retry_waits_on_any_node_for_one_reauthorization(cluster, make_no
     assert all(cell in row for cell in (namespace.name, "budget_exhausted", "/64 KiB", "1/5", one.name))
 
 
+def test_a_lost_node_holds_a_job_only_until_it_is_deleted(cluster, make_node, namespace):
+    lost, survivor = make_node(), make_node()
+    job = namespace.job()
+    first, parallel, retry = (namespace.pod(job=job) for _ in range(3))
+    lost.start(first)
+    survivor.start(parallel)
+    lost.kill_agent()
+    namespace.set_phase(first, "Failed")
+    with pytest.raises(Refused, match="has not yet reported"):
+        survivor.start(retry)
+    cluster.kubectl("delete", "node", lost.name)
+    assert survivor.start(retry).send(10)
+
+
 def test_an_api_outage_loses_no_terminal_event(cluster, make_node, namespace):
     one, two = make_node(), make_node()
     spent, done, revoked, late = (namespace.pod() for _ in range(4))

@@ -44,7 +44,7 @@ class Options:
 
 
 class Duty:
-    """Work that is repeated. A failure is logged once, and retried with a backoff that nodes do not share."""
+    """Work that is repeated. A failure is logged once, however long it lasts."""
 
     def __init__(self, name: str, work: Callable[[], None], interval: float) -> None:
         self._name, self._work, self._interval = name, work, interval
@@ -58,13 +58,22 @@ class Duty:
             if str(error) != self._complaint:
                 log.warning("%s: %s", self._name, printable(error))
             self._failures, self._complaint = min(self._failures + 1, 10), str(error)
-            backoff = min(2**self._failures / 2, LONGEST_BACKOFF) * random.uniform(0.5, 1)
-            self.due = time.monotonic() + (backoff if self._interval else 0)
+            self.due = time.monotonic() + self._pause_after_failure()
             return
         if self._complaint:
             log.info("%s: working again", self._name)
         self._failures, self._complaint = 0, ""
         self.due = time.monotonic() + self._interval
+
+    def _pause_after_failure(self) -> float:
+        return self._interval
+
+
+class ApiDuty(Duty):
+    """Backs off with jitter, so that a fleet does not return to a recovering API server all at once."""
+
+    def _pause_after_failure(self) -> float:
+        return min(2.0**self._failures / 2, LONGEST_BACKOFF) * random.uniform(0.5, 1)
 
 
 def serve(options: Options) -> int:
@@ -91,10 +100,10 @@ def serve(options: Options) -> int:
         Duty("audit log", reporter.collect_ends, 0.5),
     ]
     remote = [
-        Duty("run states", reporter.report_changes, 0.5),
-        Duty("budget use", reporter.report_use, options.status_interval),
-        Duty("reauthorizations", Reauthorizer(api, journal, runs).poll, min(options.status_interval, 2)),
-        Duty("pod sweep", Sweeper(api, journal, runs, node.node_name).sweep, options.sweep_interval),
+        ApiDuty("run states", reporter.report_changes, 0.5),
+        ApiDuty("budget use", reporter.report_use, options.status_interval),
+        ApiDuty("reauthorizations", Reauthorizer(api, journal, runs).poll, min(options.status_interval, 2)),
+        ApiDuty("pod sweep", Sweeper(api, journal, runs, node.node_name).sweep, options.sweep_interval),
     ]
     for duty in local:
         duty.perform()

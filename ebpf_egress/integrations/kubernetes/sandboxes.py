@@ -3,14 +3,12 @@
 import glob
 import os
 import shlex
-import socket
-
-from pyroute2 import IPRoute
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.integrations.kubernetes import files
 from ebpf_egress.integrations.kubernetes.api import Json
 from ebpf_egress.integrations.kubernetes.pods import Pod
+from ebpf_egress.kernel.links import devices
 
 VOLUME = "volumes/kubernetes.io~empty-dir/ebpf-egress"
 MOUNT_POINT = "/run/ebpf-egress"
@@ -52,6 +50,8 @@ def share_trust(pod: Pod, pods_dir: str, trust: Json, run_id: str) -> None:
 
 
 def _is_veth(name: str) -> bool:
-    with IPRoute(groups=0) as ip:
-        (link,) = ip.link("get", index=socket.if_nametoindex(name))
-    return bool(link.get(("linkinfo", "kind")) == "veth")
+    try:
+        devices.find(name)
+    except CannotEnforce:
+        return False
+    return True
