@@ -31,6 +31,13 @@ INLINE enum reason run_closed(u32 run, u64 now)
 	return why_closed(ledger_of(run), now);
 }
 
+INLINE enum reason why_lapsed(const struct rule *rule, u64 now)
+{
+	if (!rule || !rule->expires)
+		return RULE_DROPPED;
+	return now >= rule->expires ? RULE_EXPIRED : ALLOWED;
+}
+
 /* Call with the lock held. */
 INLINE void close_ledger(struct ledger *ledger, enum run_state state, enum reason reason, u64 now)
 {
@@ -39,8 +46,10 @@ INLINE void close_ledger(struct ledger *ledger, enum run_state state, enum reaso
 	ledger->ended_at = now;
 }
 
-/* Charge every dimension or none. A debit that would exceed a limit ends the run. */
-SHARED enum reason debit(struct debit *debit)
+/* Charge every dimension or none. A debit that would exceed a limit ends the run. The broker names a rule only
+ * for its share, and judges for itself whether it holds; a hook says `rests_on_rule`.
+ */
+SHARED enum reason debit(struct debit *debit, bool rests_on_rule)
 {
 	if (!debit)
 		return RUN_ENDED;
@@ -53,12 +62,14 @@ SHARED enum reason debit(struct debit *debit)
 		return reason;
 
 	/* No helper may be called under the lock, so find all that it guards first. */
+	struct rule_key rule_key = { debit->to.run, debit->rule };
+	struct rule *rule = bpf_map_lookup_elem(&rules, &rule_key);
+	if (rests_on_rule && (reason = why_lapsed(rule, now)))
+		return reason;
 	struct tally_key to = debit->to;
 	struct tally *tally = tally_for(ledger, &to);
 	if (!tally)
 		return TABLE_FULL;
-	struct rule_key rule_key = { debit->to.run, debit->rule };
-	struct rule *rule = bpf_map_lookup_elem(&rules, &rule_key);
 
 	bpf_spin_lock(&ledger->lock);
 	u32 first = !tally->contacted;
@@ -126,7 +137,7 @@ SHARED enum reason spend(const struct flow *flow, u32 bytes, u32 resent, enum la
 	if (!flow->name)
 		charge.to.address = flow->address;
 
-	enum reason reason = debit(&charge);
+	enum reason reason = debit(&charge, flow->rule);
 	if (!reason && charge.first)
 		report_contact(flow, layer, charge.bytes);
 	return reason;

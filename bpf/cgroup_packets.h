@@ -6,6 +6,7 @@
 #include "tunnel.h"
 
 enum { DROP, PASS };
+#define LARGEST_HEADERS 100 /* IPv6, and TCP with all its options */
 
 /* Stop a connection for good. A reset still passes, so that both ends let go. */
 OUTLINE int stop(struct __sk_buff *skb, struct bpf_sock *sk, const struct sandbox *sandbox, struct flow *flow,
@@ -90,13 +91,23 @@ INLINE int send_segment(struct __sk_buff *skb, struct bpf_sock *sk, const struct
 		flow->next_seq = payload_seq(packet);
 		flow->synced = true;
 	}
+	bool pays = packet->payload && !counted_elsewhere(skb, sandbox);
+	bool greets = flow->path == PATH_TUNNEL && !flow->greeted;
+	/* The debit checks the run and the rule too, so most segments need nothing else. */
+	if (pays && !greets) {
+		reason = spend_segment(flow, payload_seq(packet), packet->payload, layer);
+		if (!reason)
+			return PASS;
+		if (reason != RULE_DROPPED && reason != RULE_EXPIRED)
+			goto deny;
+	}
 	reason = recheck(sandbox, flow);
 	if (reason)
 		goto deny;
-	if (!packet->payload || counted_elsewhere(skb, sandbox))
+	if (!pays)
 		return PASS;
 
-	if (flow->path == PATH_TUNNEL && !flow->greeted) {
+	if (greets) {
 		enum greeting greeting = greet(skb, sk, flow, packet);
 		if (greeting != GREETING_PASSES)
 			return greeting == GREETING_WAITS ? DROP : stop(skb, sk, sandbox, flow, packet);
@@ -242,6 +253,9 @@ int on_ingress(struct __sk_buff *skb)
 		return PASS;
 	enum reason reason = RUN_ENDED;
 	if (flow->path != PATH_NONE && flow->path != PATH_STOPPED) {
+		/* An acknowledgement brings nothing in, and what it lets out is judged on its way. */
+		if (skb->len <= LARGEST_HEADERS && !read_packet(skb, 0, &packet) && !packet.payload)
+			return PASS;
 		reason = recheck(sandbox, flow);
 		if (!reason)
 			return PASS;

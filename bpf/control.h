@@ -56,7 +56,7 @@ int control(struct __sk_buff *skb)
 	if (request.operation == OP_SET_EXPIRY)
 		return set_expiry(request.debit.to.run, request.debit.rule, request.expires);
 
-	enum reason reason = debit(&request.debit);
+	enum reason reason = debit(&request.debit, false);
 	bpf_skb_store_bytes(skb, REQUEST_AT, &request, sizeof(request), 0);
 	return reason;
 }

@@ -12,10 +12,7 @@ INLINE enum reason rule_lapsed(u32 run, u32 number, u64 now)
 	if (!number)
 		return ALLOWED;
 	struct rule_key key = { run, number };
-	struct rule *rule = bpf_map_lookup_elem(&rules, &key);
-	if (!rule || !rule->expires)
-		return RULE_DROPPED;
-	return now >= rule->expires ? RULE_EXPIRED : ALLOWED;
+	return why_lapsed(bpf_map_lookup_elem(&rules, &key), now);
 }
 
 OUTLINE struct grant *find_grant(const struct flow *flow, u32 name, u16 port)
