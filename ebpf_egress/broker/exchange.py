@@ -11,7 +11,16 @@ from ebpf_egress.broker.caller import Caller
 from ebpf_egress.broker.dial import Place
 from ebpf_egress.broker.hearing import Hearing
 from ebpf_egress.broker.judge import Sight, Verdict
-from ebpf_egress.broker.messages import CONTINUE, Headers, Refused, Request, Response, check_trailers, refusal
+from ebpf_egress.broker.messages import (
+    CONTINUE,
+    Headers,
+    Refused,
+    Request,
+    Response,
+    check_trailers,
+    refusal,
+    response_trailers,
+)
 from ebpf_egress.broker.origins import Origin
 from ebpf_egress.broker.receipt import Receipt
 from ebpf_egress.broker.sides import AgentSide, OriginSide
@@ -159,7 +168,7 @@ class Exchange:
         if self._hearing.trailers is not None:
             self._origin = None
             self._finish()
-        self._agent.send_end(trailers)
+        self._agent.send_end(trailers and response_trailers(trailers))
 
     def origin_congested(self, congested: bool) -> None:
         self._agent.hold(congested)

@@ -153,8 +153,10 @@ class Link:
         self.streams: dict[int, Stream] = {}
         self.closed = False
         self.going_away = False
-        # h2 would end the whole connection over one bad header. We check them, and refuse that stream.
-        self.h2 = _Connection(H2Configuration(client_side=client_side, validate_inbound_headers=False))
+        # We check headers ourselves. h2 would end the whole connection over a bad one that arrives, and
+        # finds a bad one that leaves only after its compression table has fallen out of step.
+        config = H2Configuration(client_side, validate_inbound_headers=False, validate_outbound_headers=False)
+        self.h2 = _Connection(config)
         settings: dict[SettingCodes, int] = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,

@@ -192,6 +192,15 @@ def check_trailers(trailers: Headers) -> bool:
     return True
 
 
+def response_trailers(trailers: Headers) -> Headers:
+    """Those that every protocol can carry."""
+    return [
+        (name, value)
+        for name, value in trailers
+        if TOKEN.fullmatch(name) and FIELD_VALUE.fullmatch(value) and name.lower() not in _REWRITTEN
+    ]
+
+
 def tokens(value: bytes) -> list[bytes]:
     return [token.strip() for token in value.lower().split(b",")]
 

@@ -185,6 +185,20 @@ def test_each_server_sent_event_arrives_at_once(site, agent, host):
     events.put(None)
 
 
+def test_an_origins_trailers_reach_an_http2_client_less_those_it_cannot_carry(site, agent, host):
+    def answer(sock, connection):
+        read_until(sock, b"\r\n\r\n")
+        sock.sendall(
+            b"HTTP/1.1 200 OK\r\nConnection: close\r\n" + CHUNKED + b"0\r\nX-A: 1\r\nTE: gzip\r\n\r\n"
+        )
+
+    site.world.tls(host, handler=answer)
+    client = Http2(agent.tls(host, alpn="h2"))
+    for _ in range(2):
+        events = client.wait(client.send("GET", f"https://{host}/"), h2.events.StreamEnded)
+        assert events[-2].headers == [(b"x-a", b"1")]
+
+
 def test_a_response_cut_short_does_not_look_whole(agent, host, far):
     sock = agent.connect(host)
     sock.sendall(get(host))
