@@ -44,18 +44,23 @@ OUTLINE enum reason recognise(struct __sk_buff *skb, const struct sandbox *sandb
 	return UNKNOWN_FLOW;
 }
 
-/* A steered or own connection is free, so its SYN must really be going where connect() expected. */
-INLINE enum reason stays_local(struct __sk_buff *skb, const struct sandbox *sandbox, const struct flow *flow,
+/* A steered or own connection is free, so it must really be going where connect() expected. */
+INLINE enum reason stays_local(struct __sk_buff *skb, const struct sandbox *sandbox, struct flow *flow,
 			       const struct packet *packet)
 {
-	enum reason refusal = flow->path == PATH_STEERED ? SERVICE_DOWN : flow->reason ?: UNKNOWN_FLOW;
+	bool steered = flow->path == PATH_STEERED;
+	enum reason refusal = steered ? SERVICE_DOWN : flow->reason ?: UNKNOWN_FLOW;
 	if (skb->ifindex != LOOPBACK_IFINDEX)
 		return refusal;
-	if (!opens_connection(packet))
+	/* Listeners can share a port, so only the socket that accepted shows whose it is. */
+	bool first_data = !steered && packet->payload && !flow->greeted;
+	if (!opens_connection(packet) && !first_data)
 		return ALLOWED;
+
 	enum peer peer = peer_of(skb, sandbox, packet, true);
-	if (flow->path == PATH_STEERED)
+	if (steered)
 		return peer == PEER_OUR_LISTENER ? issue_ticket(skb, flow, packet) : refusal;
+	flow->greeted = peer == PEER_OWN && !opens_connection(packet);
 	return peer == PEER_OWN || peer == PEER_NONE ? ALLOWED : refusal;
 }
 

@@ -85,7 +85,7 @@ OUTLINE enum peer peer_of(struct __sk_buff *skb, const struct sandbox *sandbox, 
 	if (!certain && packet->protocol == IPPROTO_UDP)
 		return PEER_FOREIGN;
 	/* A SYN goes to the listener, whatever is left of an earlier connection on the same ports. */
-	if (outgoing && opens_connection(packet))
+	if (outgoing && opens_connection(packet) && !packet->payload)
 		near_port = 0;
 
 	struct bpf_sock *sk = receiver(skb, packet->protocol, near, near_port, far, far_port);

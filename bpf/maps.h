@@ -139,7 +139,7 @@ struct flow {
 	u8 path;
 	u8 reason; /* why it was stopped, or would have been */
 	u8 synced; /* next_seq is set */
-	u8 greeted; /* a tunnel's ClientHello was accepted */
+	u8 greeted; /* a tunnel's ClientHello, or the peer of an own connection, was accepted */
 	u8 roaming; /* a UDP socket that has named more than one peer */
 	u8 unused[3];
 	struct process process;

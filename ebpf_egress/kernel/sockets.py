@@ -1,14 +1,14 @@
 """Finding and destroying a sandbox's sockets, by sock_diag.
 
 This is packed by hand because it stands between a spent budget and the reset: pyroute2 has neither
-SOCK_DESTROY nor the cgroup attribute.
+SOCK_DESTROY nor a filter by cgroup.
 """
 
 import contextlib
 import os
 import socket
 import struct
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ebpf_egress.kernel import namespaces
@@ -18,7 +18,8 @@ NETLINK_SOCK_DIAG = 4
 SOCK_DIAG_BY_FAMILY, SOCK_DESTROY = 20, 21
 NLMSG_ERROR, NLMSG_DONE = 2, 3
 REQUEST, ACK, DUMP = 1, 4, 0x300
-INET_DIAG_CGROUP_ID = 21
+REQUEST_BYTECODE, BC_JUMP, BC_CGROUP = 1, 1, 13
+MOST_CGROUPS = 4000  # in one filter
 # Every TCP state but SYN_RECV, TIME_WAIT, CLOSE and LISTEN. A connected UDP socket counts as established.
 CONNECTED = sum(1 << state for state in (1, 2, 4, 5, 8, 9, 11))
 SYN_SENT = 2
@@ -28,6 +29,7 @@ _HEADER = struct.Struct("=IHHII")
 _QUERY = struct.Struct("=BBxxI48s")
 _REPLY = struct.Struct("=BBxx48s8xI8x")
 _ATTRIBUTE = struct.Struct("=HH")
+_OPERATION = struct.Struct("=BBH")  # a test, and how far to jump if it holds and if not
 _MAPPED = bytes(10) + b"\xff\xff"
 LOOPBACKS = (pack_address("127.0.0.1"), pack_address("::1"))
 
@@ -62,13 +64,13 @@ class SocketTable:
     def close(self) -> None:
         self._link.close()
 
-    def connections(self, cgroups: Container[int], protocol: int = socket.IPPROTO_TCP) -> list[Connection]:
+    def connections(self, cgroups: Collection[int], protocol: int = socket.IPPROTO_TCP) -> list[Connection]:
         found = []
         for family in (socket.AF_INET, socket.AF_INET6):
-            for body in self._ask(SOCK_DIAG_BY_FAMILY, DUMP, _QUERY.pack(family, protocol, CONNECTED, b"")):
-                if _cgroup_in(body) in cgroups:
-                    _, state, identity, unsent = _REPLY.unpack_from(body)
-                    found.append(Connection(family, protocol, identity, 0 if state == SYN_SENT else unsent))
+            query = _QUERY.pack(family, protocol, CONNECTED, b"") + _in_any_of(cgroups)
+            for body in self._ask(SOCK_DIAG_BY_FAMILY, DUMP, query):
+                _, state, identity, unsent = _REPLY.unpack_from(body)
+                found.append(Connection(family, protocol, identity, 0 if state == SYN_SENT else unsent))
         return found
 
     def destroy(self, connection: Connection) -> None:
@@ -92,14 +94,13 @@ class SocketTable:
                 at += (length + 3) & ~3
 
 
-def _cgroup_in(body: bytes) -> int:
-    at = _REPLY.size
-    while at < len(body):
-        length, kind = _ATTRIBUTE.unpack_from(body, at)
-        if kind == INET_DIAG_CGROUP_ID:
-            return int.from_bytes(body[at + 4 : at + 12], "little")
-        at += (length + 3) & ~3
-    return 0
+def _in_any_of(cgroups: Collection[int]) -> bytes:
+    """A filter for the kernel to run. Jumping to its very end accepts a socket, and past that rejects it."""
+    program = b""
+    for cgroup in list(cgroups)[:MOST_CGROUPS]:
+        accept = _OPERATION.pack(BC_JUMP, _OPERATION.size, _OPERATION.size + len(program)) if program else b""
+        program = _OPERATION.pack(BC_CGROUP, 12, 16) + struct.pack("=Q", cgroup) + accept + program
+    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(program), REQUEST_BYTECODE) + program
 
 
 def outward(connections: list[Connection]) -> list[Connection]:

@@ -66,8 +66,11 @@ def serve(settings: Settings, on_demand: bool) -> None:
             starting.enter_context(summon.locked(settings, paths.START_LOCK, summon.START_SECONDS))
             with contextlib.suppress(DaemonDown):
                 remote.call("give_way", config=settings.file)
-        with summon.locked(settings, paths.DAEMON_LOCK, 2 * STOP_SECONDS):
-            uvloop.run(Daemon(settings, on_demand).run(starting))
+        with (
+            summon.locked(settings, paths.DAEMON_LOCK, 2 * STOP_SECONDS),
+            contextlib.ExitStack() as afterwards,
+        ):
+            uvloop.run(Daemon(settings, on_demand).run(starting, afterwards))
 
 
 class Daemon:
@@ -77,7 +80,8 @@ class Daemon:
         self._version = version("ebpf-egress")
         self._stopping = asyncio.Event()
 
-    async def run(self, starting: contextlib.ExitStack) -> None:
+    async def run(self, starting: contextlib.ExitStack, afterwards: contextlib.ExitStack) -> None:
+        """Closes `starting` once it is ready. What it leaves on `afterwards` is for after the loop."""
         settings, loop = self._settings, asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, self._stopping.set)
@@ -112,17 +116,24 @@ class Daemon:
             self._control.close()
         for task in tasks:
             task.cancel()
-        await self._shut_down(pin_root)
+        afterwards.callback(self._close, pin_root)
+        await self._wind_down(watch)
         for finished in done:
             finished.result()
 
-    async def _shut_down(self, pin_root: str) -> None:
-        """Runs stay in force. With none, nothing of ours stays in the kernel."""
+    async def _wind_down(self, watch: Watch) -> None:
+        """Take on nothing new, and let what is under way end. Kernel events now wait for the next daemon."""
         registry = self._registry
         _tell_systemd("STOPPING=1")
-        await registry.settle(STOP_SECONDS)
+        for sandbox in registry.sandboxes:
+            self._services.close(sandbox)
         await self._services.broker.close()
-        registry.drain_events()
+        watch.stop()
+        await registry.settle(STOP_SECONDS)
+
+    def _close(self, pin_root: str) -> None:
+        """Runs stay in force. With none, nothing of ours stays in the kernel."""
+        registry = self._registry
         for run in [run for run in registry.runs.values() if run.unsaved]:
             registry.save(run)
         registry.journal.maintain()

@@ -1,6 +1,7 @@
 """The node's runs, and what every operation on one works with."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from dataclasses import dataclass, field
@@ -124,8 +125,10 @@ class Registry:
         return task
 
     async def settle(self, seconds: float) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._tasks:
+                    await asyncio.wait(self._tasks)
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)

@@ -22,6 +22,10 @@ class Watch:
     def listen(self) -> None:
         asyncio.get_running_loop().add_reader(self._ring.fd, self._ring.drain)
 
+    def stop(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._ring.fd)
+        self._registry.drain_events()
+
     async def tick(self) -> None:
         for index, run in enumerate(list(self._registry.runs.values())):
             try:
