@@ -26,7 +26,7 @@ mkdir -p /etc/ebpf-egress
 cp /share/lab-ca.pem /etc/ebpf-egress/
 echo 'upstream_ca: /etc/ebpf-egress/lab-ca.pem' > /etc/ebpf-egress/node.yaml
 cp -r /share/source {SOURCE}
-PIP_NO_INDEX=1 PIP_FIND_LINKS=/share/wheels {SOURCE}/vagrant/provision.sh
+PIP_NO_INDEX=1 PIP_FIND_LINKS=/share/wheels {SOURCE}/vagrant/provision.sh /share/ebpf_egress-*.whl
 """
 
 
@@ -39,19 +39,22 @@ def provisioned(lab, series):
         ip.link("add", ifname="tap0", kind="tuntap", mode="tap")
         ip.link("set", ifname="tap0", state="up")
     network.configure(lab, "tap0", [f"{GATEWAY}/30"])
-    with Guest(series, disk, tap="tap0", prefix=["nsenter", f"--net={lab.netns}"], cpus=2) as guest:
+    with Guest(series, disk, tap="tap0", prefix=["nsenter", f"--net={lab.netns}"]) as guest:
         shutil.copytree(wheels, guest.share / "wheels")
         shutil.copy(lab.resolv_conf, guest.share)
         shutil.copy(lab.ca.path, guest.share / "lab-ca.pem")
         unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.bpf.o")
         shutil.copytree(REPOSITORY, guest.share / "source", ignore=unwanted)
+        # Built here, since an emulated CPU takes minutes to unpack the compiler.
+        build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={guest.share}"]
+        subprocess.run(build, cwd=guest.share / "source", check=True)
         print(guest.check(PROVISION, 1800))
         yield guest
 
 
 def _wheels():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
-    wanted = project["build-system"]["requires"] + project["project"]["dependencies"]
+    wanted = project["project"]["dependencies"]
     name = "wheels-" + hashlib.sha256(" ".join(wanted).encode()).hexdigest()[:12]
     with building(name) as folder:
         if folder:
