@@ -1,7 +1,7 @@
 """One run's latency while its neighbour floods, and the daemon's memory over many short runs."""
 
+import collections
 import contextlib
-import functools
 import re
 import subprocess
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ for cgroup in sys.stdin:
 
 def rows(plan: Plan) -> Iterator[Row]:
     with _node() as lab:
-        yield from _beside_floods(lab, Plan(min(plan.rounds, FLOOD_ROUNDS), plan.seconds))
+        yield from _beside_floods(lab, plan)
     with _node() as lab:
         yield _memory(lab)
 
@@ -53,33 +53,33 @@ def _node() -> Iterator[Lab]:
 
 def _beside_floods(lab: Lab, plan: Plan) -> Iterator[Row]:
     quiet = enforced_cgroup(lab, *neighbours.POLICY, *ROOMY)
-
-    def p99(path: str, flood: str | None) -> float:
-        with _flooding(lab, flood) if flood else contextlib.nullcontext():
-            timed = lab.run(*PYTHON, path, str(plan.seconds), cgroup=quiet, check=True).stdout
-        return percentile([float(line) * 1000 for line in timed.split()], 99)
-
+    floods = [None, *neighbours.FLOODS]
+    p99: dict[tuple[str, str | None], list[float]] = collections.defaultdict(list)
+    for number in range(min(plan.rounds, FLOOD_ROUNDS)):
+        for flood in floods[:: -1 if number % 2 else 1]:
+            with _flooding(lab, flood) if flood else contextlib.nullcontext():
+                for path in neighbours.PATHS:
+                    timed = lab.run(*PYTHON, path, str(plan.seconds / 2), cgroup=quiet, check=True).stdout
+                    p99[path, flood].append(percentile([float(line) * 1000 for line in timed.split()], 99))
     for path in neighbours.PATHS:
-        floods = {flood: functools.partial(p99, path, flood) for flood in neighbours.FLOODS}
-        found = plan.interleave(alone=functools.partial(p99, path, None), **floods)
-        for flood in floods:
+        for flood in neighbours.FLOODS:
             work = f"p99 of a {path} request, beside a flood of {flood.replace('_', ' ')}"
-            yield Row(work, "ms", found[flood], "alone", found["alone"], at_most=3)
+            yield Row(work, "ms", p99[path, flood], "alone", p99[path, None], at_most=3)
 
 
 @contextlib.contextmanager
 def _flooding(lab: Lab, kind: str) -> Iterator[None]:
-    cgroup = lab.cgroup()
-    attach = ("attach", "--cgroup", cgroup, *neighbours.POLICY, *ROOMY)
-    run = lab.egress(*attach, check=True).stdout.strip()
+    config, cgroup = str(lab.config), lab.cgroup()
+    run = client.attach(cgroup=cgroup, allow=neighbours.POLICY[1::2], config=config)["id"]
     flooder = lab.popen(*PYTHON, kind, 120, cgroup=cgroup)
     _expect(flooder, "flooding")
     yield
-    if flooder.poll() is not None or lab.status(run)["state"] != "active":
+    if flooder.poll() is not None:
         raise RuntimeError(f"the flood of {kind} did not last")
     flooder.communicate()
-    for command in ("finish", "detach"):
-        lab.egress(command, run, check=True)
+    if client.finish(run, config=config)["state"] != "completed":
+        raise RuntimeError(f"the flood of {kind} ended its run")
+    client.detach(run, config=config)
 
 
 def _memory(lab: Lab) -> Row:

@@ -21,7 +21,7 @@ from tests.resilience import load
 from tests.resilience.helpers import chain_verifies, next_release
 from tests.resilience.lanes import PATIENCE, Lane, ask
 
-HOOKS = ("run", "cgroup")
+HOOKS = ("run", "cgroup", "interface")
 DIMENSIONS = ("bytes_out", "destinations", "names", "window")
 SMALL_BUDGET = 60_000
 WHILE_STARTING = 0.3

@@ -35,7 +35,10 @@ def test_kernel_paths_carry_on_steered_ones_are_refused_and_all_resume(node, wor
     assert agent.echo(origins.tunnel.address, 443, 1, "tunnel.test") == "ok"
     assert agent.echo(origins.portal.address, 7) == agent.get("api.test", "/", origins.api.address) == "EPERM"
     assert agent.resolve("db.test") == agent.resolve("portal.test") == "SERVFAIL"
-    assert {packet.address for packet in witness.packets()} == {origins.db.address, origins.tunnel.address}
+    # The dying broker may still close its idle connection to the origin, which carries nothing.
+    arrived = {p.address for p in witness.packets() if p.payload or p.address != origins.api.address}
+    assert arrived == {origins.db.address, origins.tunnel.address}
+    assert len(origins.api.connections) == 1
 
     node.start_daemon()
     assert agent.echo_held("open") == "ok"
