@@ -45,7 +45,9 @@ setup: $(OBJECT)
 
 setup-test: setup $(BIN)/.dev
 	scripts/setup-packages.sh scripts/packages/test-*.txt
-	set -e; for step in $(wildcard scripts/setup.d/*.sh); do $(SUDO) env PATH="$(BIN):$$PATH" bash $$step; done
+	@for step in $(wildcard scripts/setup.d/*.sh); do \
+		$(SUDO) env PATH="$(BIN):$$PATH" bash $$step || echo "$$step failed, and so will the tests that need it" >&2; \
+	done
 
 $(BIN)/.installed: pyproject.toml
 	scripts/setup-packages.sh scripts/packages/base.txt
