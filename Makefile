@@ -5,7 +5,9 @@ PYTHON ?= python3
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
-SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+# A user's PATH lacks the administrator's tools, and sudo's own lacks the user's.
+export PATH := $(PATH):/usr/sbin:/sbin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$(PATH)")
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 OBJECT := ebpf_egress/kernel/egress.bpf.o
 export VENV PYTHON
