@@ -8,6 +8,8 @@ from typing import Any
 
 import orjson
 
+from ebpf_egress.broker.watch import Watch
+
 READ_SIZE = 256 * 1024
 
 
@@ -29,6 +31,7 @@ class Channel:
         self._rest = rest
         self._last_read = 0.0
         self._loop = asyncio.get_running_loop()
+        self._watch = Watch()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
         self._partial = b""
         self._received: deque[socket.socket] = deque()
@@ -46,7 +49,7 @@ class Channel:
         self.backlog += len(line)
         self._unsent.append((line, attached))
         if len(self._unsent) == 1 and not self._drain():
-            self._loop.add_writer(self._sock.fileno(), self._writable)
+            self._watch.writing(self._sock.fileno(), self._writable)
 
     def take_socket(self) -> socket.socket | None:
         """The socket attached to the message being handled; None if this process had no descriptor for it."""
@@ -56,8 +59,7 @@ class Channel:
         if self._closed:
             return
         self._closed = True
-        self._loop.remove_reader(self._sock.fileno())
-        self._loop.remove_writer(self._sock.fileno())
+        self._watch.close()
         for sock in (self._sock, *self._received, *(attached for _, attached in self._unsent)):
             if sock:
                 sock.close()
@@ -88,11 +90,11 @@ class Channel:
 
     def _writable(self) -> None:
         if self._drain():
-            self._loop.remove_writer(self._sock.fileno())
+            self._watch.writing(self._sock.fileno(), None)
 
     def _listen(self) -> None:
         if not self._closed:
-            self._loop.add_reader(self._sock.fileno(), self._readable)
+            self._watch.reading(self._sock.fileno(), self._readable)
 
     def _readable(self) -> None:
         # The kernel ends a read at each attached socket, so one read never brings two.
@@ -115,6 +117,6 @@ class Channel:
         if self._rest and not self._closed:
             now = self._loop.time()
             if now - self._last_read < 2 * self._rest and len(data) < READ_SIZE // 2:
-                self._loop.remove_reader(self._sock.fileno())
+                self._watch.reading(self._sock.fileno(), None)
                 self._loop.call_later(self._rest, self._listen)
             self._last_read = now

@@ -31,11 +31,12 @@ class Intake:
         self._task: asyncio.Task[None] | None = None
         self._aborted = False
         self._loop = asyncio.get_running_loop()
+        self._watch = run.node.watch
         self._caller = Caller(run, flow, self._abort)
         self._caller.allow(limits.HEAD_SECONDS)
         sock.setblocking(False)
         keep_alive(sock)
-        self._loop.add_reader(sock.fileno(), self._readable)
+        self._watch.reading(sock.fileno(), self._readable)
 
     def _readable(self) -> None:
         try:
@@ -48,7 +49,7 @@ class Intake:
         if not data:
             self._abort()
         elif len(self._first) >= self._wanted:
-            self._loop.remove_reader(self._sock.fileno())
+            self._watch.reading(self._sock.fileno(), None)
             self._run.turns.add(self._sort)
 
     def _sort(self) -> None:
@@ -99,7 +100,7 @@ class Intake:
 
     def _read_on(self, wanted: int) -> None:
         self._wanted = wanted
-        self._loop.add_reader(self._sock.fileno(), self._readable)
+        self._watch.reading(self._sock.fileno(), self._readable)
 
     def _serve(self, wire: Wire) -> None:
         self._wire = wire
@@ -122,7 +123,7 @@ class Intake:
 
     def _abort(self) -> None:
         if not self._aborted and not self._task:
-            self._loop.remove_reader(self._sock.fileno())
+            self._watch.reading(self._sock.fileno(), None)
             reset(self._sock)
             self._caller.closed()
         self._aborted = True

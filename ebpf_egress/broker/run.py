@@ -17,6 +17,7 @@ from ebpf_egress.broker.judge import Judge, guard_admits
 from ebpf_egress.broker.messages import Headers, Refused, Request
 from ebpf_egress.broker.origins import Origins
 from ebpf_egress.broker.pool import Located, RunView
+from ebpf_egress.broker.watch import Watch
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.policy.decide import Decision
 from ebpf_egress.policy.model import Credential
@@ -43,6 +44,7 @@ class Node(Protocol):
     credentials_dir: str
     ledger: Ledger
     log_writable: bool
+    watch: Watch
 
     async def ask(self, question: str, *arguments: object) -> Any:
         """Put a question to the daemon."""

@@ -1,13 +1,14 @@
 """Moves a tunnel's bytes between two sockets inside the kernel, never reading them."""
 
-import asyncio
 import contextlib
 import fcntl
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 
 from ebpf_egress.broker.limits import PIPE_BYTES, SPARE_PIPES
+from ebpf_egress.broker.watch import Watch
 
 _FLAGS = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 _spare_pipes: list[tuple[int, int]] = []
@@ -18,6 +19,7 @@ class Pump:
 
     def __init__(
         self,
+        watch: Watch,
         source: socket.socket,
         sink: socket.socket,
         admit: Callable[[int], bool] | None,
@@ -31,14 +33,14 @@ class Pump:
         self._on_end = on_end
         self._pipe: tuple[int, int] | None = None
         self._waiting = 0
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._source, self._readable)
+        self._watch = watch
+        self._watch.reading(self._source, self._readable)
 
     def stop(self) -> None:
         if not self.done:
             self.done = True
-            self._loop.remove_reader(self._source)
-            self._loop.remove_writer(self._sink.fileno())
+            self._watch.reading(self._source, None)
+            self._watch.writing(self._sink.fileno(), None)
             self._release()
 
     def _readable(self) -> None:
@@ -51,8 +53,8 @@ class Pump:
             elif self._admit and not self._admit(self._waiting):
                 self._end(False)
             elif not self._send(pipe):
-                self._loop.remove_reader(self._source)
-                self._loop.add_writer(self._sink.fileno(), self._writable, pipe)
+                self._watch.reading(self._source, None)
+                self._watch.writing(self._sink.fileno(), partial(self._writable, pipe))
         except BlockingIOError:
             self._release()
         except OSError:
@@ -61,8 +63,8 @@ class Pump:
     def _writable(self, pipe: tuple[int, int]) -> None:
         try:
             if self._send(pipe):
-                self._loop.remove_writer(self._sink.fileno())
-                self._loop.add_reader(self._source, self._readable)
+                self._watch.writing(self._sink.fileno(), None)
+                self._watch.reading(self._source, self._readable)
         except OSError:
             self._end(False)
 

@@ -86,10 +86,10 @@ class Tunnel:
         except OSError:
             self._close()
         else:
-            agent = self._sockets[0]
+            agent, watch = self._sockets[0], self._run.node.watch
             self._pumps = [
-                Pump(agent, origin, self._debit, self._ended),
-                Pump(origin, agent, None, self._ended),
+                Pump(watch, agent, origin, self._debit, self._ended),
+                Pump(watch, origin, agent, None, self._ended),
             ]
 
     def _debit(self, size: int) -> bool:

@@ -17,6 +17,7 @@ from ebpf_egress.broker.contexts import Contexts
 from ebpf_egress.broker.intake import Intake
 from ebpf_egress.broker.pool import Flow, RunView, reset
 from ebpf_egress.broker.run import Run
+from ebpf_egress.broker.watch import Watch
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.policy.model import Policy
 
@@ -28,6 +29,7 @@ class Worker:
 
     def __init__(self, sock: socket.socket) -> None:
         self.log_writable = False
+        self.watch = Watch()
         # Leaving at once resets every connection, and waits for no thread.
         self.channel = Channel(sock, self._receive, lambda: os._exit(0))
         self._runs: dict[int, Run] = {}
