@@ -94,7 +94,8 @@ class Chaos:
                         print(f"{number} of {len(blows)}", flush=True)
             finally:
                 self.over.set()
-                self.start_daemon()
+                if self.daemon.poll() is not None:
+                    self.start_daemon()
             for future in churn:
                 future.result()
         self.await_work()
@@ -107,7 +108,8 @@ class Chaos:
     def spawn_daemon(self):
         """It takes over from one that a `run` has started meanwhile."""
         with self.lab.daemon_log.open("a") as log:
-            return self.lab.egress_popen("daemon", stdin=None, stdout=log, stderr=log)
+            self.daemon = self.lab.egress_popen("daemon", stdin=None, stdout=log, stderr=log)
+        return self.daemon
 
     def start_daemon(self):
         began, daemon = time.monotonic(), self.spawn_daemon()

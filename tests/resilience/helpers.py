@@ -71,6 +71,13 @@ def attached(lab, *policy, id="agent"):
     return Agent(lab, id, lab.popen(PYTHON, install(lab, puppet), user="nobody", cgroup=cgroup), cgroup)
 
 
+def behind_a_link(lab, *policy, id="agent"):
+    """An agent in a guest, under `ebpf-egress attach --interface`."""
+    guest = lab.guest()
+    lab.egress("attach", "--id", id, "--interface", guest.interface, *policy, check=True)
+    return Agent(lab, id, guest.popen(PYTHON, install(lab, puppet), user="nobody"))
+
+
 def unenforced(lab):
     """The control: what an agent could do with no enforcer."""
     return Agent(lab, None, lab.popen(PYTHON, install(lab, puppet), user="nobody"))
