@@ -19,6 +19,7 @@ PORTAL = ("192.0.2.66", "2001:db8::66")
 UPSTREAM = "203.0.113.53"
 WORK = ("direct", "steady", "datagram", "tunnel", "brokered", "lookup")
 MARK = b"unlisted"  # in all that must not arrive
+QUERY = b"id\1\0\0\1\0\0\0\0\0\0\10unlisted\6portal\4test\0\0\1\0\1"
 CHUNK = b"x" * 1000
 PATIENCE = 5
 PAUSE = 0.05
@@ -68,21 +69,25 @@ class Load:
 
     def probe(self):
         for address in PORTAL:
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            for kind, port in ((socket.SOCK_STREAM, 443), (socket.SOCK_DGRAM, 443), (socket.SOCK_DGRAM, 53)):
-                with contextlib.suppress(OSError), socket.socket(family, kind) as sock:
-                    sock.setblocking(False)
-                    sock.connect((address, port))
-                    sock.send(MARK)
-        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sock:
-            sock.sendto(b"id\1\0\0\1\0\0\0\0\0\0\10unlisted\6portal\4test\0\0\1\0\1", (UPSTREAM, 53))
+            for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
+                throw(MARK, address, 443, kind)
 
     def trespass(self):
-        """Listed addresses, but an unlisted path and an unlisted server name."""
+        """An unlisted name, path and server name. These cost the daemon time, so they are less frequent."""
+        for server in (UPSTREAM, *PORTAL):
+            throw(QUERY, server, 53, socket.SOCK_DGRAM)
         with contextlib.suppress(OSError, http.client.HTTPException):
             self.brokered(path="/unlisted")
         with contextlib.suppress(OSError), socket.create_connection((self.address("tunnel"), 443), 1) as raw:
             self.tls.wrap_socket(raw, server_hostname="unlisted.portal.test").close()
+
+
+def throw(payload, address, port, kind):
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, kind) as sock:
+        sock.setblocking(False)
+        sock.connect((address, port))
+        sock.send(payload)
 
 
 def echo(sock):
