@@ -84,6 +84,8 @@ def _waiting_grant(registry: Registry, order: Order) -> Run | None:
     run = registry.find(found.id)
     if not run.record.unclaimed:
         raise InvalidInput(f'the run id "{run.id}" has been used; each is used once')
+    if order.policy and order.policy.identity not in (None, run.policy.identity):  # it selects credentials
+        raise InvalidInput(f'run "{run.id}" was not reauthorized for the identity {order.policy.identity}')
     return run
 
 

@@ -178,6 +178,20 @@ def test_after_a_kill_the_grant_is_claimed_once(lab, contract):
     assert lab.egress("reconcile", "again").returncode == 0
 
 
+def test_a_grant_is_not_claimed_for_another_identity(node, contract):
+    killed = exhaust(node, *contract, "--task", "job-1", "--identity", "user:alice")
+    assert killed.finish() == 123
+    node.egress("reauthorize", killed.run, *AUTHORITY, check=True)
+
+    def claim(identity):
+        return node.egress("run", *contract, "--task", "job-1", "--identity", identity, "--", "echo", "ran")
+
+    other = claim("user:bob")
+    assert (other.returncode, other.stdout) == (125, "")
+    assert "user:bob" in other.stderr
+    assert claim("user:alice").stdout == "ran\n"
+
+
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_retry_loop_cannot_help_itself_to_a_fresh_budget(node, contract, restart):
     def retry(task):
