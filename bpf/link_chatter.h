@@ -13,6 +13,7 @@
 #define DHCP_LIMIT 548		    /* bytes, what every server must accept */
 #define DISCOVERY_LIMIT 32	    /* bytes: a target address and one option */
 
+enum { DHCP_CLIENT_AT = 12, DHCP_RELAY_AT = 24 };
 enum { ROUTER_SOLICITATION = 133, NEIGHBOUR_SOLICITATION = 135, NEIGHBOUR_ADVERTISEMENT = 136, ICMPV6_HOP_LIMIT = 255 };
 
 INLINE bool may_chatter(struct link_state *state, u32 cost)
@@ -69,7 +70,8 @@ OUTLINE enum reason send_discovery(struct __sk_buff *skb, const struct port *por
 	if (!is_link_scoped(source) && !is_unspecified(source)) {
 		if (!may_be_guest(skb, port->link, source))
 			return FORGED_SOURCE;
-		if (!is_link_scoped(target) && (target->word[0] != source->word[0] || target->word[1] != source->word[1]))
+		bool same_prefix = target->word[0] == source->word[0] && target->word[1] == source->word[1];
+		if (!is_link_scoped(target) && (!same_prefix || locate(skb, port->link, target) == ELSEWHERE))
 			return PROTOCOL_NOT_ALLOWED;
 	}
 	return may_chatter(port->state, 1) ? ALLOWED : RATE_LIMITED;
@@ -83,13 +85,27 @@ INLINE bool is_dhcp(const struct packet *packet, bool from_guest)
 	       (is_ipv4(&packet->target) ? client == 68 && server == 67 : client == 546 && server == 547);
 }
 
+/* A server answers the relay or the client address that a request names, echoing parts of it. */
+INLINE bool asks_for_itself(struct __sk_buff *skb, const struct packet *packet)
+{
+	be32 client = 0, relay = 0;
+	return !bpf_skb_load_bytes(skb, packet->payload_at + DHCP_CLIENT_AT, &client, sizeof(client)) &&
+	       !bpf_skb_load_bytes(skb, packet->payload_at + DHCP_RELAY_AT, &relay, sizeof(relay)) && !relay &&
+	       (!client || client == packet->source.word[3]);
+}
+
 /* A renewal to a server beyond the node is refused. The client then asks again by broadcast. */
 INLINE enum reason send_dhcp(struct __sk_buff *skb, const struct port *port, const struct packet *packet)
 {
-	const struct address *target = &packet->target;
-	bool on_link = is_ipv4(target) ? target->word[3] == 0xffffffff : is_link_scoped(target);
+	const struct address *source = &packet->source, *target = &packet->target;
+	bool v4 = is_ipv4(target), on_link = v4 ? target->word[3] == 0xffffffff : is_link_scoped(target);
 	if (packet->payload > DHCP_LIMIT || (!on_link && locate(skb, port->link, target) != UNROUTED))
 		return PROTOCOL_NOT_ALLOWED;
+	/* With no server there, the node's ICMP error would quote the request to whoever the source is. */
+	if (!is_unspecified(source) && !is_link_scoped(source) && !may_be_guest(skb, port->link, source))
+		return FORGED_SOURCE;
+	if (v4 && !asks_for_itself(skb, packet))
+		return FORGED_SOURCE;
 	return may_chatter(port->state, DHCP_COST) ? ALLOWED : RATE_LIMITED;
 }
 

@@ -10,6 +10,8 @@
 #define SMALL_SEGMENT 512
 #define CREDIT_LIMIT 65536
 
+enum { FIN_SENT = 1, FIN_ACKNOWLEDGED };
+
 OUTLINE void forget(void *table, const struct connection *connection)
 {
 	struct connection_key key = connection->key, back = { .guest_port = connection->steered_port };
@@ -18,16 +20,24 @@ OUTLINE void forget(void *table, const struct connection *connection)
 	bpf_map_delete_elem(table, &key);
 }
 
-/* Follow a TCP connection to its close. Do not use the entry after this: it may be gone. */
-OUTLINE void follow(void *table, struct connection *connection, const struct packet *packet, bool from_guest)
+/* Follow a TCP connection until both FINs are acknowledged; till then lost data may be sent again. Do not use
+ * the entry after this: it may be gone.
+ */
+OUTLINE void follow(struct __sk_buff *skb, void *table, struct connection *connection, const struct packet *packet,
+		    bool from_guest)
 {
-	bool closed = connection->guest_closed && connection->peer_closed;
-	if (packet->flags & TCP_RST || (closed && !(packet->flags & TCP_FIN) && !packet->payload)) {
-		forget(table, connection);
-	} else if (packet->flags & TCP_FIN) {
-		connection->guest_closed |= from_guest;
-		connection->peer_closed |= !from_guest;
+	u8 *own = from_guest ? &connection->guest_closed : &connection->peer_closed;
+	u8 *other = from_guest ? &connection->peer_closed : &connection->guest_closed;
+	if (packet->flags & TCP_FIN && !*own) {
+		*own = FIN_SENT;
+		if (from_guest && connection->flow.path == PATH_STEERED) /* no debit has kept count */
+			connection->flow.next_seq = payload_seq(packet) + packet->payload;
 	}
+	if (*other == FIN_SENT && packet->flags & TCP_ACK &&
+	    acknowledged(skb, packet) == (from_guest ? connection->peer_seq : connection->flow.next_seq + 1))
+		*other = FIN_ACKNOWLEDGED;
+	if (packet->flags & TCP_RST || (*own == FIN_ACKNOWLEDGED && *other == FIN_ACKNOWLEDGED))
+		forget(table, connection);
 }
 
 /* Enter a connection that has been allowed, in place of any that had its ports. */

@@ -3,6 +3,7 @@
 #pragma once
 #include "link_chatter.h"
 #include "link_connections.h"
+#include "link_offload.h"
 
 #define IPPROTO_HOPOPTS 0
 
@@ -49,20 +50,29 @@ INLINE int send_on(struct __sk_buff *skb, const struct port *port, void *table, 
 
 	if (flow->path == PATH_STEERED) {
 		u32 link = steering_link(skb);
-		verdict = link ? steer(skb, port->sandbox, connection, packet, link) :
-			  packet->flags & TCP_RST ? TC_DROP : turn_back(skb, &port->frame, packet, &connection->key);
-		follow(table, connection, packet, true);
+		if (link) {
+			verdict = steer(skb, port->sandbox, connection, packet, link);
+			follow(skb, table, connection, packet, true);
+			return verdict;
+		}
+		verdict = packet->flags & TCP_RST ? TC_DROP : turn_back(skb, &port->frame, packet, &connection->key);
+		forget(table, connection);
 		return verdict;
 	}
 
+	if (!checksum_spares_headers(skb, packet))
+		return deny_frame(port->sandbox, packet, MALFORMED_PACKET);
 	if (flow->path != PATH_STOPPED)
 		reason = recheck(port->sandbox, flow) ?: pay_for_packet(port->state, flow, packet);
-	/* One empty reset passes whatever has happened, so that the peer lets go. */
-	if (!reason || (packet->flags & TCP_RST && !packet->payload)) {
+	bool resets = packet->flags & TCP_RST && !packet->payload;
+	if (!reason || (resets && flow->path == PATH_STOPPED)) { /* the second is from reset_both() */
 		verdict = hand_to_router(skb, port);
-		follow(table, connection, packet, true);
+		follow(skb, table, connection, packet, true);
 		return verdict;
 	}
+	/* The guest's own reset would be ignored: its number is past bytes that we never let through. */
+	if (resets)
+		return reset_both(skb, port->state, connection);
 
 	if (reason != RUN_ENDED || !tcp)
 		report_denial(flow, reason, LAYER_PACKET);
@@ -139,7 +149,7 @@ int from_guest(struct __sk_buff *skb)
 
 	if (!reason) {
 		reason = send_dhcp(skb, &port, &packet);
-		if (!reason && v4 && port.link->bridged)
+		if (!reason && port.link->bridged)
 			return hand_to_router(skb, &port);
 	} else if (reason == PROTOCOL_NOT_ALLOWED && !v4 && packet.protocol == IPPROTO_ICMPV6) {
 		reason = send_discovery(skb, &port, &packet);
@@ -188,15 +198,16 @@ int to_guest(struct __sk_buff *skb)
 			return TC_DROP;
 		connection = bpf_map_lookup_elem(table, &key);
 	}
+	/* It is older than the attach, or forgotten. A guest that only listens would wait for ever. */
 	if (!connection)
-		return TC_DROP;
+		return packet.flags & TCP_ACK ? pass_as_reset(skb, &key, packet.seq) : TC_DROP;
 
 	struct flow *flow = &connection->flow;
 	reason = flow->path == PATH_STEERED ? ALLOWED : flow->path == PATH_STOPPED ? RUN_ENDED : recheck(port.sandbox, flow);
 	if (!reason) {
 		if (packet.protocol == IPPROTO_TCP && packet.flags) { /* the daemon's probes have no flags */
 			note_received(skb, &port, connection, &packet);
-			follow(table, connection, &packet, false);
+			follow(skb, table, connection, &packet, false);
 		}
 		return packet.protocol == IPPROTO_UDP || packet.flags ? TC_NEXT : TC_DROP;
 	}

@@ -6,11 +6,19 @@
 
 #define TCP_HEADER 20
 #define TCP_CHECKSUM_AT 16
+#define UDP_CHECKSUM_AT 6
 #define HOP_LIMIT 64
 
 INLINE u32 ip_header_length(const struct address *address)
 {
 	return is_ipv4(address) ? IPV4_HEADER : IPV6_HEADER;
+}
+
+INLINE u32 acknowledged(struct __sk_buff *skb, const struct packet *packet)
+{
+	be32 ack = 0;
+	bpf_skb_load_bytes(skb, ETHERNET + ip_header_length(&packet->source) + 8, &ack, sizeof(ack));
+	return swap32(ack);
 }
 
 INLINE u16 fold(u32 sum)
@@ -85,8 +93,16 @@ OUTLINE bool write_prohibition(struct __sk_buff *skb, const struct connection_ke
 		return false;
 	icmp[0] = swap32(v4 ? 3 << 24 | 13 << 16 : 1 << 24 | 1 << 16);
 	icmp[0] |= fold(bpf_csum_diff(NULL, 0, icmp, sizeof(icmp), v4 ? 0 : pseudo)) << 16;
-	return v4 ? !bpf_skb_store_bytes(skb, ETHERNET + IPV4_HEADER, icmp, 8 + IPV4_HEADER + 8, 0) :
-		    !bpf_skb_store_bytes(skb, ETHERNET + IPV6_HEADER, icmp, sizeof(icmp), 0);
+	if (v4)
+		return !bpf_skb_store_bytes(skb, ETHERNET + IPV4_HEADER, icmp, 8 + IPV4_HEADER + 8, 0);
+
+	/* If the datagram's checksum was offloaded it is still to be written, over a field that we leave unused.
+	 * This makes that come to nothing, and cancels out if it was not.
+	 */
+	u32 at = ETHERNET + IPV6_HEADER;
+	return !bpf_skb_store_bytes(skb, at, icmp, sizeof(icmp), 0) &&
+	       !bpf_l4_csum_replace(skb, at + UDP_CHECKSUM_AT, 0, pseudo, BPF_F_PSEUDO_HDR) &&
+	       !bpf_l4_csum_replace(skb, at + UDP_CHECKSUM_AT, 0, ~(u32)pseudo, 0);
 }
 
 /* Answer a packet from the guest that will not pass. */
@@ -96,18 +112,22 @@ SHARED int turn_back(struct __sk_buff *skb, const struct ethernet *frame, const 
 	if (!frame || !packet || !key)
 		return TC_DROP;
 	bool written;
-	be32 ack = 0;
 	if (packet->protocol == IPPROTO_UDP) {
 		written = !reaches_many(&key->peer) && write_prohibition(skb, key);
 	} else if (packet->flags & TCP_ACK) {
-		bpf_skb_load_bytes(skb, ETHERNET + ip_header_length(&key->guest) + 8, &ack, sizeof(ack));
-		written = write_reset(skb, key, true, swap32(ack), 0);
+		written = write_reset(skb, key, true, acknowledged(skb, packet), 0);
 	} else {
 		written = write_reset(skb, key, true, 0, 1ULL << 32 | (packet->seq + 1));
 	}
 	if (!written || !write_macs(skb, &frame->target, &frame->source))
 		return TC_DROP;
 	return bpf_redirect(skb->ifindex, 0);
+}
+
+/* Hand the guest a reset in place of a segment that will not pass. */
+SHARED int pass_as_reset(struct __sk_buff *skb, const struct connection_key *key, u32 seq)
+{
+	return key && write_reset(skb, key, true, seq, 0) ? TC_NEXT : TC_DROP;
 }
 
 /* Reset both ends of a connection, using up the packet. The peer's reset comes in as if from the guest, and
@@ -118,7 +138,7 @@ SHARED int reset_both(struct __sk_buff *skb, const struct link_state *state, str
 	if (!state || !connection)
 		return TC_DROP;
 	struct connection_key key = connection->key;
-	u32 peer_seq = connection->peer_seq, seq = connection->flow.next_seq + connection->guest_closed;
+	u32 peer_seq = connection->peer_seq, seq = connection->flow.next_seq + !!connection->guest_closed;
 
 	connection->flow.path = PATH_STOPPED;
 	if (write_reset(skb, &key, true, peer_seq, 1ULL << 32 | seq) && write_macs(skb, &state->gateway, &state->guest))
