@@ -3,6 +3,7 @@
 Neither uses a BPF link, so a program stays for as long as the device does. Call clsact's methods in a thread.
 """
 
+import contextlib
 import errno
 import os
 import socket
@@ -10,14 +11,14 @@ from enum import Enum
 from typing import Any, Protocol
 
 from ebpf_egress.kernel import libbpf
-from ebpf_egress.kernel.netlink import Changes, dump, netlink
+from ebpf_egress.kernel.netlink import dump, netlink
 from ebpf_egress.kernel.programs import Programs
 
 TCX_INGRESS, TCX_EGRESS = 46, 47
 BEFORE = 8
-RTMGRP_TC = 8
 FILTER_NAME = "ebpf-egress:"  # and the program's id, an attribute that pyroute2 does not read
-FILTER_HANDLE = 0xE6E5
+FILTER_HANDLES = (0xE6E5, 0xE6E6)
+ALL_PROTOCOLS = socket.htons(3)
 FIRST_PRIORITY = 1
 
 
@@ -29,6 +30,8 @@ class Side(Enum):
 
 
 class Attachment(Protocol):
+    gives_notice: bool  # does netlink tell of a change to a link's programs?
+
     def put(self, link: int, side: Side, program: int) -> int | None:
         """Put a program first, in one step and in place of any of ours. Gives a descriptor for that one."""
 
@@ -37,21 +40,24 @@ class Attachment(Protocol):
     def first(self, link: int, side: Side) -> int | None:
         """The id of the program that runs first."""
 
-    def may_have_changed(self) -> bool:
-        """Could anything have changed on any link since this was last asked?"""
 
-
-def for_this_kernel(programs: Programs) -> Attachment:
+def has_tcx() -> bool:
     try:
         libbpf.attached(socket.if_nametoindex("lo"), TCX_INGRESS)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EBADF):
             raise
-        return Clsact()
-    return Tcx(programs)
+        return False
+    return True
+
+
+def for_this_kernel(programs: Programs) -> Attachment:
+    return Tcx(programs) if has_tcx() else Clsact()
 
 
 class Tcx:
+    gives_notice = False
+
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
 
@@ -61,7 +67,8 @@ class Tcx:
         if old is None:
             libbpf.attach(program, link, hook, BEFORE)
         elif self.first(link, side) == libbpf.program_id(old):
-            libbpf.attach(program, link, hook, 0, old)
+            if libbpf.program_id(old) != libbpf.program_id(program):
+                libbpf.attach(program, link, hook, 0, old)
         else:
             guard = self._programs.by_name["closed"].fd  # a program cannot be on one hook twice
             libbpf.attach(guard, link, hook, BEFORE)
@@ -79,13 +86,11 @@ class Tcx:
     def first(self, link: int, side: Side) -> int | None:
         return next(iter(libbpf.attached(link, side.value[0])), None)
 
-    def may_have_changed(self) -> bool:
-        return True
-
 
 class Clsact:
-    def __init__(self) -> None:
-        self._changes = Changes(RTMGRP_TC)
+    """Of the BPF filters that share a priority, the newest runs first; a replaced one keeps its place."""
+
+    gives_notice = True
 
     def put(self, link: int, side: Side, program: int) -> int | None:
         with netlink() as route:
@@ -94,34 +99,47 @@ class Clsact:
                 raise OSError(errno.EBUSY, "it has an ingress qdisc, which leaves no room for clsact")
             if "clsact" not in kinds:
                 route.tc("add", "clsact", link)
-            first = _at_first_priority(route, link, side)
-            if any(_our_program(entry) is None for entry in first):
+            present = _at_first_priority(route, link, side)
+            if any(e.get("TCA_KIND") != "bpf" or e["info"] & 0xFFFF != ALL_PROTOCOLS for e in present):
                 raise OSError(errno.EBUSY, f"another filter has priority {FIRST_PRIORITY}")
-            old = libbpf.open_program(_our_program(first[0]) or 0) if first else None
-            route.tc(
-                "replace-filter",
-                "bpf",
-                link,
-                FILTER_HANDLE,
-                parent=side.value[1],
-                prio=FIRST_PRIORITY,
-                fd=program,
-                name=f"{FILTER_NAME}{libbpf.program_id(program)}",
-                direct_action=True,
-            )
+
+            ours = [entry for entry in present if _our_program(entry)]
+            for spare in ours[1:]:  # from a daemon that died between the two steps below
+                _delete(route, link, side, spare)
+            shadowed = bool(ours) and ours[0] is not present[0]
+            handle = ours[0]["handle"] if ours else FILTER_HANDLES[0]
+            with contextlib.ExitStack() as on_failure:
+                old = libbpf.open_program(_our_program(ours[0]) or 0) if ours else None
+                if old is not None:
+                    on_failure.callback(os.close, old)
+                route.tc(
+                    "replace-filter",
+                    "bpf",
+                    link,
+                    sum(FILTER_HANDLES) - handle if shadowed else handle,
+                    parent=side.value[1],
+                    prio=FIRST_PRIORITY,
+                    fd=program,
+                    name=f"{FILTER_NAME}{libbpf.program_id(program)}",
+                    direct_action=True,
+                )
+                if shadowed:
+                    _delete(route, link, side, ours[0])
+                on_failure.pop_all()
         return old
 
     def remove(self, link: int, side: Side) -> None:
         with netlink() as route:
-            if any(_our_program(entry) for entry in _at_first_priority(route, link, side)):
-                route.tc("del-filter", "bpf", link, FILTER_HANDLE, parent=side.value[1], prio=FIRST_PRIORITY)
+            for entry in filter(_our_program, _at_first_priority(route, link, side)):
+                _delete(route, link, side, entry)
 
     def first(self, link: int, side: Side) -> int | None:
         with netlink() as route:
             return next(map(_our_program, _at_first_priority(route, link, side)), None)
 
-    def may_have_changed(self) -> bool:
-        return self._changes.drain()
+
+def _delete(route: Any, link: int, side: Side, entry: Any) -> None:
+    route.tc("del-filter", "bpf", link, entry["handle"], parent=side.value[1], prio=FIRST_PRIORITY)
 
 
 def _at_first_priority(route: Any, link: int, side: Side) -> list[Any]:
@@ -135,4 +153,4 @@ def _at_first_priority(route: Any, link: int, side: Side) -> list[Any]:
 def _our_program(entry: Any) -> int | None:
     name = entry.get(("TCA_OPTIONS", "TCA_BPF_NAME"), "") if entry.get("TCA_KIND") == "bpf" else ""
     number = name.removeprefix(FILTER_NAME)
-    return int(number) if entry["handle"] == FILTER_HANDLE and number.isdecimal() else None
+    return int(number) if entry["handle"] in FILTER_HANDLES and number.isdecimal() else None

@@ -1,10 +1,8 @@
 """Finding a sandbox's links. Call these in a thread of their own: pyroute2 runs an event loop."""
 
 import errno
-import fcntl
 import os
 import socket
-import struct
 from typing import Any, NamedTuple
 
 from ebpf_egress.errors import CannotEnforce
@@ -13,7 +11,6 @@ from ebpf_egress.kernel.netlink import dump, netlink
 
 IFF_UP, IFF_LOOPBACK = 1, 8
 ARPHRD_ETHER = 1
-SIOCGIFHWADDR = 0x8927
 # Where their modules are loaded, the kernel puts one of each in every new namespace.
 _FALLBACK_TUNNELS = ("ipip", "sit", "gre", "gretap", "erspan", "ip6tnl", "ip6gre", "vti", "vti6")
 
@@ -44,29 +41,33 @@ def find(name: str) -> Link:
     return Link(name, index)
 
 
-def route_to(link: Link) -> tuple[int, bytes | None]:
-    """The device by which the node routes to the guest, and its MAC if that is a bridge.
+class Routing(NamedTuple):
+    master: int  # the bridge or switch that a link is a port of, or 0
+    device: int  # by which the node routes to the guest; 0 if it does not, and so knows nothing of it
+    router: bytes | None  # the MAC of that device, if it is a bridge
 
-    The device is 0 on a switch or bridge that the node does not route for: we then know nothing of the guest.
-    """
+
+def route_to(link: Link) -> Routing:
     with netlink() as route:
         device = route.get_links(link.index_)[0]
-        if device.get(("IFLA_XDP", "IFLA_XDP_ATTACHED")):
-            raise OSError(errno.EBUSY, "it has an XDP program, which would run before ours")
-        master = device.get("IFLA_MASTER")
-        if not master:
-            return link.index_, None
+    if device.get(("IFLA_XDP", "IFLA_XDP_ATTACHED")):
+        raise OSError(errno.EBUSY, "it has an XDP program, which would run before ours")
+    master = device.get("IFLA_MASTER")
+    return route_through(master) if master else Routing(0, link.index_, None)
+
+
+def route_through(master: int) -> Routing:
+    with netlink() as route:
         bridge = route.get_links(master)[0]
         routes = bridge.get(("IFLA_AF_SPEC", "AF_INET"), {}).get("forwarding")
         if _kind(bridge) != "bridge" or not routes or not dump(route.get_addr, index=master, scope=0):
-            return 0, None
-    return master, mac_of(master)
+            return Routing(master, 0, None)
+    return Routing(master, master, bytes.fromhex(bridge.get("IFLA_ADDRESS").replace(":", "")))
 
 
-def mac_of(index: int) -> bytes:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        asked = struct.pack("40s", os.fsencode(socket.if_indextoname(index)))
-        return fcntl.ioctl(handle, SIOCGIFHWADDR, asked)[18:24]
+def take_down(link: Link) -> None:
+    with netlink() as route:
+        route.link("set", index=link.index_, state="down")
 
 
 def peers_of(namespace: int) -> list[Link]:

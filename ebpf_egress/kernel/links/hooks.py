@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import itertools
 import os
 import socket
@@ -11,8 +12,9 @@ from ctypes import c_uint32
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf
 from ebpf_egress.kernel.links import attachment, devices, probes, steering, structs
-from ebpf_egress.kernel.links.attachment import Attachment, Side
-from ebpf_egress.kernel.links.devices import Link
+from ebpf_egress.kernel.links.attachment import Side
+from ebpf_egress.kernel.links.devices import Link, Routing
+from ebpf_egress.kernel.links.notices import Notices
 from ebpf_egress.kernel.links.steering import Steering
 from ebpf_egress.kernel.programs import Programs
 
@@ -22,10 +24,13 @@ LRU_HASH = 9
 
 
 class LinkHooks:
-    def __init__(self, programs: Programs, by: Attachment | None = None) -> None:
+    def __init__(self, programs: Programs) -> None:
         folder, by_name = programs.folder, programs.by_name
         self.steering: Steering | None = None
-        self._by = by or attachment.for_this_kernel(programs)
+        self._by = attachment.for_this_kernel(programs)
+        self._notices = Notices()
+        self._routings: dict[int, Routing] = {}
+        self._unchecked: set[int] = set()  # links that have changed since we last looked at them
         self._programs = {Side.FROM_GUEST: by_name["from_guest"].fd, Side.TO_GUEST: by_name["to_guest"].fd}
         self._way_back = by_name["from_listeners"].fd
         self._links = libbpf.pinned_map(folder, "links", c_uint32, structs.Link)
@@ -43,21 +48,27 @@ class LinkHooks:
     def attach(self, link: Link, sandbox: int) -> None:
         try:
             self._enter(link, sandbox)
-            self.put_first(link)
+            self._put_first(link)
         except OSError as error:
             self.detach(link)
             raise CannotEnforce(f"cannot be first on {link.name}: {error.strerror}") from None
 
     def put_first(self, link: Link) -> None:
-        for side, program in self._programs.items():
-            if (old := self._by.put(link.index_, side, program)) is not None:
-                os.close(old)
+        """Close a link again after we were displaced: with our hooks, or failing that by taking it down."""
+        try:
+            devices.route_to(link)
+            self._put_first(link)
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                devices.take_down(link)
+            raise
 
     def swap(self, link: Link, sandbox: int, undo: contextlib.ExitStack) -> bool:
         """Replace each hook in one step, leaving the way back on `undo`. False if one had not been first."""
         intact = True
         if self._links.get(c_uint32(link.index_)) is None:  # the maps are new
             self._enter(link, sandbox)
+        self._unchecked.add(link.index_)
         for side, program in self._programs.items():
             leader = self._by.first(link.index_, side)
             old = self._by.put(link.index_, side, program)
@@ -68,13 +79,23 @@ class LinkHooks:
 
     def displaced(self, links: list[Link]) -> list[Link]:
         """The links from which we have been removed, or on which another program now runs before ours."""
-        changed, found = self._by.may_have_changed(), []
+        self._note_changes(links)
         ours = {side: libbpf.program_id(program) for side, program in self._programs.items()}
+        found = []
         for link in links:
-            with contextlib.suppress(OSError):  # it has gone
-                self._follow_router(link)
-                if changed and any(self._by.first(link.index_, side) != ours[side] for side in ours):
+            changed = link.index_ in self._unchecked
+            try:
+                if changed:
+                    self._follow_routing(link)
+                if (changed or not self._by.gives_notice) and any(
+                    self._by.first(link.index_, side) != ours[side] for side in ours
+                ):
                     found.append(link)
+            except OSError as error:
+                if error.errno != errno.EBUSY:
+                    continue  # it has gone, or we will look again
+                found.append(link)
+            self._unchecked.discard(link.index_)
         return [link for link in found if link.exists()]
 
     def cut(self, link: Link) -> None:
@@ -98,25 +119,51 @@ class LinkHooks:
         for index in known - {link.index_ for link in links}:
             self._forget(index)
 
+    def _put_first(self, link: Link) -> None:
+        for side, program in self._programs.items():
+            if (old := self._by.put(link.index_, side, program)) is not None:
+                os.close(old)
+
     def _enter(self, link: Link, sandbox: int) -> None:
-        routed_by, router = devices.route_to(link)
+        routing = self._route_to(link)
         for protocol, size in CONNECTIONS.items():
             with _closing(_new_table(size)) as table:
                 self._tables.put(structs.TableKey(link.index_, protocol), c_uint32(table))
         self._states.put(c_uint32(link.index_), structs.LinkState(credit=FIRST_CREDIT))
-        self._links.put(c_uint32(link.index_), _entry(sandbox, routed_by, router))
+        self._links.put(c_uint32(link.index_), _entry(sandbox, routing))
 
     def _forget(self, index: int) -> None:
+        self._unchecked.discard(index)
+        self._routings.pop(index, None)
         self._links.discard(c_uint32(index))
         for protocol in CONNECTIONS:
             self._tables.discard(structs.TableKey(index, protocol))
         self._states.discard(c_uint32(index))
 
-    def _follow_router(self, link: Link) -> None:
-        """Unless it was set by hand, a bridge's MAC changes as its ports come and go."""
-        entry = self._links.get(c_uint32(link.index_))
-        if entry and entry.bridged and (router := devices.mac_of(entry.routed_by)) != bytes(entry.router):
-            self._links.put(c_uint32(link.index_), _entry(entry.sandbox, entry.routed_by, router))
+    def _route_to(self, link: Link) -> Routing:
+        self._routings[link.index_] = routing = devices.route_to(link)
+        return routing
+
+    def _note_changes(self, links: list[Link]) -> None:
+        changed = self._notices.drain()
+        if changed is None:
+            self._unchecked.update(self._routings, (link.index_ for link in links))
+            return
+        self._unchecked |= changed & self._routings.keys()
+        # A bridge changes whenever a port comes or goes, so its ports are looked at only if that matters.
+        for master in changed & {routing.master for routing in self._routings.values()}:
+            now = None
+            with contextlib.suppress(OSError):
+                now = devices.route_through(master)
+            self._unchecked.update(
+                i for i, old in self._routings.items() if old.master == master and old != now
+            )
+
+    def _follow_routing(self, link: Link) -> None:
+        """A link may join a bridge, and a bridge gain an address or take on the MAC of another port."""
+        routing = self._route_to(link)
+        if entry := self._links.get(c_uint32(link.index_)):
+            self._links.put(c_uint32(link.index_), _entry(entry.sandbox, routing))
 
     @contextlib.contextmanager
     def _restored_on_failure(self, link: Link, side: Side, old: int) -> Iterator[None]:
@@ -129,10 +176,9 @@ class LinkHooks:
                 raise
 
 
-def _entry(sandbox: int, routed_by: int, router: bytes | None) -> structs.Link:
-    return structs.Link(
-        sandbox, routed_by, structs.Mac.from_buffer_copy(router or bytes(6)), router is not None
-    )
+def _entry(sandbox: int, routing: Routing) -> structs.Link:
+    router = structs.Mac.from_buffer_copy(routing.router or bytes(6))
+    return structs.Link(sandbox, routing.device, router, routing.router is not None)
 
 
 def _new_table(size: int) -> int:
