@@ -95,8 +95,9 @@ def ending(run: Json, status: Json) -> tuple[str, str]:
     """The reason and message of the Event for a run's end."""
     namespace, name = run["metadata"]["namespace"], run["metadata"]["name"]
     state, budget = status["state"], status["budget"]
+    cause = f" ({status['reason']})" if status["reason"] else ""
     message = (
-        f"Run {name} is {state} ({status['reason']}): bytes out {budget['bytesOut']['display']}, "
+        f"Run {name} is {state}{cause}: bytes out {budget['bytesOut']['display']}, "
         f"destinations {budget['destinations']['display']}, denials {status['denials']}."
     )
     if state != "completed":

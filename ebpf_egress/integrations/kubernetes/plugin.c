@@ -148,7 +148,7 @@ int main(void)
 		return fail(BAD_CONFIG, "ebpf-egress must follow the plugin that makes the interface", "no prevResult");
 	if (concerns_agent(root)) {
 		if (!ask_agent(root))
-			return fail(TRY_AGAIN_LATER, "the ebpf-egress node agent is down, so this pod cannot start", strerror(errno));
+			return fail(TRY_AGAIN_LATER, "the ebpf-egress node agent is down or stalled; this pod must wait", strerror(errno));
 		if (strcmp(reply, "ok")) {
 			puts(reply);
 			return 1;
