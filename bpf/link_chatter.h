@@ -4,6 +4,7 @@
  */
 #pragma once
 #include "link_routes.h"
+#include "link_steering.h"
 #include "pace.h"
 #include "packet.h"
 
@@ -94,19 +95,29 @@ INLINE bool asks_for_itself(struct __sk_buff *skb, const struct packet *packet)
 	       (!client || client == packet->source.word[3]);
 }
 
-/* A renewal to a server beyond the node is refused. The client then asks again by broadcast. */
+/* A renewal is sent to its server's address, which could be any host's. As a broadcast it stays on the link. */
+SHARED bool make_broadcast(struct __sk_buff *skb, const struct packet *packet)
+{
+	if (!packet)
+		return false;
+	struct connection_key to = { packet->source, from_ipv4(0xffffffff), packet->source_port, packet->target_port };
+	return translate(skb, packet, &to);
+}
+
 INLINE enum reason send_dhcp(struct __sk_buff *skb, const struct port *port, const struct packet *packet)
 {
-	const struct address *source = &packet->source, *target = &packet->target;
-	bool v4 = is_ipv4(target), on_link = v4 ? target->word[3] == 0xffffffff : is_link_scoped(target);
-	if (packet->payload > DHCP_LIMIT || (!on_link && locate(skb, port->link, target) != UNROUTED))
+	const struct address *source = &packet->source;
+	bool v4 = is_ipv4(source);
+	if (packet->payload > DHCP_LIMIT || (!v4 && !is_link_scoped(&packet->target)))
 		return PROTOCOL_NOT_ALLOWED;
 	/* With no server there, the node's ICMP error would quote the request to whoever the source is. */
 	if (!is_unspecified(source) && !is_link_scoped(source) && !may_be_guest(skb, port->link, source))
 		return FORGED_SOURCE;
 	if (v4 && !asks_for_itself(skb, packet))
 		return FORGED_SOURCE;
-	return may_chatter(port->state, DHCP_COST) ? ALLOWED : RATE_LIMITED;
+	if (!may_chatter(port->state, DHCP_COST))
+		return RATE_LIMITED;
+	return !v4 || make_broadcast(skb, packet) ? ALLOWED : MALFORMED_PACKET;
 }
 
 /* Errors, such as a packet being too big, and discovery. An echo request would be inbound traffic. */

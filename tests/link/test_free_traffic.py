@@ -1,5 +1,6 @@
 """What is not debited keeps working, and is free only within its bounds."""
 
+import signal
 import subprocess
 import time
 
@@ -118,6 +119,17 @@ def test_neighbours_find_each_other_in_both_directions_for_nothing(node, guest):
     assert (run.used, run.status()["denials"]) == (20, 0)
 
 
+def test_dhcp_is_held_to_the_size_that_every_server_must_accept(node, new_guest, wire):
+    guest = new_guest(bridged=True)
+    frame, sender, passed = Addressed(node, guest), wire(guest), wire(node, BRIDGE)
+    Run.on(node, guest.interface)
+    for size in (548, 549):
+        request = dhcp(frame.mac, b"<%d>" % size).ljust(size, b"\0")
+        sender.send(frame(udp("0.0.0.0", "255.255.255.255", (68, 67), request), BROADCAST))
+    assert datagram(guest)
+    assert passed.frames(b"<548>") and not passed.frames(b"<549>")
+
+
 @pytest.fixture
 def dhcp_server(node, guest):
     """dnsmasq on the node, with the guest's own address to lease to it."""
@@ -148,7 +160,7 @@ def test_a_guest_takes_and_renews_a_lease(node, guest):
     client = guest.popen("busybox", "udhcpc", *options, stderr=subprocess.DEVNULL)
     assert [client.stdout.readline().split() for _ in range(2)] == [["deconfig"], ["bound", guest.address]]
     assert say(guest) == b"hello"
-    client.send_signal(10)  # SIGUSR1: renew, by unicast
+    client.send_signal(signal.SIGUSR1)  # renew, by unicast
     assert client.stdout.readline().split() == ["renew", guest.address]
     client.kill()
     assert (run.used, run.status()["denials"]) == (5, 0)

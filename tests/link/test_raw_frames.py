@@ -121,6 +121,7 @@ def for_a_neighbour(lab, guest, neighbour):
         "MLD": lambda mark: frame(
             ip(me6, "ff02::1", 0, b"\x3a\0\5\2\0\0\1\0\x8f" + bytes(7) + mark), BROADCAST
         ),
+        "oversized DHCP": lambda mark: frame(udp(me, "255.255.255.255", (68, 67), mark * 100), BROADCAST),
         "DHCP": lambda mark: frame(
             udp("0.0.0.0", "255.255.255.255", (68, 67), dhcp(frame.mac, mark)), BROADCAST
         ),
@@ -227,6 +228,25 @@ def test_a_containers_packet_socket_stops_at_the_budget_and_reaches_no_resolver(
     assert (len(world.frames(b"<raw>")), run.used) == (4, 4100)
     assert world.frames(b"<query>") == []
     run.denial("unknown-flow", port=53)
+
+
+def test_dhcp_stays_on_the_link_where_routes_depend_on_the_source(node, new_guest, wire):
+    guest, world, elsewhere = new_guest(), wire(node.world), "192.0.2.67"
+    with node.netlink() as route:
+        route.route("add", dst=f"{elsewhere}/32", type="unreachable")
+        route.route("add", dst=f"{elsewhere}/32", gateway="198.51.100.1", table=100)
+        route.rule("add", src=guest.address, src_len=32, table=100, priority=100)
+    frame, sender = Addressed(node, guest), wire(guest)
+
+    def arrives(mark):
+        assert datagram(guest)
+        sender.send(frame(udp(guest.address, elsewhere, (68, 67), dhcp(frame.mac, mark))))
+        assert datagram(guest)
+        return bool(world.frames(mark))
+
+    assert arrives(b"<control>")
+    Run.on(node, guest.interface)
+    assert not arrives(b"<enforced>")
 
 
 def test_discovery_is_not_routed_within_the_guests_own_prefix(node, new_guest, wire):

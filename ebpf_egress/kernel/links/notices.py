@@ -14,7 +14,8 @@ class Notices:
 
     def drain(self) -> set[int] | None:
         """The indexes of the devices that have changed since this was last asked. None if any may have."""
-        changed, overflowed = set(), False
+        changed: set[int] = set()
+        overflowed = False
         while True:
             try:
                 changed.update(_INDEX.unpack(self._socket.recv(_INDEX.size)))
