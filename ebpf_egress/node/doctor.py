@@ -79,8 +79,7 @@ def kernel(release: str) -> Finding:
 def _btf() -> Finding:
     if os.path.exists(BTF):
         return Finding("ok", BTF)
-    remedy = "if the programs do not load, use a kernel with CONFIG_DEBUG_INFO_BTF"
-    return Finding("warn", f"there is no {BTF}", remedy)
+    return Finding("fail", f"there is no {BTF}", "use a kernel with CONFIG_DEBUG_INFO_BTF")
 
 
 def _cgroup2() -> Finding:
@@ -152,7 +151,7 @@ def _programs_and_hooks(node: Settings) -> Iterator[tuple[str, Finding]]:
             trial.callback(mounts.remove_pins, pins)
             loaded = programs.load(pins, node.programs or programs.OBJECT)
         except (EgressError, OSError) as error:
-            remedy = "use a kernel with cgroup and tc BPF; in a container, run privileged"
+            remedy = "use a kernel with cgroup and tc BPF, without lockdown=confidentiality"
             yield "programs", Finding("fail", str(error), remedy)
             return
         for program in loaded.by_name.values():

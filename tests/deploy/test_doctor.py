@@ -58,12 +58,17 @@ def test_each_fault_is_found_with_its_remedy(lab, world):
     assert checks["proxy"]["level"] == "warn"
 
 
-def test_a_missing_cgroup2_and_libbpf_are_found(lab):
+def test_missing_btf_cgroup2_and_libbpf_are_found(lab):
     libbpf.library()
     with open("/proc/self/maps") as maps:
         library = next(line.split()[-1] for line in maps if "/libbpf.so" in line)
-    hide = 'mount -t tmpfs none /sys/fs/cgroup && mount --bind /dev/null "$0" && exec "$@"'
-    assert failed(examine(lab, "unshare", "--mount", "sh", "-c", hide, library)) == {"cgroup2", "libbpf"}
+    hide = """set -e; mount -t tmpfs none /sys/fs/cgroup; mount -t tmpfs none /sys/kernel/btf
+        mount --bind /dev/null "$0"; exec "$@" """
+    assert failed(examine(lab, "unshare", "--mount", "sh", "-c", hide, library)) == {
+        "btf",
+        "cgroup2",
+        "libbpf",
+    }
 
 
 @pytest.mark.parametrize(("flags", "level"), [(0, "fail"), (libbpf.ALLOW_MULTI, "warn")])

@@ -38,14 +38,16 @@ class Guest:
     modules   kernel modules for a tiny guest; the other kinds load theirs on demand
     tap       an existing tap, which the guest sees as eth0, down and with no address
     prefix    a command to start QEMU under, such as nsenter into the namespace of the tap
+    steady    its clock counts instructions, so slow emulation runs out no time limit inside; one CPU only
     """
 
     def __init__(
         self, kernel="6.1", root=TINY, *, programs=(), files=None, modules=(), tap=None,
-        mac="52:54:00:12:34:56", prefix=(), memory=None, cpus=1,
+        mac="52:54:00:12:34:56", prefix=(), memory=None, cpus=1, steady=False,
     ):  # fmt: skip
         self.kernel = kernels.fetch(kernel)
         self._root, self._tap, self._mac, self._prefix, self._cpus = root, tap, mac, prefix, cpus
+        self._steady = steady
         self._memory = memory or (512 if root == TINY else 4096)
         self._files = {**_with_libraries(programs), **(files or {})}
         self._modules = ["virtio_pci", "9pnet_virtio", "9p", *modules]
@@ -128,6 +130,8 @@ class Guest:
         command += ["-m", self._memory, "-smp", self._cpus, "-kernel", self.kernel.image]
         command += ["-initrd", self._initramfs(), "-append", f"{options} GUEST_ROOT={kind}"]
         command += ["-serial", "stdio", "-chardev", f"socket,id=line,fd={line}", "-serial", "chardev:line"]
+        if self._steady:
+            command += ["-icount", "shift=0"]
         command += _virtfs("share", self.share)
         if kind != TINY:
             command += _virtfs("modules", self.kernel.modules.parent, ",readonly=on")

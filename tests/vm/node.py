@@ -48,7 +48,7 @@ def provisioned(lab, series):
         # Built here, since an emulated CPU takes minutes to unpack the compiler.
         build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={guest.share}"]
         subprocess.run(build, cwd=guest.share / "source", check=True)
-        print(guest.check(PROVISION, 1800))
+        print(guest.check(PROVISION, 3000))
         yield guest
 
 
