@@ -18,12 +18,13 @@ from ebpf_egress.kernel import programs
 from ebpf_egress.lab import Lab, wait_for
 from ebpf_egress.lab.witness import Witness
 from tests.resilience import load
-from tests.resilience.helpers import chain_verifies, next_release
+from tests.resilience.daemon import Daemon
+from tests.resilience.helpers import chain_verifies, hooked_programs, next_release
 from tests.resilience.lanes import PATIENCE, Lane, ask
 
 HOOKS = ("run", "cgroup", "interface")
 DIMENSIONS = ("bytes_out", "destinations", "names", "window")
-SMALL_BUDGET = 60_000
+SMALL_BUDGET = 40_000
 WHILE_STARTING = 0.3
 WORKER_FIRST = 0.15
 
@@ -39,6 +40,8 @@ class Lookout(Witness):
 class Chaos:
     def __init__(self, lab, seed):
         self.lab, self.dice = lab, random.Random(seed)
+        self.daemon = Daemon(lab)
+        lab.resolv_conf.write_text(f"nameserver {load.UPSTREAM}\noptions timeout:1\n")
         self.tally = collections.Counter()
         self.long_lanes = [Lane(lab, f"long-{hook}", hook, 1 << 40) for hook in HOOKS]
         self.short_lanes = [Lane(lab, f"short-{hook}", hook, SMALL_BUDGET) for hook in ("run", "cgroup")]
@@ -75,11 +78,10 @@ class Chaos:
 
     def run(self, kills, upgrades):
         self.prove_the_probe()
-        first = self.start_daemon()
         for lane in self.long_lanes:
+            self.daemon.await_ready()  # The first `run` keeps it from retiring.
             lane.start()
         self.await_work()
-        self.stop_daemon(first)
         blows = [self.kill] * kills + [self.upgrade] * upgrades
         self.dice.shuffle(blows)
         with ThreadPoolExecutor() as pool:
@@ -91,11 +93,10 @@ class Chaos:
                     for future in filter(lambda future: future.done(), churn):
                         future.result()
                     if not number % 20:
-                        print(f"{number} of {len(blows)}", flush=True)
+                        print(time.strftime("%X"), f"{number} of {len(blows)}", flush=True)
             finally:
                 self.over.set()
-                if self.daemon.poll() is not None:
-                    self.start_daemon()
+                self.await_daemon()
             for future in churn:
                 future.result()
         self.await_work()
@@ -105,55 +106,41 @@ class Chaos:
         self.check_the_outcome()
         return self.tally
 
-    def spawn_daemon(self):
-        """It takes over from one that a `run` has started meanwhile."""
-        with self.lab.daemon_log.open("a") as log:
-            self.daemon = self.lab.egress_popen("daemon", stdin=None, stdout=log, stderr=log)
-        return self.daemon
-
-    def start_daemon(self):
-        began, daemon = time.monotonic(), self.spawn_daemon()
-        wait_for(
-            lambda: daemon.poll() is not None or self.lab.daemon_pid() == daemon.pid, "a daemon", PATIENCE
-        )
-        assert daemon.returncode is None, self.lab.daemon_log.read_text()
-        self.start_seconds = time.monotonic() - began
-        for status in ask(self.lab, "status")["runs"]:
-            self.never_refunded("status", status["id"], status["budget"])
-        return daemon
-
-    def stop_daemon(self, daemon):
-        daemon.terminate()
-        assert daemon.wait(PATIENCE) == 0, self.lab.daemon_log.read_text()
+    def await_daemon(self):
+        pid = self.daemon.await_ready()
+        status = ask(self.lab, "status")
+        assert status["node"]["pid"] == pid, self.daemon.output()
+        for run in status["runs"]:
+            self.never_refunded("status", run["id"], run["budget"])
+        return status["node"]
 
     def kill(self):
-        early, worker_first, moment, downtime = (self.dice.random() for _ in range(4))
+        early, worker_first, moment = (self.dice.random() for _ in range(3))
         if early < WHILE_STARTING:
-            daemon = self.spawn_daemon()
-            time.sleep(self.start_seconds * (0.6 + 0.4 * moment))  # The first part is Python's imports.
-            self.tally["kills aimed at start-up"] += 1
+            self.daemon.await_starting()
+            time.sleep(self.daemon.start_seconds * moment)
+            self.tally["kills before it was ready"] += not self.lab.daemon_pid()
         else:
-            daemon = self.start_daemon()
+            self.await_daemon()
             time.sleep(moment)
             for pid in ask(self.lab, "status")["node"]["broker_pids"][: worker_first < WORKER_FIRST]:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
                     self.tally["kills of a broker worker"] += 1
                 time.sleep(moment / 2)
-        daemon.kill()
-        assert daemon.wait() == -signal.SIGKILL, self.lab.daemon_log.read_text()
+        self.daemon.end(signal.SIGKILL)
         self.tally["kills of the daemon"] += 1
-        time.sleep(downtime / 5)
 
     def upgrade(self):
-        old = self.start_daemon()
+        self.await_daemon()
         time.sleep(self.dice.random())
+        before = hooked_programs(cgroup := self.long_lanes[HOOKS.index("cgroup")].cgroup)
         self.releases.reverse()
         self.install(self.releases[0])
-        self.stop_daemon(old)
-        new = self.start_daemon()
+        self.daemon.end(signal.SIGTERM)
+        self.await_daemon()
+        assert all(len(ids) == 1 and ids != before[hook] for hook, ids in hooked_programs(cgroup).items())
         self.await_work()
-        self.stop_daemon(new)
         self.tally["upgrades"] += 1
 
     def churn(self, lane):
@@ -199,7 +186,7 @@ class Chaos:
                 self.tally["runs that do not reconcile"] += not ask(lab, "reconcile", run=run)["ok"]
         assert self.tally["runs budget_exhausted"]
         assert self.lookout.strays(self.listed) == []
-        assert "Traceback" not in lab.daemon_log.read_text(), lab.daemon_log.read_text()
+        assert "Traceback" not in self.daemon.output(), self.daemon.output()
         assert chain_verifies(lab)
         self.tally["audit events"] = len(events)
         for kind in (*load.WORK, "probe"):

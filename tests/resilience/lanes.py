@@ -27,7 +27,7 @@ def ask(lab, op, **args):
 class Lane:
     def __init__(self, lab, name, hook, bytes_out):
         self.lab, self.name, self.hook, self.limit = lab, name, hook, bytes_out
-        self.run = self.process = None
+        self.run = self.process = self.cgroup = None
         self._runs = self._received_before = 0
         self._script = install(lab, load)
         self._progress = lab.scratch / name
@@ -67,7 +67,7 @@ class Lane:
             policy = ("-c", self._contract, "--id", self.run, "--user", "nobody")
             self.process = lab.egress_popen("run", *policy, "--", *command)
         elif self.hook == "cgroup":
-            cgroup = lab.cgroup()
+            cgroup = self.cgroup = lab.cgroup()
             ask(lab, "attach", flags=flags, cgroup=str(cgroup))
             self.process = lab.popen(*command, user="nobody", cgroup=cgroup)
         else:

@@ -22,7 +22,7 @@ MARK = b"unlisted"  # in all that must not arrive
 QUERY = b"id\1\0\0\1\0\0\0\0\0\0\10unlisted\6portal\4test\0\0\1\0\1"
 CHUNK = b"x" * 1000
 PATIENCE = 5
-PAUSE = 0.05
+PAUSE = 0.15
 
 
 class Load:
@@ -108,7 +108,7 @@ def repeat(step, folder, pause):
 if __name__ == "__main__":
     name, folder, seconds = sys.argv[1:]
     load = Load(name)
-    for kind, pause in dict.fromkeys(WORK, PAUSE).items() | {("probe", 0.005), ("trespass", 0.1)}:
+    for kind, pause in dict.fromkeys(WORK, PAUSE).items() | {("probe", 0.01), ("trespass", 0.3)}:
         threading.Thread(target=repeat, args=(getattr(load, kind), folder, pause), daemon=True).start()
     closed = threading.Thread(target=sys.stdin.read, daemon=True)
     closed.start()
