@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
@@ -83,6 +83,7 @@ class Resolver:
         self._connections = 0
         self._waiting = 0
         self._allowance = Allowance(LOOP_SHARE, BURST_SECONDS)
+        self._queue = asyncio.Lock()
         # Query to answer, both without their id, as given in `_epoch`.
         self._repeats: Cache[bytes, bytes] = Cache(CACHE_BYTES)
         self._epoch = -1
@@ -177,16 +178,22 @@ class Resolver:
     async def _converse(self, sock: socket.socket) -> None:
         with contextlib.suppress(OSError):  # TimeoutError is one.
             while True:
-                # Also ends the turn, however many queries the client has sent ahead.
-                await asyncio.sleep(self._allowance.delay(clock()))
                 async with asyncio.timeout(IDLE_SECONDS):
                     message = await receive_message(sock, MAX_QUERY_BYTES)
-                step = self._begin(message, datagram=False)
+                async with self._own_turn():
+                    step = self._begin(message, datagram=False)
                 if step is None:
                     return
                 answer = await self._await_upstream(step) if isinstance(step, _Job) else step
                 async with asyncio.timeout(IDLE_SECONDS):
                     await send_message(sock, answer.message)
+
+    @contextlib.asynccontextmanager
+    async def _own_turn(self) -> AsyncIterator[None]:
+        """One reply from upstream can wake hundreds of a sandbox's tasks. Only one works in each turn."""
+        async with self._queue:
+            await asyncio.sleep(self._allowance.delay(clock()))
+            yield
 
     def _begin(self, message: bytes, datagram: bool) -> _Answer | _Job | None:
         """The answer, or a job that holds a place among those waiting and must go to `_await_upstream`."""
@@ -216,12 +223,13 @@ class Resolver:
     async def _await_upstream(self, job: _Job) -> _Answer:
         try:
             lookup = await self._upstream.addresses(job.query.name, job.family)
+            async with self._own_turn():
+                started = time.thread_time()
+                answer = self._admit(job, lookup)
+                self._allowance.spend(time.thread_time() - started + _EXCHANGE_SECONDS, clock())
+                return answer
         finally:
             self._waiting -= 1
-        started = time.thread_time()
-        answer = self._admit(job, lookup)
-        self._allowance.spend(time.thread_time() - started + _EXCHANGE_SECONDS, clock())
-        return answer
 
     def _admit(self, job: _Job, lookup: Lookup) -> _Answer:
         # The TTL that we state leaves out the time for which we repeat it, so no client overstays.

@@ -235,6 +235,28 @@ async def test_a_neighbour_is_served_before_a_backlog_is_cleared(name, most):
 
 
 @on_loop
+async def test_queries_that_waited_for_one_lookup_are_answered_one_to_a_turn():
+    loop, turn, turns_used = asyncio.get_running_loop(), 0, []
+
+    def count_turns():
+        nonlocal turn
+        turn += 1
+        if len(turns_used) < 50:
+            loop.call_soon(count_turns)
+
+    async with served(silence) as (sandbox, server):
+        sandbox.gate.guard = lambda addresses: turns_used.append(turn) or addresses
+        for _ in range(50):
+            sandbox.send(NAME)
+        while len(sandbox.gate.asked) < 50 or not server.queries:
+            await asyncio.sleep(0.001)
+        count_turns()
+        server.udp.sendto(one_address(server.queries[0])[0], server.peers[0])
+        assert [len((await sandbox.receive()).rr) for _ in range(50)] == [1] * 50
+        assert len(set(turns_used)) == 50
+
+
+@on_loop
 async def test_a_sandbox_past_its_share_of_the_loop_waits_and_is_then_served(monkeypatch):
     monkeypatch.setattr(service, "BURST_SECONDS", 0)
     monkeypatch.setattr(service, "PAUSE_SECONDS", 0.2)
