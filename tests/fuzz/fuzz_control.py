@@ -20,10 +20,20 @@ SEEDS = [
     for op, args in {
         "status": {"run": "agent", "all": False},
         "launch": {"flags": FLAGS},
-        "attach": {"flags": {"contracts": ["c"], "identity": "u", "credentials": []}, "cgroup": "/c", "pid": 1},
+        "attach": {
+            "flags": {"contracts": ["c"], "identity": "u", "credentials": []},
+            "cgroup": "/c",
+            "pid": 1,
+        },
         "wait": {"run": "r", "timeout": 1.5, "follow": True},
         "narrow": {"run": "r", "drop": ["web"]},
-        "widen": {"run": "r", "flags": {"spec": "c", "task": "t"}, "by": "b", "ticket": "t", "duration": None},
+        "widen": {
+            "run": "r",
+            "flags": {"spec": "c", "task": "t"},
+            "by": "b",
+            "ticket": "t",
+            "duration": None,
+        },
     }.items()
 ]
 

@@ -56,7 +56,7 @@ def check_reply(data, family):
     if not isinstance(found, Found):
         return
     assert data[:2] == b"\x00\x07"
-    assert data[12:20].lower() == b"\x01a\x04test\x00" or 0xC0 <= max(data[12:20])
+    assert data[12:20].lower() == b"\x01a\x04test\x00" or max(data[12:20]) >= 0xC0
     assert 0 <= found.ttl <= MAX_TTL
     assert len(found.addresses) <= MAX_ADDRESSES
     for address in map(ipaddress.ip_address, found.addresses):

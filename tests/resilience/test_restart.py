@@ -13,6 +13,7 @@ from ebpf_egress.lab import wait_for
 from tests.resilience.helpers import (
     all_paths_work,
     attached,
+    behind_a_link,
     chain_verifies,
     launched,
     listening_ports,
@@ -47,6 +48,18 @@ def test_kernel_paths_carry_on_steered_ones_are_refused_and_all_resume(node, wor
     assert agent.leave() == 0
     assert node.wait_event(event="reconciled")["ok"]
     assert chain_verifies(node)
+
+
+def test_an_interface_is_adopted_too(node, origins):
+    agent = behind_a_link(node, *three_paths(node))
+    assert agent.hold("open", "db.test", 7) == "ok"
+    node.kill_daemon()
+    assert agent.echo_held("open") == agent.echo(origins.db.address, 7) == "ok"
+    assert agent.echo(origins.portal.address, 7) != "ok"
+    node.start_daemon()
+    assert agent.echo_held("open") == "ok"
+    assert all_paths_work(agent)
+    assert origins.portal.connections == []
 
 
 def test_counters_are_adopted_and_nothing_is_debited_twice(node, origins):
