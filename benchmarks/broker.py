@@ -1,7 +1,8 @@
 """Inspected requests and spliced tunnels, beside other proxies with one worker each.
 
 Every proxy verifies the origin, speaks TLS on both sides, logs each request and caches nothing. The peers
-are reverse proxies for the one origin, which spares them the work of interception.
+are reverse proxies for the one origin, which spares them the work of interception. The load repeats one
+request, so the broker reuses its verdict; it still parses, debits and logs each one.
 """
 
 import socket

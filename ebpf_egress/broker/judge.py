@@ -51,6 +51,7 @@ class Judge:
     def __init__(self, policy: Policy, observe: bool) -> None:
         self.policy = policy
         self._observe = observe
+        self._repeated: dict[tuple[object, ...], Verdict] = {}
 
     def passes(self, decision: Decision) -> bool:
         return decision.allowed or (self._observe and decision.reason not in _NEVER_OBSERVED)
@@ -62,6 +63,21 @@ class Judge:
         return fields
 
     def head(self, request: Request, foreign_cookies: list[str], now: float) -> Verdict:
+        """A bodyless request that is repeated, as in polling, keeps its verdict while its rule lives."""
+        if request.length != 0 or request.websocket or request.payload_class is not None or foreign_cookies:
+            return self._head(request, foreign_cookies, now)
+        key = (request.scheme, request.host, request.port, request.method, request.target, *request.headers)
+        verdict = self._repeated.get(key)
+        if verdict and verdict.decision.rule and verdict.decision.rule.live(now):
+            return verdict
+        verdict = self._head(request, foreign_cookies, now)
+        if verdict.decision.allowed and len(request.headers) <= limits.REPEATED_HEADERS:
+            if len(self._repeated) >= limits.REPEATED_VERDICTS:
+                self._repeated.clear()
+            self._repeated[key] = verdict
+        return verdict
+
+    def _head(self, request: Request, foreign_cookies: list[str], now: float) -> Verdict:
         facts = _facts(request, foreign_cookies)
         verdict = self._rule_on(request, facts, now)
         if request.length == 0 or verdict.sight is Sight.WHOLE:

@@ -142,8 +142,13 @@ class Response:
         self.status = status
         self.phrase = phrase
         self.bodyless = False
-        self.fields = {name.lower(): value for name, value in headers}
-        self.headers = [header for header in headers if header[0].lower() not in _NOT_FROM_ORIGINS]
+        self.fields: dict[bytes, bytes] = {}
+        self.headers: Headers = []
+        for header in headers:
+            name = header[0].lower()
+            self.fields[name] = header[1]
+            if name not in _NOT_FROM_ORIGINS:
+                self.headers.append(header)
         if b"connection" in self.fields and self.fields[b"connection"] != b"keep-alive":
             named = set(tokens(self.fields[b"connection"])) - {b"content-length"}
             self.headers = [header for header in self.headers if header[0].lower() not in named]

@@ -10,7 +10,7 @@ import pytest
 
 from ebpf_egress import sandbox
 from ebpf_egress.lab import Reply
-from tests.broker.helpers import WRITES, Http2, expect_cut, new_name, read_until
+from tests.broker.helpers import WRITES, Http2, expect_cut, new_name, read_answer, read_until
 
 
 @pytest.fixture
@@ -143,11 +143,14 @@ def test_a_rule_that_expires_stops_its_open_flows(site, start, host, streaming):
         "--ticket",
         "T",
         "--for",
-        "3s",
+        "5s",
         check=True,
     )
-    expect_cut(open_stream(agent, host, "/a"))
-    assert agent.denial(agent.ask("GET", f"https://{host}/a")) == "rule-expired"
+    sock = open_stream(agent, host, "/a")
+    expect_cut(sock)
+    again = agent.tls(host)
+    again.sendall(f"GET /a/stream HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
+    assert agent.denial(read_answer(again)) == "rule-expired"
 
 
 def test_revoking_a_run_stops_its_open_flows(site, start, host, streaming):
