@@ -1,8 +1,8 @@
 """Inspected requests and spliced tunnels, beside other proxies with one worker each.
 
 Every proxy verifies the origin, speaks TLS on both sides, logs each request and caches nothing. The peers
-are reverse proxies for the one origin, which spares them the work of interception. The load repeats one
-request, so the broker reuses its verdict; it still parses, debits and logs each one.
+are reverse proxies for the one origin, which spares them the work of interception. The broker keeps its
+verdict on a read that is repeated, so small requests are measured for one URL and for ever new ones.
 """
 
 import socket
@@ -45,8 +45,8 @@ def inspected(plan: Plan) -> Iterator[Row]:
             "HAProxy": inspecting_haproxy(lab, origin),
         }
 
-        def requests(url: str, cgroup: Path | None = None) -> float:
-            return wrk(lab, url + SMALL, plan.seconds, cgroup=cgroup).requests_per_second
+        def requests(url: str, cgroup: Path | None = None, distinct: bool = False) -> float:
+            return wrk(lab, url + SMALL, plan.seconds, distinct=distinct, cgroup=cgroup).requests_per_second
 
         def download(url: str, cgroup: Path | None = None) -> float:
             return wrk(lab, url + LARGE, plan.seconds, 1, cgroup=cgroup).megabytes_per_second
@@ -59,6 +59,11 @@ def inspected(plan: Plan) -> Iterator[Row]:
             yield Row(
                 "Inspected requests, one worker", "requests/s", found["ours"], peer, found[peer], target
             )
+        found = plan.interleave(
+            ours=partial(requests, *ours, distinct=True),
+            Squid=partial(requests, peers["Squid"], distinct=True),
+        )
+        yield Row("Inspected requests, each URL new", "requests/s", found["ours"], "Squid", found["Squid"])
         found = plan.interleave(ours=partial(download, *ours), Squid=partial(download, peers["Squid"]))
         yield Row("Inspected bulk download", "MB/s", found["ours"], "Squid", found["Squid"], at_least=1.5)
 

@@ -24,12 +24,14 @@ def enforced_cgroup(lab: Lab, *policy: str | Path) -> Path:
     return cgroup
 
 
-def wrk(host: Host, url: str, seconds: float, connections: int = 16, **options: Any) -> Served:
+def wrk(
+    host: Host, url: str, seconds: float, connections: int = 16, *, distinct: bool = False, **options: Any
+) -> Served:
     """Keep-alive GETs from one thread. Options are those of `Host.run`. wrk counts whole seconds."""
     script = host.site.folder / "wrk.lua"
     script.write_bytes((HERE / "wrk.lua").read_bytes())
     flags = ("-t1", f"-c{connections}", f"-d{max(1, round(seconds))}", "--timeout", "20", "-s", script)
-    output = host.run("wrk", *flags, url, check=True, **options).stdout
+    output = host.run("wrk", *flags, url, "distinct" if distinct else "same", check=True, **options).stdout
     found = json.loads(output.splitlines()[-1])
     if found["errors"] or not found["requests"]:
         raise RuntimeError(f"not every request to {url} succeeded:\n{output}")
