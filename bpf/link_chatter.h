@@ -46,7 +46,7 @@ OUTLINE enum reason send_arp(struct __sk_buff *skb, const struct port *port)
 	if (!same_mac(&arp.sender, &port->frame.source) || (sender.word[3] && !may_be_guest(skb, port->link, &sender)))
 		return FORGED_SOURCE;
 	/* On a bridge the neighbours hear it, so the address asked about must not be a free choice. */
-	if (port->link->bridged && locate(skb, port->link, &target) == ELSEWHERE)
+	if (port->link->bridged && locate(skb, port->link, &target, NULL) == ELSEWHERE)
 		return MALFORMED_PACKET;
 	if (!may_chatter(port->state, 1))
 		return RATE_LIMITED;
@@ -72,7 +72,7 @@ OUTLINE enum reason send_discovery(struct __sk_buff *skb, const struct port *por
 		if (!may_be_guest(skb, port->link, source))
 			return FORGED_SOURCE;
 		bool same_prefix = target->word[0] == source->word[0] && target->word[1] == source->word[1];
-		if (!is_link_scoped(target) && (!same_prefix || locate(skb, port->link, target) == ELSEWHERE))
+		if (!is_link_scoped(target) && (!same_prefix || locate(skb, port->link, target, source) == ELSEWHERE))
 			return PROTOCOL_NOT_ALLOWED;
 	}
 	return may_chatter(port->state, 1) ? ALLOWED : RATE_LIMITED;

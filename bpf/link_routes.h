@@ -3,11 +3,13 @@
 #pragma once
 #include "link_maps.h"
 
-enum { FIB_SUCCESS = 0, FIB_FORWARDING_OFF = 5, FIB_NO_NEIGHBOUR = 7 };
+enum { FIB_SUCCESS = 0, FIB_FORWARDING_OFF = 5, FIB_TUNNEL = 6, FIB_NO_NEIGHBOUR = 7 };
 
 enum whereabouts { BEHIND_LINK, ELSEWHERE, UNROUTED /* the node's own, or nobody's */, UNKNOWABLE };
 
-SHARED enum whereabouts locate(struct __sk_buff *skb, const struct link *link, const struct address *address)
+/* Routes may depend on a packet's `source`, which is optional and only for IPv6. */
+SHARED enum whereabouts locate(struct __sk_buff *skb, const struct link *link, const struct address *address,
+			       const struct address *source)
 {
 	if (!link || !address)
 		return ELSEWHERE;
@@ -22,6 +24,8 @@ SHARED enum whereabouts locate(struct __sk_buff *skb, const struct link *link, c
 
 	if (!link->routed_by)
 		return UNKNOWABLE;
+	if (source)
+		query.source = *source;
 	if (is_ipv4(address)) {
 		query.family = AF_INET;
 		query.target = (struct address){ { address->word[3] } };
@@ -30,13 +34,13 @@ SHARED enum whereabouts locate(struct __sk_buff *skb, const struct link *link, c
 	long result = bpf_fib_lookup(skb, &query, sizeof(query), 0);
 	if (result == FIB_SUCCESS || result == FIB_NO_NEIGHBOUR)
 		return query.device == link->routed_by ? BEHIND_LINK : ELSEWHERE;
-	return result == FIB_FORWARDING_OFF ? UNKNOWABLE : UNROUTED;
+	return result == FIB_FORWARDING_OFF ? UNKNOWABLE : result == FIB_TUNNEL ? ELSEWHERE : UNROUTED;
 }
 
 /* With another's address as the source, an allowed host's replies would carry data to that other. */
 INLINE bool may_be_guest(struct __sk_buff *skb, const struct link *link, const struct address *source)
 {
-	enum whereabouts place = locate(skb, link, source);
+	enum whereabouts place = locate(skb, link, source, NULL);
 	return place == BEHIND_LINK || place == UNKNOWABLE;
 }
 

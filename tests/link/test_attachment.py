@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import resource
 import socket
 import struct
 import sys
+import time
 
 import pytest
 
@@ -12,7 +14,8 @@ from ebpf_egress.errors import EgressError
 from ebpf_egress.kernel import libbpf
 from ebpf_egress.kernel.links import attachment
 from ebpf_egress.kernel.links.attachment import Side
-from ebpf_egress.lab import Lab
+from ebpf_egress.lab import Lab, wait_for
+from ebpf_egress.node.daemon import TICK_SECONDS
 from tests.link.helpers import ECHO, PORT, UNLISTED, Run, assert_refused, exchange, resolve, say
 
 PASS, DROP = 0, 2  # either keeps the packet from the programs that come after
@@ -155,6 +158,20 @@ def test_losing_our_place_ends_the_run_and_we_close_the_link(node, guest, other,
     assert_refused(guest)
     assert inside.frames(b"<inbound>") == []
     assert other.count(side) == (1 if loss == "removed" else 2)
+
+
+def test_a_loss_while_the_daemon_is_out_of_descriptors_is_found_afterwards(node, guest, other):
+    run, daemon = Run.on(node, guest.interface), node.daemon_pid()
+    limits = resource.prlimit(daemon, resource.RLIMIT_NOFILE)
+    resource.prlimit(daemon, resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        other.remove_all(Side.FROM_GUEST)
+        time.sleep(2 * TICK_SECONDS)
+    finally:
+        resource.prlimit(daemon, resource.RLIMIT_NOFILE, limits)
+    assert run.ending() == ("revoked", "displaced")
+    wait_for(other.count, "our hook to be put back")
+    assert_refused(guest)
 
 
 def test_a_link_on_which_we_cannot_be_first_again_is_taken_down(node, guest, other):

@@ -250,11 +250,13 @@ def test_dhcp_stays_on_the_link_where_routes_depend_on_the_source(node, new_gues
 
 
 def test_discovery_is_not_routed_within_the_guests_own_prefix(node, new_guest, wire):
-    """As where each guest has one address of a prefix that they all share."""
+    """As where each guest has one address of a prefix that they all share, and routes of its own."""
     guest, world = new_guest(), wire(node.world)
     elsewhere = guest.address6.removesuffix("2") + "99"
     with node.netlink() as route:
-        route.route("add", dst=f"{elsewhere}/128", gateway="2001:db8:f000::1")
+        route.route("add", dst=f"{elsewhere}/128", type="unreachable")
+        route.route("add", dst=f"{elsewhere}/128", gateway="2001:db8:f000::1", table=100)
+        route.rule("add", family=socket.AF_INET6, src=guest.address6, src_len=128, table=100, priority=100)
     frame, sender = Addressed(node, guest), wire(guest)
 
     def arrives(mark):

@@ -91,11 +91,11 @@ class LinkHooks:
                     self._by.first(link.index_, side) != ours[side] for side in ours
                 ):
                     found.append(link)
+                else:
+                    self._unchecked.discard(link.index_)
             except OSError as error:
-                if error.errno != errno.EBUSY:
-                    continue  # it has gone, or we will look again
-                found.append(link)
-            self._unchecked.discard(link.index_)
+                if error.errno == errno.EBUSY:  # else it has gone, or we will look again
+                    found.append(link)
         return [link for link in found if link.exists()]
 
     def cut(self, link: Link) -> None:
