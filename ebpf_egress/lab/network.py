@@ -1,5 +1,7 @@
 """The lab's addresses and links. All are documentation addresses, but for one private host."""
 
+import itertools
+
 from ebpf_egress.lab.host import Host, Site, wait_for
 
 GATEWAY, GATEWAY6 = "198.51.100.1", "2001:db8:f000::1"
@@ -10,12 +12,15 @@ WORLD = ("203.0.113.0/24", "192.0.2.0/24", f"{PRIVATE}/32", "2001:db8::/48")
 BRIDGE, BRIDGE_ADDRESS, BRIDGE_ADDRESS6 = "br0", "198.51.100.129", "2001:db8:f100::1"
 GUEST_SLOTS = range(1, 32)
 
+# Far above those that the kernel hands out: with the same index at both ends of a veth, it takes up to a
+# second to notice the carrier. Like the kernel's, they are never used twice.
+_indexes = itertools.count(100_000)
+
 
 def join(near: Host, near_name: str, far: Host, far_name: str) -> None:
     """Make a veth pair, and wait until it carries packets."""
     with near.netlink() as ip:
-        # With the same index at both ends, the kernel takes up to a second to notice the carrier.
-        index = max(100, *(link["index"] for link in ip.get_links())) + 1
+        index = next(_indexes)
         peer = {"ifname": far_name, "net_ns_fd": far.netns_fd}
         ip.link("add", ifname=near_name, index=index, kind="veth", peer=peer)
         ip.link("set", index=index, state="up")
