@@ -58,18 +58,21 @@ def main() -> None:
     if not path.exists():
         parser.error(f"{path} does not exist: run `make bench` first")
     results = Results.load(path)
-    compared = [row for row in results.rows if row.beside]
+    page = DOCS / "performance.md"
+    before, _, after = re.split(f"{re.escape(START)}|{re.escape(END)}", page.read_text())
+    described = re.findall(r"^\| `(\w+)` \|", after, re.MULTILINE)  # The table of methods sets the order.
+    names = dict.fromkeys([*described, *results.benchmarks])
+    rows = [row for name in names for row in results.benchmarks.get(name, ())]
+    compared = [row for row in rows if row.beside]
     plot([row for row in compared if row.met is not None], DOCS / "performance.png")
     parts = (
         START,
         f"Measured on {results.machine}.",
         "![Each ratio beside its target](performance.png)",
         table(compared),
-        table([row for row in results.rows if not row.beside]),
+        table([row for row in rows if not row.beside]),
         END,
     )
-    page = DOCS / "performance.md"
-    before, _, after = re.split(f"{re.escape(START)}|{re.escape(END)}", page.read_text())
     page.write_text(before + "\n\n".join(parts) + after)
 
 

@@ -34,10 +34,6 @@ class Results:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(re.sub(r"\[[-+\d.e,\s]+\]", _on_one_line, text) + "\n")
 
-    @property
-    def rows(self) -> list[Row]:
-        return [row for rows in self.benchmarks.values() for row in rows]
-
 
 def this_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
