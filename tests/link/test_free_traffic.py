@@ -163,7 +163,9 @@ def test_a_guest_takes_and_renews_a_lease(node, guest):
     client.send_signal(signal.SIGUSR1)  # renew, by unicast
     assert client.stdout.readline().split() == ["renew", guest.address]
     client.kill()
-    assert (run.used, run.status()["denials"]) == (5, 0)
+    assert run.used == 5
+    # If a reply comes before udhcpc listens for it, the guest's kernel answers with ICMP.
+    assert [denial for denial in run.status()["denied"] if denial["protocol"] != "icmp"] == []
 
 
 @pytest.mark.usefixtures("dhcp_server")
