@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import sqlite3
+from pathlib import Path
 
 import pytest
 
@@ -143,3 +144,14 @@ def test_a_sandbox_that_outlives_the_pins_is_closed_when_its_run_is_said_to_be(n
         witness = world.witness()
         assert [agent.echo(host.address, 7) for host in (origins.portal, origins.db)] == ["EPERM", "EPERM"]
         assert witness.packets() == []
+
+
+def test_a_daemon_that_a_departing_run_started_stops_when_asked(node, origins):
+    """`run` blocks signals while it has a command, and the daemon must not inherit that."""
+    attached(node, *three_paths(node), id="staying")
+    leaving = launched(node, *three_paths(node))
+    node.kill_daemon()
+    assert leaving.leave() == 0
+    status = Path(f"/proc/{node.daemon_pid()}/status").read_text()
+    assert "SigBlk:\t0000000000000000" in status
+    node.stop_daemon()
