@@ -54,6 +54,7 @@ def serve(settings: Settings, on_demand: bool) -> None:
     """An on-demand daemon exits when it has nothing to do, and gives way to one that is started by hand."""
     if os.geteuid():
         raise CannotEnforce("the daemon needs root; use sudo")
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a `run` that summons us has blocked those it passes on
     libbpf.library()
     mounts.cgroup_root()
     summon.prepare_state_dir(settings)
