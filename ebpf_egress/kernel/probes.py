@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf
@@ -57,18 +57,7 @@ def occupied_links(ours: Programs) -> list[str] | None:
         return None
     with netlink() as route:
         links = [link for link in route.get_links() if link.get(("linkinfo", "kind")) in ("veth", "tun")]
-        return [link.get("IFLA_IFNAME") for link in links if _is_occupied(route, link["index"])]
-
-
-def _is_occupied(route: Any, link: int) -> bool:
-    if any(qdisc.get("TCA_KIND") == "ingress" for qdisc in route.get_qdiscs(link)):
-        return True
-    return any(
-        entry["info"] >> 16 == attachment.FIRST_PRIORITY
-        and entry["handle"] not in (0, attachment.FILTER_HANDLE)
-        for side in attachment.Side
-        for entry in route.get_filters(link, parent=side.value[1])
-    )
+        return [link.get("IFLA_IFNAME") for link in links if attachment.obstacle(route, link["index"])]
 
 
 def destroy_a_socket() -> None:

@@ -14,16 +14,19 @@ from ebpf_egress.node.gate import Gate
 from ebpf_egress.node.listeners import listen
 from ebpf_egress.node.settings import Settings
 from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.resolver.limits import Allowance
 from ebpf_egress.resolver.service import Resolver
 from ebpf_egress.resolver.upstream import Upstream, system_servers
 from ebpf_egress.runs import changes, denials
+from ebpf_egress.runs.clock import uptime
 from ebpf_egress.runs.records import Json
 from ebpf_egress.runs.registry import Registry
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.sandbox import Sandbox
 
 DNS_PORT = 53
-ACCEPTS_AT_A_TIME = 16
+ACCEPTS_AT_A_TIME = 4
+CONNECTIONS_A_SECOND = 1000  # for each sandbox, after a second's worth at once
 OUT_OF_FILES_SECONDS = 0.1
 
 
@@ -34,6 +37,7 @@ class _Served:
     resolver: Resolver
     streams: list[socket.socket] = field(default_factory=list)
     view: RunView | None = None
+    pace: Allowance = field(default_factory=lambda: Allowance(share=1, burst=1))
 
 
 class Services:
@@ -130,14 +134,22 @@ class Services:
             except BlockingIOError:
                 return
             except OSError:
-                self._loop.remove_reader(stream.fileno())
-                self._loop.call_later(OUT_OF_FILES_SECONDS, self._await_connections, served, stream)
+                self._pause(served, stream, OUT_OF_FILES_SECONDS)
                 return
             with contextlib.ExitStack() as unless_taken:
                 unless_taken.callback(reset, connection)
                 if served.gate.desk.check_connection(peer, connection) and served.sandbox.run.active:
                     unless_taken.pop_all()
                     self._pass_on(served, connection)
+            served.pace.spend(1 / CONNECTIONS_A_SECOND, uptime())
+            if delay := served.pace.delay(uptime()):
+                self._pause(served, stream, delay)
+                return
+
+    def _pause(self, served: _Served, stream: socket.socket, seconds: float) -> None:
+        """Its connections wait in the listener's queue, and past that in the sandbox's own connect()."""
+        self._loop.remove_reader(stream.fileno())
+        self._loop.call_later(seconds, self._await_connections, served, stream)
 
     def _pass_on(self, served: _Served, connection: socket.socket) -> None:
         ticket = served.gate.desk.last

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import struct
 import time
 from collections.abc import AsyncIterator, Coroutine
 from enum import Enum
@@ -28,11 +29,12 @@ BATCH = 32
 LOOP_SHARE = 0.2
 BURST_SECONDS = 1.0
 PAUSE_SECONDS = 0.005
+FLOODED = 0.7  # of the queue
 
 # What an upstream exchange costs the loop, which spends it where no sandbox can be charged.
 _EXCHANGE_SECONDS = 0.0003
 _ENTRY_BYTES = 280
-_SO_RCVBUFFORCE = 33
+_SO_RCVBUFFORCE, _SO_MEMINFO = 33, 55
 
 
 class Outcome(Enum):
@@ -144,8 +146,11 @@ class Resolver:
             repeat = repeats.get(message[2:])
             if repeat is None or repeat[1] <= now:
                 self._take_datagram(sock, message, peer)
-                return
+                break
             _send(sock, message[:2] + repeat[0], peer)
+        if not self._closed and (delay := self._allowance.delay(clock()) or _flood_pause(sock)):
+            self._loop.remove_reader(sock.fileno())
+            self._loop.call_later(max(delay, PAUSE_SECONDS), self._listen, sock)
 
     def _take_datagram(self, sock: socket.socket, message: bytes, peer: tuple[Any, ...]) -> None:
         step = self._begin(message, datagram=True)
@@ -153,9 +158,6 @@ class Resolver:
             self._start(self._answer_later(step, sock, message, peer))
         elif step is not None:
             self._deliver(step, sock, message, peer)
-        if not self._closed and (delay := self._allowance.delay(clock())):
-            self._loop.remove_reader(sock.fileno())
-            self._loop.call_later(max(delay, PAUSE_SECONDS), self._listen, sock)
 
     async def _answer_later(
         self, job: _Job, sock: socket.socket, message: bytes, peer: tuple[Any, ...]
@@ -243,6 +245,12 @@ class Resolver:
         # throw away the other family's addresses too.
         message = write_answer(job.query, wire.NOERROR, admitted, int(lookup.ttl - repeat), job.limit)
         return _Answer(message, repeat if admitted else 0.0)
+
+
+def _flood_pause(sock: socket.socket) -> float:
+    """A queue that is nearly full belongs to a sandbox that is not waiting for its answers."""
+    queued, room = struct.unpack("II", sock.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 8))
+    return PAUSE_SECONDS if queued > FLOODED * room else 0.0
 
 
 def _send(sock: socket.socket, message: bytes, peer: tuple[Any, ...]) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import errno
 import os
 import socket
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any, Protocol
 
@@ -94,15 +95,11 @@ class Clsact:
 
     def put(self, link: int, side: Side, program: int) -> int | None:
         with netlink() as route:
-            kinds = {qdisc.get("TCA_KIND") for qdisc in dump(route.get_qdiscs, link)}
-            if "ingress" in kinds:
-                raise OSError(errno.EBUSY, "it has an ingress qdisc, which leaves no room for clsact")
-            if "clsact" not in kinds:
+            if cause := obstacle(route, link, (side,)):
+                raise OSError(errno.EBUSY, cause)
+            if "clsact" not in _qdiscs(route, link):
                 route.tc("add", "clsact", link)
             present = _at_first_priority(route, link, side)
-            if any(e.get("TCA_KIND") != "bpf" or e["info"] & 0xFFFF != ALL_PROTOCOLS for e in present):
-                raise OSError(errno.EBUSY, f"another filter has priority {FIRST_PRIORITY}")
-
             ours = [entry for entry in present if _our_program(entry)]
             for spare in ours[1:]:  # from a daemon that died between the two steps below
                 _delete(route, link, side, spare)
@@ -136,6 +133,20 @@ class Clsact:
     def first(self, link: int, side: Side) -> int | None:
         with netlink() as route:
             return next(map(_our_program, _at_first_priority(route, link, side)), None)
+
+
+def obstacle(route: Any, link: int, sides: Iterable[Side] = Side) -> str | None:
+    """Why clsact cannot put us first on a link."""
+    if "ingress" in _qdiscs(route, link):
+        return "it has an ingress qdisc, which leaves no room for clsact"
+    present = (entry for side in sides for entry in _at_first_priority(route, link, side))
+    if any(entry.get("TCA_KIND") != "bpf" or entry["info"] & 0xFFFF != ALL_PROTOCOLS for entry in present):
+        return f"another filter has priority {FIRST_PRIORITY}"
+    return None
+
+
+def _qdiscs(route: Any, link: int) -> set[str]:
+    return {qdisc.get("TCA_KIND") for qdisc in dump(route.get_qdiscs, link)}
 
 
 def _delete(route: Any, link: int, side: Side, entry: Any) -> None:
