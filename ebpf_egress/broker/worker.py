@@ -99,4 +99,5 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Its memory holds credentials and the CA's key.
     sys.setswitchinterval(limits.TURN_SECONDS)  # A thread that classifies must not keep the loop waiting.
     gc.freeze()
+    gc.set_threshold(20_000)  # Requests free themselves, so a collection mostly walks live connections.
     uvloop.run(_main())

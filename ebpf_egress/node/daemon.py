@@ -108,6 +108,7 @@ class Daemon:
             duties.append(metrics.serve(settings.metrics, self._health))
         tasks = [asyncio.create_task(duty) for duty in duties]
         gc.freeze()
+        gc.set_threshold(20_000)  # events free themselves, and each collection is a pause for every run
         with _signposted(settings):
             await self._control.open(settings.state_dir, summon.control_gid(settings))
             starting.close()

@@ -5,6 +5,7 @@ both. `bpf/reasons.h` repeats the ones that the kernel gives.
 """
 
 from enum import IntEnum
+from functools import cached_property
 
 
 class Reason(IntEnum):
@@ -62,6 +63,6 @@ class Reason(IntEnum):
     ORIGIN_UNVERIFIED = 46
     ORIGIN_UNREACHABLE = 47
 
-    @property
+    @cached_property
     def slug(self) -> str:
         return self.name.lower().replace("_", "-")

@@ -29,7 +29,7 @@ inbound:
 WRITER = {"ebpf-egress/contract": "writer"}
 SEND = """
 import socket, sys
-with socket.create_connection((sys.argv[1], int(sys.argv[2])), 20) as sock:
+with socket.create_connection((sys.argv[1], int(sys.argv[2])), 8) as sock:
     sock.sendall(bytes(int(sys.argv[3])))
     sock.shutdown(socket.SHUT_WR)
     sock.recv(1)
