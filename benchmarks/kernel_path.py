@@ -18,7 +18,7 @@ LOADS = (
 def rows(plan: Plan) -> Iterator[Row]:
     with Lab() as lab:
         lab.start_daemon()
-        yield from _beside_unenforced(lab, plan.sliced(5))
+        yield from _beside_unenforced(lab, Plan(3 * plan.rounds, plan.seconds).sliced(5))
         yield _small_requests(lab, plan)
         for run in lab.status()["runs"]:
             if run["denials"] or not run["budget"]["bytes_out"]["used"]:
@@ -31,6 +31,9 @@ def _beside_unenforced(lab: Lab, plan: Plan) -> Iterator[Row]:
         measure = partial(traffic.measure, mode, plan.seconds)
         found = plan.interleave(ours=partial(measure, cgroup=traffic.enforced_cgroup()), bare=measure)
         yield Row(work, unit, found["ours"], "unenforced", found["bare"], at_least=target)
+    measure = partial(traffic.measure, "upload", plan.seconds)
+    found = plan.interleave(one=partial(measure, cgroup=lab.cgroup()), other=measure)
+    yield Row("Control: bulk TCP upload with no hook", "Gbit/s", found["one"], "unenforced", found["other"])
 
 
 def _small_requests(lab: Lab, plan: Plan) -> Row:
