@@ -1,6 +1,8 @@
 """The service as it is installed, with real Podman, Docker and containerd. The tests share one guest."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -163,3 +165,15 @@ def test_uninstall_refuses_while_a_container_runs_unless_forced(guest):
         assert guest.check("ls /sys/fs/bpf") == ""
     finally:
         guest.check("docker rm -f web; systemctl start ebpf-egress")
+
+
+def test_the_documented_removal_leaves_containers_working_and_keeps_the_log(guest, lab):
+    manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
+    (steps,) = re.findall(r"To remove the files as well:\n\n((?: {4}.*\n)+)", manual)
+    guest.check("ebpf-egress uninstall\n" + steps.replace("sudo ", ""))
+    assert unit(guest, "ActiveState") == "inactive"
+    assert guest.check("ls /sys/fs/bpf") == ""
+    assert guest.run("command -v ebpf-egress").status
+    assert "run_ended" in guest.check("grep -rh run_ended /var/lib/ebpf-egress")
+    for engine in ("podman", "docker"):
+        assert guest.check(f"{engine} run --rm box {CURL} {lab.unlisted.address}") == "ok\n"
