@@ -47,7 +47,7 @@ def site():
 
 
 def deploy(lab, cluster, guest):
-    site = SimpleNamespace(cluster=cluster, guest=guest, manifests=lab.dir / "manifests")
+    site = SimpleNamespace(cluster=cluster, guest=guest, manifests=lab.dir / "manifests", ca=lab.ca.path)
     site.api, site.other = lab.world.https("api.example.test"), lab.world.https("other.example.test")
     site.drop = lab.world.sink("drop.example.test", 9000)
     images.from_containerfile(IMAGE, guest.share / "image.tar", lab.scratch)
@@ -57,10 +57,7 @@ def deploy(lab, cluster, guest):
     (site.manifests / "contracts/report-writer.yaml").write_text(CONTRACT)
     with open(site.manifests / "node.yaml", "a") as settings:
         settings.write("upstream_ca: /etc/ebpf-egress/credentials/lab-ca.pem\n")
-    cluster.kubectl("apply", "-f", MANIFESTS / "namespace.yaml")
-    secrets = ("--from-literal=token=s3cret", f"--from-file=lab-ca.pem={lab.ca.path}")
-    cluster.kubectl("-n", "ebpf-egress", "create", "secret", "generic", "credentials", *secrets)
-    cluster.kubectl("apply", "-k", site.manifests)
+    install(site)
     cluster.create(example("Namespace"))
     cluster.kubectl("create", "namespace", "tools")
     eventually(lambda: is_ready(cluster, "ebpf-egress"))
@@ -68,6 +65,13 @@ def deploy(lab, cluster, guest):
     cluster.kubectl("-n", "tools", "expose", "pod/search", "--port=80")
     eventually(lambda: is_ready(cluster, "tools", "search"))
     return site
+
+
+def install(site):
+    site.cluster.kubectl("apply", "-f", MANIFESTS / "namespace.yaml")
+    secrets = ("--from-literal=token=s3cret", f"--from-file=lab-ca.pem={site.ca}")
+    site.cluster.kubectl("-n", "ebpf-egress", "create", "secret", "generic", "credentials", *secrets)
+    site.cluster.kubectl("apply", "-k", site.manifests)
 
 
 def example(kind):
@@ -80,6 +84,11 @@ def start_pod(site, name, script, annotations=WRITER, namespace="agents", restar
     container |= {"name": "main", "image": PAUSE, "command": ["/busybox", "sh", "-c", script]}
     spec = {"containers": [container], "restartPolicy": restart, "terminationGracePeriodSeconds": 1}
     site.cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+
+
+def reaches(site, namespace, pod, host, port):
+    command = ("/busybox", "sh", "-c", f"echo | /busybox nc -w 20 {host} {port}; echo status $?")
+    return site.cluster.kubectl("-n", namespace, "exec", pod, "--", *command).endswith("status 0\n")
 
 
 def runs(site, *fields):
@@ -176,23 +185,55 @@ def test_probes_work_and_enforcement_outlives_the_node_agent(site):
     start_pod(site, "server", "/busybox httpd -f -p 8080 -h /etc", readinessProbe=probe)
     eventually(lambda: is_ready(cluster, "agents", "server"))
 
-    def reaches(namespace, pod, host, port):
-        command = ("/busybox", "sh", "-c", f"echo | /busybox nc -w 20 {host} {port}; echo status $?")
-        return cluster.kubectl("-n", namespace, "exec", pod, "--", *command).endswith("status 0\n")
-
-    assert reaches("agents", "server", "drop.example.test", 9000)
+    assert reaches(site, "agents", "server", "drop.example.test", 9000)
     cluster.kubectl("-n", "ebpf-egress", "delete", "ds/node-agent")
     eventually(lambda: not cluster.get("-n", "ebpf-egress", "pods")["items"])
-    assert reaches("agents", "server", site.drop.address, 9000)
-    assert not reaches("agents", "server", site.other.address, 443) and not site.other.connections
+    assert reaches(site, "agents", "server", site.drop.address, 9000)
+    assert not reaches(site, "agents", "server", site.other.address, 443) and not site.other.connections
     start_pod(site, "waiting", "/busybox sleep 3000")
     start_pod(site, "plain", "/busybox sleep 3000", {}, namespace="tools")
     eventually(lambda: "node agent is down" in messages(site, "involvedObject.name=waiting"))
     eventually(lambda: is_ready(cluster, "tools", "plain"))
-    assert reaches("tools", "plain", site.other.address, 443) and site.other.connections
+    assert reaches(site, "tools", "plain", site.other.address, 443) and site.other.connections
     assert not is_ready(cluster, "agents", "waiting")
 
     cluster.kubectl("apply", "-k", site.manifests)
     eventually(lambda: is_ready(cluster, "agents", "waiting"))
-    assert reaches("agents", "server", "drop.example.test", 9000)
+    assert reaches(site, "agents", "server", "drop.example.test", 9000)
     assert [run["status"]["state"] for run in runs(site, "spec.pod.name=server")] == ["active"]
+
+
+def test_pods_come_and_go_after_the_documented_removal(site):
+    cluster = site.cluster
+    status = cluster.kubectl("-n", "ebpf-egress", "exec", "ds/node-agent", "--", "ebpf-egress", "status")
+    assert "report-writer" in status
+    cluster.kubectl("-n", "agents", "delete", "pods", "--all", "--wait=false")
+    eventually(lambda: not cluster.get("-n", "agents", "pods")["items"])
+    cluster.kubectl("delete", "-k", site.manifests, "--wait=false")
+    eventually(lambda: "ebpf-egress" not in cluster.kubectl("get", "namespaces"))
+    site.guest.check("rm /etc/cni/net.d/00-ebpf-egress.conflist /opt/cni/bin/ebpf-egress-cni")
+
+    start_pod(site, "after-removal", "/busybox sleep 3000", {}, namespace="tools")
+    eventually(lambda: is_ready(cluster, "tools", "after-removal"))
+    assert reaches(site, "tools", "after-removal", site.other.address, 443)
+    cluster.kubectl("-n", "tools", "delete", "pod/plain", "--wait=false")
+    eventually(lambda: "plain" not in cluster.kubectl("-n", "tools", "get", "pods"))
+    assert "run_ended" in site.guest.check("grep -rh run_ended /var/lib/ebpf-egress/audit")
+
+
+def test_with_a_folder_of_its_own_no_pod_starts_before_the_plugin(site):
+    cluster = site.cluster
+    site.guest.check("sed -i s,cni/net.d,cni/chained.d, /etc/containerd/config.toml")
+    site.guest.check("systemctl restart containerd")
+    eventually(lambda: "NotReady" in cluster.kubectl("get", "nodes"))
+    start_pod(site, "early", "/busybox sleep 3000")
+
+    daemon_set, volume = site.manifests / "daemonset.yaml", "cni-chained, hostPath: {path: /etc/cni/"
+    daemon_set.write_text(daemon_set.read_text().replace(f"{volume}net.d", f"{volume}chained.d"))
+    (site.manifests / "contracts/report-writer.yaml").write_text(CONTRACT)
+    install(site)
+    eventually(lambda: is_ready(cluster, "agents", "early"))
+    before = len(site.other.connections)
+    assert reaches(site, "agents", "early", "drop.example.test", 9000)
+    assert not reaches(site, "agents", "early", site.other.address, 443)
+    assert len(site.other.connections) == before
