@@ -2,12 +2,12 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
 from ebpf_egress.lab import Lab
 from ebpf_egress.lab.host import wait_for
+from tests.vm.kernels import REPOSITORY
 from tests.vm.node import SOURCE, provisioned
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
@@ -168,7 +168,7 @@ def test_uninstall_refuses_while_a_container_runs_unless_forced(guest):
 
 
 def test_the_documented_removal_leaves_containers_working_and_keeps_the_log(guest, lab):
-    manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
+    manual = (REPOSITORY / "docs/deployment.md").read_text()
     (steps,) = re.findall(r"To remove the files as well:\n\n((?: {4}.*\n)+)", manual)
     guest.check("ebpf-egress uninstall\n" + steps.replace("sudo ", ""))
     assert unit(guest, "ActiveState") == "inactive"
