@@ -8,7 +8,7 @@ RUN python3 -m venv /opt/ebpf-egress \
     && /opt/ebpf-egress/bin/pip uninstall -y pip setuptools
 # The CNI plugin runs on the node itself, which may have no Python, no shell and another libc.
 RUN cc -static -s -O2 -Wall -Werror -o /opt/ebpf-egress/bin/ebpf-egress-cni \
-    /src/ebpf_egress/integrations/kubernetes/plugin.c
+    /src/cni/plugin.c
 
 FROM docker.io/library/debian:bookworm-slim
 RUN apt-get update \

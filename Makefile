@@ -1,7 +1,7 @@
 # Each target does its own set-up on Debian or Ubuntu, and asks for sudo where it needs root.
 VENV ?= .venv
 PYTHON ?= python3
-# More arguments for pytest or the benchmarks: make test ARGS=tests/policy, make bench ARGS=bulk
+# More arguments for pytest or the benchmarks: make test ARGS=tests/unit/policy, make bench ARGS=bulk
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.harness import Plan, Row
-from ebpf_egress.policy import document
-from ebpf_egress.policy.assemble import assemble
-from ebpf_egress.policy.decide import Request, decide
-from ebpf_egress.policy.model import Policy
-from ebpf_egress.policy.sources import PolicyError
+from ebpf_egress.config import document
+from ebpf_egress.config.sources import PolicyError
+from ebpf_egress.policy.decide.verdict import Request, decide
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.load.assemble import assemble
 
 REQUESTS = 5000
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.harness import Plan, Row
-from ebpf_egress.audit import query
-from ebpf_egress.audit.log import AuditLog
-from ebpf_egress.audit.records import Event
+from ebpf_egress.audit.log import query
+from ebpf_egress.audit.log.records import Event
+from ebpf_egress.audit.log.writer import AuditLog
 
 SMALL, LARGE = 10_000, 1_000_000
 WANTED = 200

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The reasons that the kernel gives. ebpf_egress/policy/reasons.py holds the whole, append-only table. */
+/* The reasons that the kernel gives. ebpf_egress/model/reasons.py holds the whole, append-only table. */
 #pragma once
 
 enum reason {

@@ -6,7 +6,7 @@ from ebpf_egress.text import duration, size
 
 TYPE_CHECKING = False  # `status` starts too often to import `typing`.
 if TYPE_CHECKING:
-    from ebpf_egress.audit.records import Event
+    from ebpf_egress.audit.log.records import Event
 
 DIMENSIONS = {"bytes_out": "bytes out", "destinations": "destinations", "names": "names", "window": "window"}
 

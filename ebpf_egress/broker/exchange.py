@@ -6,12 +6,12 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from ebpf_egress.broker import http1, limits
-from ebpf_egress.broker.caller import Caller
-from ebpf_egress.broker.dial import Place
-from ebpf_egress.broker.hearing import Hearing
-from ebpf_egress.broker.judge import Sight, Verdict
-from ebpf_egress.broker.messages import (
+from ebpf_egress.broker import limits
+from ebpf_egress.broker.accounting import FlowAccounting
+from ebpf_egress.broker.downstream.connection import Caller
+from ebpf_egress.broker.http import http1
+from ebpf_egress.broker.http.interfaces import AgentSide, OriginSide
+from ebpf_egress.broker.http.messages import (
     CONTINUE,
     Headers,
     Refused,
@@ -21,12 +21,13 @@ from ebpf_egress.broker.messages import (
     refusal,
     response_trailers,
 )
-from ebpf_egress.broker.origins import Origin
-from ebpf_egress.broker.receipt import Receipt
-from ebpf_egress.broker.sides import AgentSide, OriginSide
+from ebpf_egress.broker.inspect.body import BodyInspector
+from ebpf_egress.broker.inspect.judge import BufferMode, Verdict
+from ebpf_egress.broker.upstream.dial import Place
+from ebpf_egress.broker.upstream.pool import Origin
+from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import DOWNLOAD, READ_METHODS
-from ebpf_egress.policy.decide import Decision, refused
-from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.policy.decide.verdict import Decision, refused
 
 
 class Stage(Enum):
@@ -58,8 +59,10 @@ class Exchange:
         self._objection = objection
         self._stage = WAITING
         self._began = caller.run.tick
-        self._hearing = Hearing(caller.run, request)
-        self._receipt = Receipt(caller, "http", request.host or caller.server_name, request.port, request)
+        self._hearing = BodyInspector(caller.run, request)
+        self._receipt = FlowAccounting(
+            caller, "http", request.host or caller.server_name, request.port, request
+        )
 
     # What the agent's side and the run tell it
 
@@ -68,7 +71,7 @@ class Exchange:
             self._refuse(reason)
             return
         verdict = self._hearing.open()
-        if verdict.sight is Sight.NOTHING:
+        if verdict.buffering is BufferMode.NOTHING:
             self._heed(verdict)
             return
         self._stage, self._receipt.decision = HOLDING, verdict.decision

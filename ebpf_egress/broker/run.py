@@ -8,20 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 from ebpf_egress.broker import limits
-from ebpf_egress.broker.caller import Caller
-from ebpf_egress.broker.channel import Channel
-from ebpf_egress.broker.contexts import Contexts
-from ebpf_egress.broker.credentials import CookieJar, Vault
-from ebpf_egress.broker.journal import Journal
-from ebpf_egress.broker.judge import Judge, guard_admits
-from ebpf_egress.broker.messages import Headers, Refused, Request
-from ebpf_egress.broker.origins import Origins
-from ebpf_egress.broker.pool import Located, RunView
-from ebpf_egress.broker.watch import Watch
+from ebpf_egress.broker.credentials.store import CookieJar, CredentialStore
+from ebpf_egress.broker.downstream.connection import Caller
+from ebpf_egress.broker.event_queue import Journal
+from ebpf_egress.broker.http.messages import Headers, Refused, Request
+from ebpf_egress.broker.inspect.judge import Judge, guard_admits
+from ebpf_egress.broker.transport.tls import Contexts
+from ebpf_egress.broker.upstream.pool import Origins
+from ebpf_egress.ipc.channel import Channel
+from ebpf_egress.ipc.readiness import Watch
 from ebpf_egress.kernel.ledger import Ledger
-from ebpf_egress.policy.decide import Decision
-from ebpf_egress.policy.model import Credential
-from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.model.reasons import Reason
+from ebpf_egress.node.workers import Located, RunView
+from ebpf_egress.policy.decide.verdict import Decision
+from ebpf_egress.policy.effective import Credential
 
 T = TypeVar("T")
 _TERMINAL = frozenset(
@@ -84,7 +84,7 @@ class Run:
     def update(self, view: RunView) -> None:
         self.view = view
         self.judge = Judge(view.policy, view.observe)
-        self.vault = Vault(self.node.credentials_dir, view.policy)
+        self.credentials = CredentialStore(self.node.credentials_dir, view.policy)
         destinations = (d for rule in view.policy.rules + view.policy.dropped for d in rule.destinations)
         self.plain_ports = {destination.port for destination in destinations if destination.scheme == "http"}
         self._reconsider()
@@ -117,7 +117,7 @@ class Run:
             return request.headers
         if request.scheme != "https":
             raise Refused(Reason.CREDENTIAL_NOT_ALLOWED)
-        return self.vault.with_credential(request.headers, credential)
+        return self.credentials.with_credential(request.headers, credential)
 
     async def locate(self, host: str, port: int, choices: list[Decision]) -> tuple[Decision, Located]:
         """The first of the decisions whose rule the guard admits an address for, and those addresses."""
@@ -171,7 +171,7 @@ class Run:
         for caller in [caller for caller in self.callers if caller.deadline < self.tick]:
             caller.abort()
         self.origins.each_second()
-        self.vault.each_second()
+        self.credentials.each_second()
         self.journal.each_second()
 
     def end(self) -> None:

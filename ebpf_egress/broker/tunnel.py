@@ -4,15 +4,15 @@ import asyncio
 import math
 import socket
 
-from ebpf_egress.broker.caller import Caller
-from ebpf_egress.broker.dial import Place, dial
-from ebpf_egress.broker.judge import guard_admits
-from ebpf_egress.broker.messages import Refused
-from ebpf_egress.broker.pool import reset
-from ebpf_egress.broker.receipt import Receipt
-from ebpf_egress.broker.splice import Pump
-from ebpf_egress.policy import decide as rules
-from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.broker.accounting import FlowAccounting
+from ebpf_egress.broker.downstream.connection import Caller
+from ebpf_egress.broker.http.messages import Refused
+from ebpf_egress.broker.inspect.judge import guard_admits
+from ebpf_egress.broker.transport.splice import Pump
+from ebpf_egress.broker.upstream.dial import Place, dial
+from ebpf_egress.model.reasons import Reason
+from ebpf_egress.node.workers import reset
+from ebpf_egress.policy.decide import verdict as rules
 
 
 class Tunnel:
@@ -25,7 +25,7 @@ class Tunnel:
         self._stopped = False
         self._address: str | None = None
         self._choices: list[rules.Decision] = []
-        self._receipt = Receipt(caller, "tls", host, caller.flow.port, None)
+        self._receipt = FlowAccounting(caller, "tls", host, caller.flow.port, None)
         self._task: asyncio.Task[None] | None = None
         caller.abort = self._close
         caller.deadline = math.inf

@@ -12,14 +12,14 @@ from typing import Any
 import uvloop
 
 from ebpf_egress.broker import limits
-from ebpf_egress.broker.channel import Channel
-from ebpf_egress.broker.contexts import Contexts
-from ebpf_egress.broker.intake import Intake
-from ebpf_egress.broker.pool import Flow, RunView, reset
+from ebpf_egress.broker.downstream.sniffer import ProtocolSniffer
 from ebpf_egress.broker.run import Run
-from ebpf_egress.broker.watch import Watch
+from ebpf_egress.broker.transport.tls import Contexts
+from ebpf_egress.ipc.channel import Channel
+from ebpf_egress.ipc.readiness import Watch
 from ebpf_egress.kernel.ledger import Ledger
-from ebpf_egress.policy.model import Policy
+from ebpf_egress.node.workers import Flow, RunView, reset
+from ebpf_egress.policy.effective import Policy
 
 
 class Worker:
@@ -75,7 +75,7 @@ class Worker:
     def _accept(self, number: int, flow: Flow) -> None:
         sock, run = self.channel.take_socket(), self._runs.get(number)
         if sock and run:
-            Intake(run, sock, flow)
+            ProtocolSniffer(run, sock, flow)
             return
         if sock:
             reset(sock)

@@ -6,8 +6,8 @@ import json
 import os
 import ssl
 
-from ebpf_egress.broker.trust import certificate_pem
-from ebpf_egress.node import settings
+from ebpf_egress.config import settings
+from ebpf_egress.pki.trust import certificate_pem
 
 
 def configure_ca(parser: argparse.ArgumentParser) -> None:

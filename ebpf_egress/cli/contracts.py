@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
+from ebpf_egress.config import scalars
+from ebpf_egress.config.files import read_sources
+from ebpf_egress.config.sources import PolicyError, Problem, Source
 from ebpf_egress.errors import EgressError, InvalidInput
-from ebpf_egress.node.files import read_sources
-from ebpf_egress.policy import names, scalars
-from ebpf_egress.policy.assemble import assemble
+from ebpf_egress.policy import names
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.importers import convert
 from ebpf_egress.policy.importers.draft import Draft
-from ebpf_egress.policy.load import Spec, load
-from ebpf_egress.policy.model import Policy
+from ebpf_egress.policy.load.assemble import assemble
+from ebpf_egress.policy.load.contract import Spec, load
 from ebpf_egress.policy.review import diff, explain, manifest, render, validate
-from ebpf_egress.policy.sources import PolicyError, Problem, Source
 from ebpf_egress.text import printable
 
 T = TypeVar("T")
@@ -206,8 +207,8 @@ def _policy_at(path: str, now: float) -> Policy | None:
 
 
 def _history(run: str) -> list[explain.Revision]:
-    from ebpf_egress.audit.query import events
-    from ebpf_egress.node.settings import load as load_settings
+    from ebpf_egress.audit.log.query import events
+    from ebpf_egress.config.settings import load as load_settings
 
     folder = load_settings().audit_dir
     history = explain.revisions(events(folder, run=run))

@@ -2,7 +2,8 @@
 
 import argparse
 
-from ebpf_egress.node import daemon, settings
+from ebpf_egress.config import settings
+from ebpf_egress.node import daemon
 
 
 def configure_daemon(parser: argparse.ArgumentParser) -> None:

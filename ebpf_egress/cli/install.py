@@ -4,7 +4,8 @@ import argparse
 import json
 import textwrap
 
-from ebpf_egress.node import doctor, uninstall
+from ebpf_egress.cli import checks as doctor
+from ebpf_egress.client import uninstall
 from ebpf_egress.text import printable
 
 

@@ -5,12 +5,13 @@ import json
 import os
 import sys
 
-from ebpf_egress.audit import describe, index, query, records
-from ebpf_egress.audit.verify import parse_head, verify
+from ebpf_egress.audit import describe
+from ebpf_egress.audit.log import index, query, records
+from ebpf_egress.audit.log.verify import parse_head, verify
+from ebpf_egress.config import settings
+from ebpf_egress.config.sources import suggestion
 from ebpf_egress.errors import EgressError, InvalidInput
-from ebpf_egress.node import settings
-from ebpf_egress.policy.reasons import Reason
-from ebpf_egress.policy.sources import suggestion
+from ebpf_egress.model.reasons import Reason
 from ebpf_egress.text import printable
 
 _FILTERS = (

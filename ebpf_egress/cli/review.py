@@ -4,12 +4,13 @@ import argparse
 import json
 import sys
 
-from ebpf_egress.audit import query
-from ebpf_egress.audit.records import Event
+from ebpf_egress.audit.log import query
+from ebpf_egress.audit.log.records import Event
 from ebpf_egress.cli import tables
 from ebpf_egress.cli.tables import Cell, Table
+from ebpf_egress.client import transport
+from ebpf_egress.config import settings
 from ebpf_egress.errors import EgressError
-from ebpf_egress.node import remote, settings
 from ebpf_egress.text import size
 
 
@@ -19,7 +20,7 @@ def configure_reconcile(parser: argparse.ArgumentParser) -> None:
 
 
 def reconcile_command(args: argparse.Namespace) -> int:
-    result = remote.call("reconcile", start=True, run=args.run)
+    result = transport.call("reconcile", start=True, run=args.run)
     if args.json:
         print(json.dumps(result))
     else:
@@ -65,7 +66,7 @@ def configure_report(parser: argparse.ArgumentParser) -> None:
 
 
 def report_command(args: argparse.Namespace) -> int:
-    from ebpf_egress.audit.report import render
+    from ebpf_egress.audit.report.page import render
 
     folder = settings.load().audit_dir
     if not any(query.events(folder, run=args.run, last=1)):
@@ -95,7 +96,7 @@ def configure_propose(parser: argparse.ArgumentParser) -> None:
 
 
 def propose_command(args: argparse.Namespace) -> int:
-    from ebpf_egress.audit.propose import propose
+    from ebpf_egress.audit.analysis.propose import propose
 
     events = query.events(settings.load().audit_dir, agent=args.agent, run=args.run, since=args.since)
     proposal = propose(args.agent, events)

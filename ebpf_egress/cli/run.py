@@ -7,13 +7,13 @@ import os
 import sys
 
 from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
+from ebpf_egress.client.transport import call
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
-from ebpf_egress.node.remote import call
-from ebpf_egress.runs.launcher.inheritance import check_streams
-from ebpf_egress.runs.launcher.init import Launch
-from ebpf_egress.runs.launcher.result import ResultFile
-from ebpf_egress.runs.launcher.supervisor import Supervisor
-from ebpf_egress.runs.launcher.user import User
+from ebpf_egress.launcher.inheritance import check_streams
+from ebpf_egress.launcher.init import Launch
+from ebpf_egress.launcher.result import ResultFile
+from ebpf_egress.launcher.supervisor import Supervisor
+from ebpf_egress.launcher.user import User
 from ebpf_egress.text import duration, printable, size
 
 TYPE_CHECKING = False

@@ -15,7 +15,7 @@ from ebpf_egress.text import size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ebpf_egress.audit.records import Event
+    from ebpf_egress.audit.log.records import Event
 
 _WATCH_SECONDS = 1
 _TOP = 10

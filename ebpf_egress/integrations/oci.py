@@ -8,10 +8,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ebpf_egress.client import containers, transport
+from ebpf_egress.config import settings
 from ebpf_egress.errors import CannotEnforce, InvalidInput
-from ebpf_egress.integrations import containers
 from ebpf_egress.integrations.annotations import attach_flags, opts_in
-from ebpf_egress.node import remote, settings
 
 Document = dict[str, Any]
 
@@ -58,7 +58,7 @@ def is_ours(spec: Document) -> bool:
 def prepare(spec: Document, bundle: str, config: str | None) -> Document:
     """Make the container trust the node's CA and know its run."""
     run_id = _flags(spec, config).get("id") or f"r-{os.urandom(6).hex()}"
-    trust = remote.call("trust", config=config)
+    trust = transport.call("trust", config=config)
     variables = {name: value.replace("{dir}", TRUST_FOLDER) for name, value in trust["env"].items()}
     variables["EBPF_EGRESS_RUN_ID"] = run_id
     image = os.path.join(bundle, spec["root"]["path"])
@@ -93,7 +93,7 @@ def enforce(state: Document, spec: Document, config: str | None) -> None:
         )
     # With the container as its task, a restart policy cannot refill a budget that ran out.
     flags = {"id": spec["annotations"].get(RUN_ID), "task": state["id"]} | _flags(spec, config)
-    remote.call("attach", config=config, flags=flags, pid=pid, sandbox={"container": state["id"]})
+    transport.call("attach", config=config, flags=flags, pid=pid, sandbox={"container": state["id"]})
 
 
 def read_spec(bundle: str) -> Document:

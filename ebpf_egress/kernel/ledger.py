@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ebpf_egress.kernel import libbpf, structs
 from ebpf_egress.kernel.structs import NEVER, NO_COUNT_LIMIT, NO_LIMIT, Operation, RunState, TallyKind
-from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.model.reasons import Reason
 
 REQUEST_AT = 16  # as in bpf/control.h
 # structs.Request again, since packing is several times faster than setting ctypes fields.

@@ -15,9 +15,9 @@ from typing import Any
 import orjson
 
 from ebpf_egress import errors
+from ebpf_egress.client.transport import MESSAGE_LIMIT, VERSION
+from ebpf_egress.config import paths
 from ebpf_egress.errors import EgressError, InvalidInput
-from ebpf_egress.node import paths
-from ebpf_egress.node.remote import MESSAGE_LIMIT, VERSION
 from ebpf_egress.runs.registry import logger
 
 REQUEST_SECONDS = 10

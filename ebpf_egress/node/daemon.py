@@ -16,9 +16,13 @@ from importlib.metadata import version
 
 import uvloop
 
-from ebpf_egress.audit.drift import Drift
-from ebpf_egress.audit.log import AuditLog
-from ebpf_egress.audit.outbox import Outbox
+from ebpf_egress.audit.analysis.drift import Drift
+from ebpf_egress.audit.journal import Journal
+from ebpf_egress.audit.log.writer import AuditLog
+from ebpf_egress.audit.notify.outbox import Outbox
+from ebpf_egress.client import autostart, transport
+from ebpf_egress.config import paths
+from ebpf_egress.config.settings import Settings
 from ebpf_egress.errors import CannotEnforce, DaemonDown, EgressError
 from ebpf_egress.kernel import libbpf, mounts, programs
 from ebpf_egress.kernel.cgroups import Cgroup
@@ -26,18 +30,15 @@ from ebpf_egress.kernel.events import Unlogged
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.structs import RunState
 from ebpf_egress.kernel.tables import Tables
-from ebpf_egress.node import paths, remote, summon
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.control import Caller, ControlServer
 from ebpf_egress.node.metrics import Metrics
 from ebpf_egress.node.operations import Operations
 from ebpf_egress.node.services import Services
-from ebpf_egress.node.settings import Settings
 from ebpf_egress.runs import changes, ending, sites
 from ebpf_egress.runs.adoption import adopt
 from ebpf_egress.runs.clock import Clock
 from ebpf_egress.runs.hooks import Hooks
-from ebpf_egress.runs.journal import Journal
 from ebpf_egress.runs.records import Json
 from ebpf_egress.runs.registry import Registry, logger
 from ebpf_egress.runs.store import Store, StoreFailure
@@ -57,18 +58,18 @@ def serve(settings: Settings, on_demand: bool) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a `run` that summons us has blocked those it passes on
     libbpf.library()
     mounts.cgroup_root()
-    summon.prepare_state_dir(settings)
+    autostart.prepare_state_dir(settings)
     logging.basicConfig(format="%(asctime)s %(message)s")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, MOST_FILES), most))
 
     with contextlib.ExitStack() as starting:
         if not on_demand:  # or else whoever summoned us holds it
-            starting.enter_context(summon.locked(settings, paths.START_LOCK, summon.START_SECONDS))
+            starting.enter_context(autostart.locked(settings, paths.START_LOCK, autostart.START_SECONDS))
             with contextlib.suppress(DaemonDown):
-                remote.call("give_way", config=settings.file)
+                transport.call("give_way", config=settings.file)
         with (
-            summon.locked(settings, paths.DAEMON_LOCK, 2 * STOP_SECONDS),
+            autostart.locked(settings, paths.DAEMON_LOCK, 2 * STOP_SECONDS),
             contextlib.ExitStack() as afterwards,
         ):
             uvloop.run(Daemon(settings, on_demand).run(starting, afterwards))
@@ -110,7 +111,7 @@ class Daemon:
         gc.freeze()
         gc.set_threshold(20_000)  # events free themselves, and each collection is a pause for every run
         with _signposted(settings):
-            await self._control.open(settings.state_dir, summon.control_gid(settings))
+            await self._control.open(settings.state_dir, autostart.control_gid(settings))
             starting.close()
             _tell_systemd("READY=1")
             stop = asyncio.create_task(self._stopping.wait())
@@ -227,7 +228,7 @@ def _registry(
 ) -> Registry:
     state, name = settings.state_dir, settings.node_name
     log = AuditLog(
-        settings.audit_dir, name, settings.retention, settings.audit_stdout, summon.control_gid(settings)
+        settings.audit_dir, name, settings.retention, settings.audit_stdout, autostart.control_gid(settings)
     )
     outbox = Outbox(os.path.join(state, "outbox"), settings.notify, settings.upstream_ca)
     journal = Journal(
@@ -250,13 +251,13 @@ def _registry(
 @contextlib.contextmanager
 def _signposted(settings: Settings) -> Iterator[None]:
     with contextlib.ExitStack() as cleanup:
-        if settings.signpost:
+        if settings.state_dir_link:
             with contextlib.suppress(OSError):  # commands are only slower without it
-                os.makedirs(paths.SIGNPOSTS, exist_ok=True)
-                os.symlink(settings.state_dir, settings.signpost)
+                os.makedirs(paths.STATE_DIR_LINKS, exist_ok=True)
+                os.symlink(settings.state_dir, settings.state_dir_link)
             cleanup.enter_context(contextlib.suppress(OSError))
-            cleanup.callback(os.rmdir, paths.SIGNPOSTS)
-            cleanup.callback(os.unlink, settings.signpost)
+            cleanup.callback(os.rmdir, paths.STATE_DIR_LINKS)
+            cleanup.callback(os.unlink, settings.state_dir_link)
         yield
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from ebpf_egress.audit.records import Event
+from ebpf_egress.audit.log.records import Event
 from ebpf_egress.errors import EgressError
 
 if TYPE_CHECKING:

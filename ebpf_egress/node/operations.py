@@ -5,17 +5,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ebpf_egress.broker.pool import API_ADDRESS
-from ebpf_egress.broker.trust import Trust, TrustFiles
+from ebpf_egress.config import scalars
+from ebpf_egress.config.settings import Settings
 from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.kernel.structs import RunState
-from ebpf_egress.node import orders
+from ebpf_egress.launcher import seccomp
+from ebpf_egress.node import run_requests
 from ebpf_egress.node.control import Caller, Operation
-from ebpf_egress.node.settings import Settings
-from ebpf_egress.policy import assemble, scalars
+from ebpf_egress.node.workers import API_ADDRESS
+from ebpf_egress.pki.trust import Trust, TrustFiles
+from ebpf_egress.policy.load import assemble
 from ebpf_egress.policy.review import lint
 from ebpf_egress.runs import changes, ending, sites, starting, status
-from ebpf_egress.runs.launcher import seccomp
 from ebpf_egress.runs.records import Json
 from ebpf_egress.runs.registry import Registry
 from ebpf_egress.runs.run import Run
@@ -37,7 +38,7 @@ class Operations:
 
     async def launch(self, caller: Caller, flags: dict[str, Any]) -> Json:
         registry, settings = self._registry, self._settings
-        order = await orders.order_from(caller, flags, settings, registry.clock.now())
+        order = await run_requests.order_from(caller, flags, settings, registry.clock.now())
         trust, calls = await self._trust_files(), self._seccomp()
         run = starting.prepare(registry, order, "kill")
         with sites.new_cgroup(settings.cgroup_parent, caller.pid) as site:
@@ -75,18 +76,18 @@ class Operations:
     ) -> Json:
         """`processes` is a cgroup to kill or freeze. `authorization` is a `reauthorize` done elsewhere."""
         registry = self._registry
-        order = await orders.order_from(caller, flags, self._settings, registry.clock.now())
+        order = await run_requests.order_from(caller, flags, self._settings, registry.clock.now())
         granted = None
         if authorization and order.policy:
             if not isinstance(limits := authorization.get("budget") or {}, dict):
                 raise InvalidInput("attach: the authorization's budget must be a mapping")
             budget = assemble.budget_from(order.policy.budget, limits)
             order = order._replace(policy=order.policy.with_budget(budget))
-            granted = orders.authorization(caller, authorization.get("by"), authorization.get("ticket"))
-            granted["parent"] = orders.text(authorization, "parent")
+            granted = run_requests.authorization(caller, authorization.get("by"), authorization.get("ticket"))
+            granted["parent"] = run_requests.text(authorization, "parent")
         order = order._replace(
             label=sandbox,
-            request=orders.digest(order),
+            request=run_requests.digest(order),
             reauthorize_command=reauthorize_command,
             authorization=granted,
         )
@@ -178,7 +179,7 @@ class Operations:
         ticket: str,
         duration: str | None = None,
     ) -> Json:
-        found, granted = self._registry.find(run), orders.authorization(caller, by, ticket)
+        found, granted = self._registry.find(run), run_requests.authorization(caller, by, ticket)
         changes.require_active(self._registry, found, "widen")
         try:
             seconds = None if duration is None else scalars.limit(scalars.duration)(duration)
@@ -204,10 +205,10 @@ class Operations:
     async def reauthorize(
         self, caller: Caller, run: str, by: str, ticket: str, flags: dict[str, Any]
     ) -> Json:
-        found, granted = self._registry.find(run), orders.authorization(caller, by, ticket)
+        found, granted = self._registry.find(run), run_requests.authorization(caller, by, ticket)
         budget = assemble.budget_from(found.policy.budget, flags)
         return self._describe(
-            await changes.reauthorize(self._registry, found, orders.text(flags, "id"), budget, granted)
+            await changes.reauthorize(self._registry, found, run_requests.text(flags, "id"), budget, granted)
         )
 
     async def reconcile(self, caller: Caller, run: str) -> Json:

@@ -7,13 +7,13 @@ import socket
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
-from ebpf_egress.broker.pool import BrokerPool, Flow, Located, RunView, reset
+from ebpf_egress.config.settings import Settings
 from ebpf_egress.kernel import namespaces
-from ebpf_egress.kernel.tickets import TicketDesk, Tickets
-from ebpf_egress.node.gate import Gate
+from ebpf_egress.kernel.orig_dst import OrigDstTable, Tickets
+from ebpf_egress.model.reasons import Reason
+from ebpf_egress.node.dns_policy import DnsPolicy
 from ebpf_egress.node.listeners import listen
-from ebpf_egress.node.settings import Settings
-from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.node.workers import BrokerPool, Flow, Located, RunView, reset
 from ebpf_egress.resolver.limits import Allowance
 from ebpf_egress.resolver.service import Resolver
 from ebpf_egress.resolver.upstream import Upstream, system_servers
@@ -33,7 +33,7 @@ OUT_OF_FILES_SECONDS = 0.1
 @dataclass
 class _Served:
     sandbox: Sandbox
-    gate: Gate
+    gate: DnsPolicy
     resolver: Resolver
     streams: list[socket.socket] = field(default_factory=list)
     view: RunView | None = None
@@ -57,8 +57,8 @@ class Services:
         )
 
     def open(self, sandbox: Sandbox) -> None:
-        desk = TicketDesk(self._tickets, sandbox.number)
-        gate = Gate(self._registry, sandbox, desk)
+        desk = OrigDstTable(self._tickets, sandbox.number)
+        gate = DnsPolicy(self._registry, sandbox, desk)
         served = self._served[sandbox.number] = _Served(sandbox, gate, Resolver(self._upstream, gate))
         namespace, hosts = self._registry.hooks.listening_place(sandbox)
         entry = sandbox.entry

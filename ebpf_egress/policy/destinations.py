@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ebpf_egress.config.sources import quoted, suggestion
 from ebpf_egress.policy import names, paths
-from ebpf_egress.policy.sources import quoted, suggestion
 
 SCHEMES = ("https", "http", "tcp", "udp")
 DEFAULT_PORTS = {"https": 443, "http": 80}

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import media_type
 from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
-from ebpf_egress.policy.reasons import Reason
 from ebpf_egress.policy.request import Request
 
 # The bounds of `identifier-only` and `none`, in characters as sent. An identifier fits "sha512-" or

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
+from ebpf_egress.config.sources import Place
 from ebpf_egress.policy.capabilities import EVERYTHING, TUNNEL
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.names import Network
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
-from ebpf_egress.policy.sources import Place
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 from ipaddress import ip_network
 from typing import Any
 
+from ebpf_egress.config.sources import refusal
 from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination, parse_destination
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Budget, Deny, Inbound, Rule
-from ebpf_egress.policy.sources import refusal
 
 VERSION = 1
 

@@ -43,14 +43,14 @@ class Outcome(Enum):
     SERVFAIL = wire.SERVFAIL
 
 
-class Gate(Protocol):
+class DnsPolicy(Protocol):
     """What the resolver needs from its sandbox's run."""
 
     @property
     def epoch(self) -> int:
         """While this stays the same, an answer already given may be repeated with no ask or admit."""
 
-    def vouch(self, peer: tuple[Any, ...], query: bytes) -> bool:
+    def verify_source(self, peer: tuple[Any, ...], query: bytes) -> bool:
         """Did this datagram come from the sandbox? Called once for each, before all else."""
 
     def ask(self, name: str) -> Outcome:
@@ -77,7 +77,7 @@ class _Answer(NamedTuple):
 class Resolver:
     """Owns the sockets that it is given, until `close`."""
 
-    def __init__(self, upstream: Upstream, gate: Gate) -> None:
+    def __init__(self, upstream: Upstream, gate: DnsPolicy) -> None:
         self._upstream = upstream
         self._gate = gate
         self._listeners: list[socket.socket] = []
@@ -135,13 +135,13 @@ class Resolver:
 
     def _take_turn(self, sock: socket.socket) -> None:
         self._forget_earlier_epochs()
-        now, vouch, repeats = clock(), self._gate.vouch, self._repeats.entries
+        now, verify_source, repeats = clock(), self._gate.verify_source, self._repeats.entries
         for _ in range(BATCH):
             try:
                 message, peer = sock.recvfrom(MAX_QUERY_BYTES)
             except OSError:
                 return
-            if not vouch(peer, message):
+            if not verify_source(peer, message):
                 continue
             repeat = repeats.get(message[2:])
             if repeat is None or repeat[1] <= now:

@@ -3,13 +3,13 @@
 import contextlib
 import os
 
-from ebpf_egress.audit import query
+from ebpf_egress.audit.log import query
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import namespaces
 from ebpf_egress.kernel.cgroups import Cgroup
 from ebpf_egress.kernel.structs import RunState
 from ebpf_egress.kernel.tables import Stored
-from ebpf_egress.policy.model import Policy
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs import changes, ending, starting
 from ebpf_egress.runs.grants import Grants
 from ebpf_egress.runs.records import Json, Site

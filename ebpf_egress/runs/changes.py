@@ -4,7 +4,7 @@ import copy
 
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
 from ebpf_egress.kernel.structs import RunState
-from ebpf_egress.policy.model import Budget, Policy, Rule
+from ebpf_egress.policy.effective import Budget, Policy, Rule
 from ebpf_egress.policy.stored import encode_rule
 from ebpf_egress.runs import ending, starting, status
 from ebpf_egress.runs.grants import QuotaFull

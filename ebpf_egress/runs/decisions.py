@@ -2,15 +2,15 @@
 
 import socket
 
-from ebpf_egress.audit.records import timestamp
+from ebpf_egress.audit.log.records import timestamp
 from ebpf_egress.kernel import structs
 from ebpf_egress.kernel.ledger import Limits, Remaining
 from ebpf_egress.kernel.structs import EventKind, Layer, Path
+from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import TUNNEL
-from ebpf_egress.policy.decide import Decision, Request, allowed_by, decide, refused
-from ebpf_egress.policy.model import Rule
+from ebpf_egress.policy.decide.verdict import Decision, Request, allowed_by, decide, refused
+from ebpf_egress.policy.effective import Rule
 from ebpf_egress.policy.names import normal_host
-from ebpf_egress.policy.reasons import Reason
 from ebpf_egress.runs.clock import wall_time
 from ebpf_egress.runs.records import Json
 from ebpf_egress.runs.run import Run

@@ -5,11 +5,11 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ebpf_egress.audit import query
-from ebpf_egress.audit.reconcile import reconcile as compare
+from ebpf_egress.audit.analysis.reconcile import reconcile as compare
+from ebpf_egress.audit.log import query
 from ebpf_egress.errors import EgressError
 from ebpf_egress.kernel.structs import RunState
-from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.model.reasons import Reason
 from ebpf_egress.runs import alerts, status
 from ebpf_egress.runs.clock import wall_time
 from ebpf_egress.runs.records import COMPLETED, SPENT, STATES, Json

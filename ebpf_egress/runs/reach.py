@@ -7,8 +7,8 @@ from ipaddress import ip_network
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.structs import NetworkList, Path
 from ebpf_egress.kernel.tables import PROTOCOLS, Grant, Socket, Stored, Tables, network_keys
-from ebpf_egress.policy import guard, reach
-from ebpf_egress.policy.model import Rule
+from ebpf_egress.policy.decide import guard, reach
+from ebpf_egress.policy.effective import Rule
 from ebpf_egress.policy.names import Network
 from ebpf_egress.runs.grants import Answer, Grants, QuotaFull
 from ebpf_egress.runs.run import Run

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ebpf_egress.kernel.structs import RunState
-from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.model.reasons import Reason
 
 Json = dict[str, Any]
 

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ebpf_egress.audit.journal import Journal
 from ebpf_egress.errors import UnknownRun
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.tables import Stored, Tables
 from ebpf_egress.runs.clock import Clock
 from ebpf_egress.runs.hooks import Hooks
-from ebpf_egress.runs.journal import Journal
 from ebpf_egress.runs.reach import Reach
 from ebpf_egress.runs.records import Site
 from ebpf_egress.runs.run import Run

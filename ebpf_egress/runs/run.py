@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from ebpf_egress.policy.model import Policy
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs.clock import uptime
 from ebpf_egress.runs.denials import Denials
 from ebpf_egress.runs.grants import Grants

@@ -15,7 +15,7 @@ from ebpf_egress.runs import processes
 from ebpf_egress.runs.records import Site
 from ebpf_egress.runs.registry import Registry
 from ebpf_egress.runs.run import Run
-from ebpf_egress.runs.starting import Order
+from ebpf_egress.runs.starting import RunRequest
 
 
 def _default_parent() -> str:
@@ -107,7 +107,7 @@ def _place(path: str) -> list[Any]:
     return [cgroup.path, cgroup.id]
 
 
-def same_attach(registry: Registry, site: Site, order: Order) -> Run | None:
+def same_attach(registry: Registry, site: Site, order: RunRequest) -> Run | None:
     """The run that this very `attach` has already made. Any other on the same sandbox is a refusal."""
     for sandbox in registry.sandboxes:
         run, other = sandbox.run, sandbox.site

@@ -7,11 +7,11 @@ import socket
 import time
 from typing import NamedTuple
 
-from ebpf_egress.audit.log import LogUnwritable
+from ebpf_egress.audit.log.writer import LogUnwritable
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
 from ebpf_egress.kernel.ledger import Limits, boot_ns
 from ebpf_egress.kernel.tables import Stored
-from ebpf_egress.policy.model import Policy
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs import ending
 from ebpf_egress.runs.grants import QuotaFull
 from ebpf_egress.runs.records import Json, Record, Site
@@ -23,7 +23,7 @@ ACTIONS = ("kill", "freeze", "isolate")
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,127}")
 
 
-class Order(NamedTuple):
+class RunRequest(NamedTuple):
     """What was asked for. With no policy, `id` must name a reauthorized run."""
 
     policy: Policy | None
@@ -45,7 +45,7 @@ def checked_id(run_id: str | None) -> str:
     return run_id
 
 
-def prepare(registry: Registry, order: Order, default_action: str) -> Run:
+def prepare(registry: Registry, order: RunRequest, default_action: str) -> Run:
     """The run that an order stands for: a grant that was waiting for it, or else a new one."""
     if order.on_terminal not in (None, *ACTIONS):
         raise InvalidInput(f'on-terminal is "{order.on_terminal}"; use kill, freeze or isolate')
@@ -68,7 +68,7 @@ def prepare(registry: Registry, order: Order, default_action: str) -> Run:
     return run
 
 
-def _waiting_grant(registry: Registry, order: Order) -> Run | None:
+def _waiting_grant(registry: Registry, order: RunRequest) -> Run | None:
     found = registry.store.find(order.id) if order.id else None
     held = registry.store.holding_task(order.policy.agent, order.task) if order.policy and order.task else []
     if found is None and not order.id:

@@ -2,11 +2,11 @@
 
 import shlex
 
-from ebpf_egress.audit.records import timestamp
+from ebpf_egress.audit.log.records import timestamp
 from ebpf_egress.kernel import structs
 from ebpf_egress.kernel.ledger import Ledger, boot_ns
 from ebpf_egress.kernel.structs import Layer, RunState, TallyKind
-from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.model.reasons import Reason
 from ebpf_egress.runs import decisions
 from ebpf_egress.runs.records import SPENT, STATES, Json
 from ebpf_egress.runs.run import Run

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import orjson
 
 from ebpf_egress.errors import CannotEnforce, InvalidInput
-from ebpf_egress.policy.model import Policy
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs.records import EXHAUSTED, Record
 
 VERSION = 1

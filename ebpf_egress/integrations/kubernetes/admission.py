@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass, replace
 from urllib.parse import quote
 
+from ebpf_egress.client.transport import call
+from ebpf_egress.config.files import read_sources
 from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.integrations import annotations
 from ebpf_egress.integrations.kubernetes import objects, sandboxes, tasks
@@ -12,10 +14,8 @@ from ebpf_egress.integrations.kubernetes.cni import Request
 from ebpf_egress.integrations.kubernetes.journal import Entry, Journal
 from ebpf_egress.integrations.kubernetes.pods import Pod, check_namespace
 from ebpf_egress.integrations.kubernetes.runs import Runs
-from ebpf_egress.node.files import read_sources
-from ebpf_egress.node.remote import call
-from ebpf_egress.policy.assemble import assemble, budget_from
-from ebpf_egress.policy.model import Budget
+from ebpf_egress.policy.effective import Budget
+from ebpf_egress.policy.load.assemble import assemble, budget_from
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ebpf_egress.config import settings
 from ebpf_egress.errors import EgressError
 from ebpf_egress.integrations.kubernetes import chain, cni
 from ebpf_egress.integrations.kubernetes.admission import Admission
@@ -20,7 +21,6 @@ from ebpf_egress.integrations.kubernetes.reauthorizer import Reauthorizer
 from ebpf_egress.integrations.kubernetes.reporter import Reporter
 from ebpf_egress.integrations.kubernetes.runs import Runs
 from ebpf_egress.integrations.kubernetes.sweeper import Sweeper
-from ebpf_egress.node import settings
 from ebpf_egress.text import printable
 
 ADMISSION_THREADS = 4

@@ -4,11 +4,11 @@ import logging
 import os
 import time
 
+from ebpf_egress.client.transport import call
+from ebpf_egress.config.sources import Source
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.integrations.kubernetes import files
-from ebpf_egress.node.remote import call
-from ebpf_egress.policy.assemble import assemble
-from ebpf_egress.policy.sources import Source
+from ebpf_egress.policy.load.assemble import assemble
 
 log = logging.getLogger(__name__)
 

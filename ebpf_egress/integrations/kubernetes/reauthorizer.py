@@ -2,12 +2,12 @@
 
 import time
 
+from ebpf_egress.client.transport import call
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.integrations.kubernetes import objects
 from ebpf_egress.integrations.kubernetes.api import Api, Json
 from ebpf_egress.integrations.kubernetes.journal import Entry, Journal
 from ebpf_egress.integrations.kubernetes.runs import Runs
-from ebpf_egress.node.remote import call
 
 
 class Reauthorizer:

@@ -3,12 +3,12 @@
 import logging
 import time
 
-from ebpf_egress.audit import query
+from ebpf_egress.audit.log import query
+from ebpf_egress.client.transport import call
 from ebpf_egress.integrations.kubernetes import objects
 from ebpf_egress.integrations.kubernetes.api import Api, ApiRefusal, Json
 from ebpf_egress.integrations.kubernetes.journal import Entry, Journal
 from ebpf_egress.integrations.kubernetes.runs import Runs
-from ebpf_egress.node.remote import call
 
 CHANGES_PER_PASS = 5  # a pass takes half a second at least
 PASSES_PER_RUN = 6  # of `report_use`, between two writes for one run

@@ -3,11 +3,11 @@
 import time
 from datetime import datetime
 
+from ebpf_egress.client.transport import call
 from ebpf_egress.errors import EgressError, UnknownRun
 from ebpf_egress.integrations.kubernetes import objects
 from ebpf_egress.integrations.kubernetes.api import Api, Json
 from ebpf_egress.integrations.kubernetes.journal import Entry, Journal
-from ebpf_egress.node.remote import call
 
 
 class Runs:

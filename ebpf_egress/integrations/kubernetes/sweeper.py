@@ -2,13 +2,13 @@
 
 import time
 
+from ebpf_egress.client.transport import call
 from ebpf_egress.integrations import annotations
 from ebpf_egress.integrations.kubernetes import objects
 from ebpf_egress.integrations.kubernetes.api import Api, selector
 from ebpf_egress.integrations.kubernetes.journal import Entry, Journal
 from ebpf_egress.integrations.kubernetes.pods import Pod
 from ebpf_egress.integrations.kubernetes.runs import Runs
-from ebpf_egress.node.remote import call
 
 
 class Sweeper:

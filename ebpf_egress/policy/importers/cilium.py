@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from ebpf_egress.policy.document import Node
+from ebpf_egress.config.document import Node
+from ebpf_egress.config.sources import quoted
 from ebpf_egress.policy.importers.draft import WEB_PORTS, Draft, bracketed, items, mapping, text
-from ebpf_egress.policy.load_rule import METHODS
-from ebpf_egress.policy.sources import quoted
+from ebpf_egress.policy.load.rule import METHODS
 
 _MAX_RANGE = 64
 _HOSTS = ("toFQDNs", "toCIDR", "toCIDRSet")

@@ -2,11 +2,11 @@
 
 import re
 
-from ebpf_egress.policy import document, scalars
-from ebpf_egress.policy.document import Node
+from ebpf_egress.config import document, scalars
+from ebpf_egress.config.document import Node
+from ebpf_egress.config.sources import PolicyError, Problem, Source, quoted, refusal, suggestion
 from ebpf_egress.policy.importers import cilium, proxies
 from ebpf_egress.policy.importers.draft import Draft, items, mapping, text
-from ebpf_egress.policy.sources import PolicyError, Problem, Source, quoted, refusal, suggestion
 
 FORMATS = ("list", "smokescreen", "sandbox-runtime", "cilium")
 

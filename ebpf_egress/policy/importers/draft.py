@@ -6,11 +6,12 @@ from typing import Any
 
 import yaml
 
-from ebpf_egress.policy import names, scalars
+from ebpf_egress.config import scalars
+from ebpf_egress.config.document import Node
+from ebpf_egress.config.sources import Place, Problem, quoted, refusal
+from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import given_by
 from ebpf_egress.policy.destinations import Destination, parse_destination
-from ebpf_egress.policy.document import Node
-from ebpf_egress.policy.sources import Place, Problem, quoted, refusal
 
 WEB_PORTS = ("443", "80")
 

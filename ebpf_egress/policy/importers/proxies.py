@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from ebpf_egress.config.document import Node
+from ebpf_egress.config.sources import quoted, refusal
 from ebpf_egress.policy import names
-from ebpf_egress.policy.document import Node
 from ebpf_egress.policy.importers.draft import WEB_PORTS, Draft, any_depth, items, mapping, split_port, text
-from ebpf_egress.policy.sources import quoted, refusal
 
 _ANY_PORT = "a host with no port could use any port; here it gets https on 443 and http on 80"
 

@@ -6,11 +6,13 @@ from hashlib import sha256
 from ipaddress import collapse_addresses
 from typing import NamedTuple
 
-from ebpf_egress.policy import guard, names, scalars
+from ebpf_egress.config import scalars
+from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import CAPABILITIES, READ, READ_METHODS, TUNNEL, WRITE, WRITING
+from ebpf_egress.policy.decide import guard
+from ebpf_egress.policy.effective import Credential, PayloadClass, Policy, Rule
 from ebpf_egress.policy.index import Entry
-from ebpf_egress.policy.merge import amount
-from ebpf_egress.policy.model import Credential, PayloadClass, Policy, Rule
+from ebpf_egress.policy.load.merge import amount
 from ebpf_egress.policy.payloads import BUILT_IN
 from ebpf_egress.policy.stored import timestamp
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ebpf_egress.policy import scalars
+from ebpf_egress.config import scalars
+from ebpf_egress.policy.effective import Policy, Rule
 from ebpf_egress.policy.index import Entry
-from ebpf_egress.policy.load import LIMITS
-from ebpf_egress.policy.merge import amount, share_requests
-from ebpf_egress.policy.model import Policy, Rule
-from ebpf_egress.policy.narrow import spell_limit
+from ebpf_egress.policy.load.contract import LIMITS
+from ebpf_egress.policy.load.merge import amount, share_requests
+from ebpf_egress.policy.load.narrow import spell_limit
 from ebpf_egress.policy.review.compare import Gap, gaps, in_force, networks_within, permits
 
 

@@ -7,15 +7,16 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from ebpf_egress.policy import names, reach
+from ebpf_egress.config.sources import quoted, refusal, suggestion
+from ebpf_egress.model.reasons import Reason
+from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import CAPABILITIES, DOWNLOAD, READ_METHODS, needed_by_request
 from ebpf_egress.policy.credentials import presented_in
-from ebpf_egress.policy.decide import Decision, Request, decide, refused
+from ebpf_egress.policy.decide import reach
+from ebpf_egress.policy.decide.verdict import Decision, Request, decide, refused
 from ebpf_egress.policy.destinations import DEFAULT_PORTS, SCHEMES, parse_port
-from ebpf_egress.policy.model import Policy, Rule
-from ebpf_egress.policy.reasons import Reason
+from ebpf_egress.policy.effective import Policy, Rule
 from ebpf_egress.policy.review.compare import permits
-from ebpf_egress.policy.sources import quoted, refusal, suggestion
 from ebpf_egress.policy.stored import timestamp
 
 _BODIES = (

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterable, Iterator
 from ipaddress import ip_network
 
+from ebpf_egress.config.sources import Problem
 from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import DOWNLOAD, READ, READ_METHODS, WRITING
+from ebpf_egress.policy.effective import Destination, Policy, Rule
 from ebpf_egress.policy.index import Entry
-from ebpf_egress.policy.load_rule import DEFAULT_METHODS
-from ebpf_egress.policy.merge import about
-from ebpf_egress.policy.model import Destination, Policy, Rule
+from ebpf_egress.policy.load.merge import about
+from ebpf_egress.policy.load.rule import DEFAULT_METHODS
 from ebpf_egress.policy.review.compare import gaps, in_force
-from ebpf_egress.policy.sources import Problem
 from ebpf_egress.policy.stored import timestamp
 
 SOON = 14 * 86400

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ebpf_egress.policy import document, scalars
+from ebpf_egress.config import document, scalars
+from ebpf_egress.config.document import Node
+from ebpf_egress.config.fields import Fields
+from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted
 from ebpf_egress.policy.capabilities import READ, READ_METHODS, WRITE, WRITING
 from ebpf_egress.policy.credentials import Presented, presented_in
 from ebpf_egress.policy.destinations import parse_destination
-from ebpf_egress.policy.document import Node
-from ebpf_egress.policy.fields import Fields
+from ebpf_egress.policy.effective import Destination, Policy, Rule
 from ebpf_egress.policy.index import Entry
-from ebpf_egress.policy.load_rule import METHODS
-from ebpf_egress.policy.merge import about
-from ebpf_egress.policy.model import Destination, Policy, Rule
+from ebpf_egress.policy.load.merge import about
+from ebpf_egress.policy.load.rule import METHODS
 from ebpf_egress.policy.review.compare import in_force
-from ebpf_egress.policy.sources import Place, PolicyError, Problem, Source, quoted
 
 MANIFEST_KEYS = ("tools", "version", "agent")
 TOOL_KEYS = ("name", "origins", "methods", "description")

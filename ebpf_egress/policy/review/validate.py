@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ebpf_egress.config.sources import Place, PolicyError, Problem, Source
 from ebpf_egress.errors import InvalidInput
-from ebpf_egress.policy.assemble import Read, assemble
-from ebpf_egress.policy.load import Contract, Spec, load
-from ebpf_egress.policy.merge import merge
-from ebpf_egress.policy.model import Policy
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.load.assemble import Read, assemble
+from ebpf_egress.policy.load.contract import Contract, Spec, load
+from ebpf_egress.policy.load.merge import merge
 from ebpf_egress.policy.review.lint import warnings
-from ebpf_egress.policy.sources import Place, PolicyError, Problem, Source
 
 
 @dataclass

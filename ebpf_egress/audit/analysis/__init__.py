@@ -1,0 +1,1 @@
+"""Compares what runs did with their contracts and with their past."""

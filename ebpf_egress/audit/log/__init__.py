@@ -1,0 +1,1 @@
+"""Writes, indexes, queries and verifies the hash-chained log."""

@@ -1,0 +1,248 @@
+"""Where in the log a run's, an agent's or a rare kind's records are.
+
+The index holds nothing that the log does not, so when it is missing, damaged or out of step it is built
+again. It has a row for each key in each *batch* of records, not for each record: at full load that is a few
+rows a second.
+"""
+
+import contextlib
+import os
+import sqlite3
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import quote
+
+from ebpf_egress.audit.log import records, segments
+from ebpf_egress.audit.log.records import Event
+from ebpf_egress.audit.log.segments import Position
+from ebpf_egress.errors import EgressError
+
+FILE = "index.db"
+_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE batches (segment INT, start INT, stop INT, last_seq INT, latest_ts TEXT, last_hash TEXT,
+                      PRIMARY KEY (segment, start)) WITHOUT ROWID;
+CREATE TABLE spans (key TEXT, segment INT, start INT, last_seq INT, latest_ts TEXT, spans BLOB,
+                    PRIMARY KEY (key, segment, start)) WITHOUT ROWID;
+PRAGMA user_version = {_VERSION};
+COMMIT;
+"""
+_BATCH_RECORDS = 20_000
+
+
+class Found(NamedTuple):
+    """Indexed records as (segment, packed offsets and lengths), and where to read on for the rest."""
+
+    spans: list[tuple[int, bytes]]
+    rest: Position
+
+
+def key_for(run: str | None, agent: str | None, event: str | None, decision: str | None) -> str | None:
+    """The narrowest key that holds every record with these values."""
+    if run is not None:
+        return f"run:{run}"
+    if event not in (None, "decision"):
+        return f"event:{event}"
+    if decision == "deny":
+        return "denied"
+    return None if agent is None else f"agent:{agent}"
+
+
+def _keys(record: Event) -> Iterator[str]:
+    if "run_id" in record:
+        yield f"run:{record['run_id']}"
+    if "agent" in record:
+        yield f"agent:{record['agent']}"
+    if record.get("event") != "decision":
+        yield f"event:{record.get('event')}"
+    if record.get("decision") == "deny":
+        yield "denied"
+
+
+def _stored(key: str) -> str:
+    return key.encode(errors="backslashreplace").decode()
+
+
+def unpack(spans: bytes) -> list[tuple[int, int]]:
+    numbers = array("Q", spans)
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+
+def find(folder: str, key: str | None, after_seq: int, since: str) -> Found:
+    """Narrow a query down. With no usable index, the answer is to read the whole log."""
+    address = f"file:{quote(os.path.abspath(os.path.join(folder, FILE)))}?mode=ro"
+    try:
+        with contextlib.closing(sqlite3.connect(address, uri=True, timeout=1)) as db:
+            db.execute("BEGIN")
+            end = _checked_end(db, folder)
+            if key is None:
+                first = db.execute(
+                    "SELECT segment, start FROM batches WHERE last_seq > ? AND latest_ts >= ?"
+                    " ORDER BY segment, start LIMIT 1",
+                    (after_seq, since),
+                ).fetchone()
+                return Found([], Position(*first) if first else end)
+            rows = db.execute(
+                "SELECT segment, spans FROM spans WHERE key = ? AND last_seq > ? AND latest_ts >= ?"
+                " ORDER BY segment, start",
+                (_stored(key), after_seq, since),
+            )
+            return Found(rows.fetchall(), end)
+    except sqlite3.Error:
+        return Found([], segments.START)
+
+
+def _checked_end(db: sqlite3.Connection, folder: str) -> Position:
+    """Where the index stops, provided that the log has the record there that the index saw."""
+    if db.execute("PRAGMA user_version").fetchone()[0] != _VERSION:
+        raise sqlite3.DatabaseError("another version")
+    row = db.execute(
+        "SELECT segment, stop, last_hash FROM batches ORDER BY segment DESC, start DESC LIMIT 1"
+    ).fetchone()
+    if row is None:
+        return segments.START
+    segment, stop, last_hash = row
+    ending = f'{last_hash}"}}\n'.encode()
+    with contextlib.suppress(OSError), open(segments.path(folder, segment), "rb") as file:
+        if os.pread(file.fileno(), len(ending), stop - len(ending)) == ending:
+            return Position(segment, stop)
+    raise sqlite3.DatabaseError("out of step with the log")
+
+
+class _Batch:
+    def __init__(self, segment: int, start: int) -> None:
+        self.segment, self.start, self.stop = segment, start, start
+        self.count = self.last_seq = 0
+        self.latest_ts = self.last_hash = ""
+        self.spans: defaultdict[str, array[int]] = defaultdict(lambda: array("Q"))
+
+
+class Indexer:
+    """Keeps the index up with the log. Its failures cost queries time and never cost a record."""
+
+    def __init__(self, folder: str, name: str = FILE) -> None:
+        self._folder = folder
+        self.path = os.path.join(folder, name)
+        self._db: sqlite3.Connection | None = None
+        self._inode = 0
+        self._batches: list[_Batch] = []
+        self._end = segments.START
+
+    def note(self, record: Event, segment: int, offset: int, length: int) -> None:
+        """Take a record as it is written, to save reading it back. Ignored while we are behind."""
+        if self._end == (segment, offset):
+            self._add(record, segment, offset, length)
+
+    def update(self, limit: int) -> bool:
+        """Store what was noted and up to `limit` records more. True once level with the log."""
+        try:
+            db = self._open()
+            level = self._read_on(limit)
+            self._store(db)
+        except (sqlite3.OperationalError, OSError):
+            self.close()  # Locked by a reader, or the disk is full: the next call reads these again.
+            return False
+        except sqlite3.DatabaseError:
+            self.close()
+            _remove(self.path)
+            return False
+        return level
+
+    def build(self) -> None:
+        db, level = self._open(), False
+        while not level:
+            level = self._read_on(_BATCH_RECORDS)
+            self._store(db)
+
+    def forget_before(self, segment: int) -> None:
+        if self._db is not None:
+            with contextlib.suppress(sqlite3.Error), self._db as db:
+                db.execute("DELETE FROM batches WHERE segment < ?", (segment,))
+                db.execute("DELETE FROM spans WHERE segment < ?", (segment,))
+
+    def close(self) -> None:
+        if self._db is not None:
+            self._db.close()
+        self._db = None
+        self._batches.clear()
+        self._end = segments.START
+
+    def _open(self) -> sqlite3.Connection:
+        if self._db is not None:
+            with contextlib.suppress(FileNotFoundError):
+                if os.stat(self.path).st_ino == self._inode:
+                    return self._db
+            self.close()
+        if not os.path.exists(self.path):
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o640))
+        os.chown(self.path, -1, os.stat(self._folder).st_gid)
+        os.chmod(self.path, 0o640)
+        status = os.stat(self.path)
+        self._inode = status.st_ino
+        self._db = db = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
+        db.execute("PRAGMA synchronous = OFF")
+        if status.st_size == 0:
+            db.executescript(_SCHEMA)
+        self._end = _checked_end(db, self._folder)
+        return db
+
+    def _read_on(self, limit: int) -> bool:
+        for segment, offset, line in segments.lines(self._folder, self._end):
+            if not limit:
+                return False
+            if record := records.parse(line):
+                limit -= 1
+                self._add(record, segment, offset, len(line))
+        return True
+
+    def _add(self, record: Event, segment: int, offset: int, length: int) -> None:
+        batch = self._batches[-1] if self._batches else None
+        if batch is None or batch.segment != segment or batch.count == _BATCH_RECORDS:
+            batch = _Batch(segment, offset)
+            self._batches.append(batch)
+        batch.count += 1
+        batch.stop = offset + length
+        batch.last_seq, batch.last_hash = record["seq"], record["hash"]
+        batch.latest_ts = max(batch.latest_ts, record["ts"])
+        for key in _keys(record):
+            batch.spans[key].extend((offset, length))
+        self._end = Position(segment, batch.stop)
+
+    def _store(self, db: sqlite3.Connection) -> None:
+        with db:
+            for b in self._batches:
+                db.execute(
+                    "INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)",
+                    (b.segment, b.start, b.stop, b.last_seq, b.latest_ts, b.last_hash),
+                )
+                db.executemany(
+                    "INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?)",
+                    (
+                        (_stored(key), b.segment, b.start, b.last_seq, b.latest_ts, spans.tobytes())
+                        for key, spans in b.spans.items()
+                    ),
+                )
+        self._batches.clear()
+
+
+def rebuild(folder: str) -> None:
+    """Safe beside a running daemon, which notices the new file and reads on from where it stops."""
+    draft = Indexer(folder, name=f"index-{os.getpid()}.db")
+    try:
+        draft.build()
+        _remove(os.path.join(folder, FILE))
+        os.replace(draft.path, os.path.join(folder, FILE))
+    except (OSError, sqlite3.Error) as error:
+        raise EgressError(f"cannot build the index in {folder}: {error}") from error
+    finally:
+        draft.close()
+        _remove(draft.path)
+
+
+def _remove(path: str) -> None:
+    for name in (path + "-journal", path):
+        with contextlib.suppress(OSError):
+            os.unlink(name)

@@ -1,0 +1,272 @@
+"""The writer of the audit log: one hash chain across segments and restarts."""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ebpf_egress.audit.log import records, segments
+from ebpf_egress.audit.log.index import Indexer
+from ebpf_egress.audit.log.records import Event, Head
+from ebpf_egress.errors import EgressError
+
+SEGMENT_BYTES = 64 << 20
+SEGMENT_SECONDS = 24 * 3600
+_CATCH_UP_RECORDS = 5_000  # For each `maintain`, which holds up the daemon's loop.
+_FRAGMENT_BYTES = 4096
+
+
+class LogUnwritable(EgressError):
+    """The events were not recorded, so what they describe must not go ahead."""
+
+
+class AuditLog:
+    """A record is in the file when `append` returns, and is synced after the next `maintain`."""
+
+    def __init__(
+        self,
+        folder: str,
+        node: str,
+        retention: float | None,
+        stdout: bool = False,
+        group: int | None = None,
+        segment_bytes: int = SEGMENT_BYTES,
+    ) -> None:
+        self._folder, self._node, self._retention = folder, node, retention
+        self._group = -1 if group is None else group
+        self._segment_bytes = segment_bytes
+        self._file: int | None = None
+        self._begun: str | None = None
+        self._outage: Event | None = None
+        self._owed: list[Event] = []
+        self._syncer = ThreadPoolExecutor(1, "audit-sync")
+        self._sync: Future[None] | None = None
+        self._unsynced = False
+        try:
+            self._lock = _claim(folder, self._group)
+            self._recover()
+        except OSError as error:
+            raise LogUnwritable(f"cannot open the audit log in {folder}: {error.strerror}") from error
+        self._index = Indexer(folder)
+        self._index.update(_CATCH_UP_RECORDS)
+        self._mirror = _Mirror(folder, segments.Position(self._segment, self._size)) if stdout else None
+        self._settle()
+
+    @property
+    def head(self) -> Head:
+        return self._head
+
+    @property
+    def writable(self) -> bool:
+        return self._outage is None
+
+    @property
+    def problem(self) -> str | None:
+        if self._outage is None:
+            return None
+        return f"cannot write the audit log in {self._folder}: {self._outage['cause']}"
+
+    def append(self, event: Event) -> Event:
+        return self.extend([event])[0]
+
+    def extend(self, events: Iterable[Event]) -> list[Event]:
+        """Record all of the events or none, and give them as recorded."""
+        events = list(events)
+        if self._outage is None:
+            try:
+                return self._write(events)
+            except OSError as error:
+                self._fail(error)
+        assert self._outage is not None
+        self._outage["refused"] += len(events)
+        raise LogUnwritable(self.problem)
+
+    def maintain(self) -> None:
+        """Call about once a second."""
+        self._settle()
+        self._index.update(_CATCH_UP_RECORDS)
+        if self._outage is None:
+            try:
+                self._start_sync()
+                self._rotate_if_due()
+                self._prune()
+            except OSError as error:
+                self._fail(error)
+
+    def close(self) -> None:
+        self._settle()
+        self._index.update(_CATCH_UP_RECORDS)
+        self._index.close()
+        self._release_file()
+        self._syncer.shutdown()
+        if self._mirror:
+            self._mirror.close()
+        os.close(self._lock)
+
+    def _recover(self) -> None:
+        """Find the head. Whole lines that are no record stay where they are, for `log verify` to name."""
+        known = segments.listed(self._folder)
+        self._segment = known[-1] if known else 1
+        self._size = os.path.getsize(self._path()) if known else 0
+        self._head = records.GENESIS
+        for segment in reversed(known):
+            for line in segments.lines_backwards(self._folder, segment):
+                if segment == self._segment and not line.endswith(b"\n"):
+                    self._size -= len(line)
+                    fragment = line[:_FRAGMENT_BYTES].decode(errors="backslashreplace")
+                    self._owed.append({"event": "log_repaired", "bytes": len(line), "fragment": fragment})
+                elif record := records.parse(line):
+                    self._head = Head(max(record["seq"], self._segment - 1), record["hash"])
+                    return
+
+    def _settle(self) -> None:
+        """Write what the log owes about itself. After a failure, this is also the probe."""
+        owed = self._owed + ([self._outage] if self._outage else [])
+        if owed:
+            try:
+                self._write(owed)
+            except OSError as error:
+                self._fail(error)
+            else:
+                self._owed, self._outage = [], None
+
+    def _fail(self, error: OSError) -> None:
+        self._release_file()
+        if self._outage is None:
+            since = records.timestamp(time.time())
+            self._outage = {"event": "log_resumed", "since": since, "cause": error.strerror, "refused": 0}
+
+    def _write(self, events: list[Event]) -> list[Event]:
+        if self._size >= self._segment_bytes:
+            self._rotate()
+        file = self._open()
+        now, head = records.timestamp(time.time()), self._head
+        sealed = []
+        for event in events:
+            record, line = records.seal(event, head, self._node, now)
+            head = Head(record["seq"], record["hash"])
+            sealed.append((record, line))
+        data = b"".join(line for _, line in sealed)
+        try:
+            while data:
+                data = data[os.write(file, data) :]
+        except OSError:
+            with contextlib.suppress(OSError):  # `_open` cuts it off if this cannot.
+                os.ftruncate(file, self._size)
+            raise
+        for record, line in sealed:
+            self._index.note(record, self._segment, self._size, len(line))
+            self._size += len(line)
+        self._head, self._unsynced = head, True
+        return [record for record, _ in sealed]
+
+    def _path(self) -> str:
+        return segments.path(self._folder, self._segment)
+
+    def _open(self) -> int:
+        if self._file is None:
+            file = os.open(self._path(), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+            try:
+                os.fchown(file, -1, self._group)
+                os.fchmod(file, 0o640)
+                self._size = min(self._size, os.fstat(file).st_size)
+                os.ftruncate(file, self._size)
+            except OSError:
+                os.close(file)
+                raise
+            self._file = file
+            self._syncer.submit(os.fsync, self._lock)
+        return self._file
+
+    def _release_file(self) -> None:
+        if self._file is not None:
+            self._syncer.submit(os.fdatasync, self._file)
+            self._syncer.submit(os.close, self._file)
+            self._file = None
+
+    def _start_sync(self) -> None:
+        if self._sync is not None and self._sync.done():
+            finished, self._sync = self._sync, None
+            finished.result()
+        if self._sync is None and self._unsynced and self._file is not None:
+            self._unsynced = False
+            self._sync = self._syncer.submit(os.fdatasync, self._file)
+
+    def _rotate(self) -> None:
+        self._release_file()
+        self._segment, self._size, self._begun = self._head.seq + 1, 0, None
+
+    def _rotate_if_due(self) -> None:
+        if not self._size:
+            return
+        if self._was_tampered_with():
+            self._rotate()
+            return
+        if self._begun is None:
+            with open(self._path(), "rb") as file:
+                first = records.parse(file.readline())
+            self._begun = first["ts"] if first else ""
+        longest = min(SEGMENT_SECONDS, self._retention or SEGMENT_SECONDS)
+        if self._begun < records.timestamp(time.time() - longest):
+            self._rotate()
+
+    def _was_tampered_with(self) -> bool:
+        """Records written to a file that was removed or replaced would reach nobody."""
+        try:
+            named = os.stat(self._path())
+        except FileNotFoundError:
+            return True
+        held = named if self._file is None else os.fstat(self._file)
+        return named.st_ino != held.st_ino or named.st_size != self._size
+
+    def _prune(self) -> None:
+        """Remove the oldest segment if it is past retention. The chain says so first: a gap must be ours."""
+        known = sorted({*segments.listed(self._folder), self._segment})
+        if not self._retention or len(known) < 2:
+            return
+        oldest = segments.path(self._folder, known[0])
+        if time.time() - os.path.getmtime(oldest) > self._retention:
+            self._write([{"event": "log_pruned", "from_seq": known[0], "through_seq": known[1] - 1}])
+            os.fdatasync(self._open())
+            os.unlink(oldest)
+            self._index.forget_before(known[1])
+
+
+def _claim(folder: str, group: int) -> int:
+    """Two writers would fork the chain."""
+    os.makedirs(folder, 0o750, exist_ok=True)
+    os.chown(folder, -1, group)
+    os.chmod(folder, 0o750)
+    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise LogUnwritable(f"another daemon is writing the audit log in {folder}") from None
+    return lock
+
+
+class _Mirror:
+    """Copies new lines to standard output. The log is its buffer, so a stalled reader stalls only this."""
+
+    def __init__(self, folder: str, start: segments.Position) -> None:
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._copy, args=(folder, start), daemon=True)
+        self._thread.start()
+
+    def _copy(self, folder: str, position: segments.Position) -> None:
+        closing = False
+        with contextlib.suppress(OSError):
+            while not closing:
+                closing = self._closing.wait(0.2)
+                for segment, offset, line in segments.lines(folder, position):
+                    position = segments.Position(segment, offset + len(line))
+                    while line:
+                        line = line[os.write(1, line) :]
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(1)

@@ -1,0 +1,1 @@
+"""Tells operators of alerts and of runs that have ended."""

@@ -1,0 +1,1 @@
+"""Renders one run as an HTML page."""

@@ -1,0 +1,242 @@
+"""One run as one HTML page, which loads nothing and runs nothing."""
+
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+
+from ebpf_egress.audit import describe
+from ebpf_egress.audit.analysis.reconcile import reconcile
+from ebpf_egress.audit.describe import place
+from ebpf_egress.audit.log.records import Event, seconds
+from ebpf_egress.audit.report import charts
+from ebpf_egress.audit.report.markup import Markup, join, table, tag
+from ebpf_egress.text import size
+
+LISTED_AT_EACH_END = 250
+_MAX_CHANGES = 500
+_CHARTED = "bytes_out", "destinations"
+_CHANGES = (
+    "run_started",
+    "reauthorized",
+    "narrowed",
+    "widened",
+    "alert",
+    "events_lost",
+    "run_ended",
+    "detached",
+)
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+)
+
+
+def render(events: Iterable[Event], successor: Event | None = None) -> str:
+    """`successor` is the `reauthorized` event of the run that followed this one."""
+    story = _Story()
+    result = reconcile(story.watch(events))
+    changes = [*story.changes, successor] if successor else story.changes
+    style = Markup(files("ebpf_egress.audit.report").joinpath("report.css").read_text())
+    body = tag(
+        "body",
+        *_heading(story, result),
+        tag("h2", "Budget"),
+        tag("div", *(_burn_down(story, dimension) for dimension in _CHARTED), class_="pair"),
+        tag("h2", "Decisions"),
+        *_decisions(story),
+        tag("h2", "Destinations by class"),
+        _destinations(result),
+        tag("h2", "Denials"),
+        _denials(story, result),
+        tag("h2", "Authorisations and alerts"),
+        table(("Time (UTC)", "Event", "Details"), (_change(event, result["run_id"]) for event in changes)),
+        tag("h2", "Reconciliation"),
+        *_reconciliation(result),
+        tag(
+            "p",
+            f"Made from the audit log up to record {story.last['seq']}:{story.last['hash']}",
+            class_="quiet",
+        ),
+    )
+    head = tag("head", _HEAD, tag("title", f"Run {result['run_id']}"), tag("style", style))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+class _Story:
+    """What the page needs of a run's events, gathered in one pass."""
+
+    def __init__(self) -> None:
+        self.first: Event = {}
+        self.last: Event = {}
+        self.started: Event = {}
+        self.totals: Event = {}
+        self.changes: list[Event] = []
+        self.early: list[Event] = []
+        self.late: deque[Event] = deque(maxlen=LISTED_AT_EACH_END)
+        self.times = {verdict: array("f") for verdict in charts.VERDICTS}
+        self.used: dict[str, list[charts.Point]] = {dimension: [(0, 0)] for dimension in _CHARTED}
+        self.span = 0.001
+
+    def watch(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            self.first, self.last = self.first or event, event
+            kind, time = event["event"], self.time_of(event)
+            if kind in _CHANGES and (len(self.changes) < _MAX_CHANGES or kind == "run_ended"):
+                self.changes.append(event)
+            if kind == "run_started":
+                self.first = self.started = event  # A reauthorized run may have waited to be claimed.
+            elif kind in ("summary", "run_ended"):
+                self.totals, self.span = event, max(self.span, time)
+                for dimension in _CHARTED:
+                    self._use(dimension, time, event["budget"][dimension]["used"])
+            elif kind == "decision":
+                self._decision(event, time)
+            yield event
+
+    def time_of(self, event: Event) -> float:
+        return seconds(event["ts"]) - seconds(self.first["ts"])
+
+    def limit(self, dimension: str) -> int | None:
+        limit: int | None = self.started["policy"]["budget"][dimension] if self.started else None
+        return limit
+
+    def _decision(self, event: Event, time: float) -> None:
+        self.span = max(self.span, time)
+        self.times[describe.verdict(event)].append(time)
+        (self.early if len(self.early) < LISTED_AT_EACH_END else self.late).append(event)
+        for dimension in _CHARTED:
+            limit, left = self.limit(dimension), (event.get("remaining") or {}).get(dimension)
+            if limit is not None and left is not None:
+                self._use(dimension, time, limit - left)
+            elif debit := (event.get("debit") or {}).get(dimension):
+                self._use(dimension, time, self.used[dimension][-1][1] + debit)
+
+    def _use(self, dimension: str, time: float, used: float) -> None:
+        """The kernel's and the broker's events arrive a little out of order; use never falls."""
+        before, most = self.used[dimension][-1]
+        if used > most:
+            self.used[dimension].append((max(time, before), used))
+
+
+def _badge(text: str, colour: str) -> Markup:
+    return tag("span", text, class_=f"badge {colour}")
+
+
+def _bar(share: float, colour: str = "allow") -> Markup:
+    return tag("div", tag("div", style=f"width:{min(share, 1):.1%}"), class_=f"bar {colour}")
+
+
+def _heading(story: _Story, result: Event) -> Iterator[Markup]:
+    first, totals = story.first, story.totals
+    state = describe.state(totals) if totals else "active"
+    outcome = ("reconciled", "good") if result["ok"] else ("does not reconcile", "deny")
+    colour = {"completed": "good", "active": "allow"}.get(result["state"], "deny")
+    yield tag("h1", f"Run {result['run_id']}", _badge(state, colour), _badge(*outcome))
+    sandbox = " ".join(map(str, (first.get("sandbox") or {}).values()))
+    facts = {
+        "Agent": first.get("agent"),
+        "for": first.get("identity"),
+        "in": sandbox,
+        "on": first.get("node"),
+    }
+    about = " ".join(f"{word} {value}" for word, value in facts.items() if value)
+    yield tag("p", f"{about}, started {first['ts']}", class_="quiet")
+    if story.started.get("observe"):
+        yield tag("p", "Observe mode: what the contract would deny was let through.", class_="notice")
+    if refused := totals.get("refused"):
+        asked = "a new destination" if totals["reason"] == "destinations" else size(refused["bytes_out"])
+        yield tag("p", f"The debit that ended it: {asked} for {place(refused)}.", class_="notice")
+    cards = []
+    for dimension, figure in totals.get("budget", {}).items():
+        share = figure["used"] / figure["limit"] if figure["limit"] else 0
+        spent = "deny" if totals.get("reason") == dimension else "would-deny" if share >= 0.8 else "allow"
+        name = tag("span", describe.DIMENSIONS[dimension].capitalize(), class_="quiet")
+        cards.append(tag("div", name, tag("b", describe.usage(dimension, figure)), _bar(share, spent)))
+    yield tag("div", *cards, class_="cards")
+
+
+def _burn_down(story: _Story, dimension: str) -> Markup:
+    limit, points = story.limit(dimension), story.used[dimension]
+    title = describe.DIMENSIONS[dimension].capitalize() + (" used" if limit is None else " left")
+    if limit is not None:
+        points = [(time, limit - used) for time, used in points]
+    top = max(value for _, value in points)
+    chart = charts.steps(title, points, story.span, top, lambda value: describe.amount(dimension, value))
+    return tag("div", tag("h3", title), chart)
+
+
+def _decisions(story: _Story) -> Iterator[Markup]:
+    marks = [(story.time_of(e), e["event"]) for e in story.changes if e["event"] in ("narrowed", "widened")]
+    counts = {verdict: len(times) for verdict, times in story.times.items() if times}
+    yield tag("p", *(join([_badge(f"{count} {verdict}", verdict), " "]) for verdict, count in counts.items()))
+    yield charts.timeline(dict(story.times), marks, story.span)
+    listed = [*story.early, *story.late]
+    rows = [
+        (_time(e), _badge(describe.verdict(e), describe.verdict(e)), describe.target(e), describe.grounds(e))
+        for e in listed
+    ]
+    whole = len(listed) == sum(counts.values())
+    label = "Each decision" if whole else f"The first and last {LISTED_AT_EACH_END} decisions"
+    yield tag("details", tag("summary", label), table(("Time (UTC)", "Verdict", "What", "Why"), rows))
+
+
+def _destinations(result: Event) -> Markup:
+    reached = result["destinations"]
+    by_class: dict[str, int] = {}
+    for row in reached:
+        by_class[row["class"]] = by_class.get(row["class"], 0) + (row["bytes_out"] or 0)
+    rows, previous = [], None
+    for row in sorted(reached, key=lambda row: (-by_class[row["class"]], row["class"])):
+        name, sent = row["class"], row["bytes_out"]
+        rows.append(
+            (
+                "" if name == previous else tag("b", name),
+                row["destination"],
+                ", ".join(row["rules"]) if row["declared"] else _badge("undeclared", "deny"),
+                ", ".join(row["capabilities"]),
+                "" if sent is None else size(sent),
+                _bar((sent or 0) / (sum(by_class.values()) or 1)),
+            )
+        )
+        previous = name
+    return table(("Class", "Destination", "Rule", "Capabilities used", "Sent", "Share"), rows)
+
+
+def _denials(story: _Story, result: Event) -> Markup:
+    """The kernel logs each distinct denial once, so its totals have the true counts."""
+    counts = {(row["destination"], row["reason"]): row["count"] for row in result["attempts"]}
+    repeats: dict[tuple[str, str], int] = {}
+    for row in story.totals.get("denied", ()):
+        key = place(row), row["reason"]
+        repeats[key] = repeats.get(key, 0) + row["count"]
+    rows = [(*key, max(count, repeats.get(key, 0))) for key, count in counts.items()]
+    return table(("Destination", "Reason", "Times"), sorted(rows, key=lambda row: -row[2]))
+
+
+def _change(event: Event, run: str) -> tuple[object, ...]:
+    name = event["event"] if event["run_id"] == run else f"{event['event']} as {event['run_id']}"
+    return _time(event), name, describe.details(event)
+
+
+def _time(event: Event) -> Markup:
+    return tag("time", event["ts"][11:-1], datetime=event["ts"], title=event["ts"])
+
+
+def _reconciliation(result: Event) -> Iterator[Markup]:
+    for finding in result["findings"]:
+        yield tag("p", tag("b", finding["kind"]), " ", finding["message"], class_="notice")
+    if result["ok"]:
+        yield tag("p", "All that the run reached was declared, and the log accounts for it.")
+    if totals := result["totals"]:
+        sent = totals["bytes_out"]
+        yield tag(
+            "p", f"The kernel's ledger has {sent['ledger']:,} bytes; the log's totals, {sent['log']:,}."
+        )
+    rows = [
+        (rule["id"], ", ".join(rule["declared"]), ", ".join(rule["observed"])) for rule in result["rules"]
+    ]
+    rows += [(name, "", _badge("never used", "would-deny")) for name in result["unused_rules"]]
+    yield table(("Rule", "Declared", "Observed"), rows, "The run had no rules.")
+    for name, count in result["left_out"].items():
+        yield tag("p", f"{count} more {name.replace('_', ' ')} are in the log.", class_="quiet")

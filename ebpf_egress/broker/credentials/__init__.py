@@ -1,0 +1,1 @@
+"""Adds a rule's credential to the requests that the rule allows."""

@@ -1,0 +1,1 @@
+"""Serves the connections that come from the agent."""

@@ -1,0 +1,234 @@
+"""HTTP/1.1 on the wire, without I/O. llhttp checks the syntax; every message is written afresh."""
+
+import re
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
+
+from ebpf_egress.broker.http.messages import METHOD, TARGET, Headers, Refused, Request, Response, tokens
+from ebpf_egress.broker.limits import HEAD_BYTES
+
+BLANK_LINE = b"\r\n\r\n"
+_REQUEST_LINE = re.compile(rb"(%b) (%b) (HTTP/1\.[01])\r\n" % (METHOD.pattern, TARGET.pattern))
+_START = re.compile(rb"\r?$|" + METHOD.pattern + rb"(?: |$)")
+_CHUNKED_HEAD = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+class _Reader:
+    """Gives a message's head, then its body, and never reads into the next message.
+
+    llhttp cannot be paused from Python, so it is fed one head, or one stretch of chunks, at a time.
+    """
+
+    def __init__(self) -> None:
+        self.buffer = b""
+        self.keep_alive = True
+        self.complete = True
+        """The body has been read to its end."""
+        self.trailers: Headers = []
+        self._headers: Headers = []
+        self._searched = 0
+        self._remaining = 0
+        self._chunks: _Chunks | None = None
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name, value))
+
+    def read_body(self) -> bytes:
+        """As much of the body as has arrived."""
+        if self._chunks:
+            piece, self.buffer = self._chunks.read(self.buffer)
+            self.complete, self.trailers = self._chunks.complete, self._chunks.trailers
+            return piece
+        piece, self.buffer = self.buffer[: self._remaining], self.buffer[self._remaining :]
+        self._remaining -= len(piece)
+        self.complete = not self._remaining
+        return piece
+
+    def _take_head(self) -> bytes | None:
+        end = self.buffer.find(BLANK_LINE, self._searched, HEAD_BYTES)
+        if end < 0:
+            if len(self.buffer) >= HEAD_BYTES or self.buffer.find(b"\n\n", self._searched) >= 0:
+                raise Refused
+            self._searched = max(0, len(self.buffer) - 3)
+            return None
+        head, self.buffer = self.buffer[: end + 4], self.buffer[end + 4 :]
+        self._searched = 0
+        self._headers = []
+        return head
+
+    def _expect_body(self, length: int | None) -> None:
+        self._chunks = _Chunks() if length is None else None
+        self._remaining = length or 0
+        self.complete = length == 0
+        self.trailers = []
+
+
+class _Chunks:
+    def __init__(self) -> None:
+        self.complete = False
+        self.trailers: Headers = []
+        self._pieces: list[bytes] = []
+        self._tail = b""
+        self._framing = 0
+        self._parser: HttpRequestParser | None = HttpRequestParser(self)
+        self._parser.feed_data(_CHUNKED_HEAD)
+        self.trailers.clear()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.trailers.append((name, value))
+
+    def on_body(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self._framing = 0
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+        self._parser = None
+
+    def read(self, data: bytes) -> tuple[bytes, bytes]:
+        """The body's bytes in `data`, and what follows the body. A body can end only at a blank line."""
+        at = 0
+        while self._parser and at < len(data):
+            straddling = (self._tail + data[at : at + 3]).find(BLANK_LINE)
+            if straddling >= 0:
+                end = at + straddling + 4 - len(self._tail)
+            else:
+                found = data.find(BLANK_LINE, at)
+                end = len(data) if found < 0 else found + 4
+            self._framing += end - at
+            try:
+                self._parser.feed_data(memoryview(data)[at:end])
+            except (HttpParserError, HttpParserUpgrade):
+                raise Refused from None
+            if self._framing > HEAD_BYTES:
+                raise Refused
+            self._tail = (self._tail + data[max(at, end - 3) : end])[-3:]
+            at = end
+        piece = b"".join(self._pieces)
+        self._pieces.clear()
+        return piece, data[at:]
+
+
+class RequestReader(_Reader):
+    def __init__(self, scheme: str, port: int) -> None:
+        super().__init__()
+        self.old = False
+        """The request is HTTP/1.0."""
+        self._scheme = scheme
+        self._port = port
+        self._parser = HttpRequestParser(self)
+
+    def on_headers_complete(self) -> None:
+        self.keep_alive = self._parser.should_keep_alive()
+
+    def read_head(self) -> Request | None:
+        if self.buffer.startswith(b"\r\n"):
+            self.buffer = self.buffer.lstrip(b"\r\n")
+            self._searched = 0
+        head = self._take_head()
+        if head is None:
+            if not _START.match(self.buffer):
+                raise Refused
+            return None
+        line = _REQUEST_LINE.match(head)
+        if not line:
+            raise Refused
+        method, target, version = line.groups()
+        try:
+            # llhttp knows only a list of methods, and refuses the UTF-8 that curl leaves in a query.
+            self._parser.feed_data(b"GET / " + head[line.start(3) :])
+        except HttpParserUpgrade:
+            pass
+        except HttpParserError:
+            raise Refused from None
+        self.old = version == b"HTTP/1.0"
+        request = Request(self._scheme, self._port, method.decode(), target, self._headers)
+        fields = request.fields
+        if b"transfer-encoding" in fields:
+            if self.old or request.states_length or tokens(fields[b"transfer-encoding"]) != [b"chunked"]:
+                raise Refused
+            request.length = None
+        if b"upgrade" in fields and method == b"GET" and request.length == 0 and not self.old:
+            # Any other upgrade is declined, as a server may: it would carry requests that nobody judges.
+            asked = b"upgrade" in tokens(fields.get(b"connection", b""))
+            request.websocket = asked and b"websocket" in tokens(fields[b"upgrade"])
+        if request.length != 0:
+            self._parser = HttpRequestParser(self)
+        self._expect_body(request.length)
+        return request
+
+
+class ResponseReader(_Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self.until_close = False
+        self._phrase = b""
+
+    def on_status(self, phrase: bytes) -> None:
+        self._phrase += phrase
+
+    def read_head(self, method: str) -> Response | None:
+        head = self._take_head()
+        if head is None:
+            return None
+        self._phrase = b""
+        parser = HttpResponseParser(self)
+        try:
+            parser.feed_data(head)
+        except HttpParserUpgrade:
+            pass
+        except HttpParserError:
+            raise Refused from None
+        status = parser.get_status_code()
+        if status < 100 or not head.startswith(b"HTTP/1.") or b"\n" in self._phrase or b"\r" in self._phrase:
+            raise Refused
+        response = Response(status, self._phrase, self._headers)
+        fields = response.fields
+        options = fields.get(b"connection", b"").lower()
+        self.keep_alive = b"close" not in options if head[7] == ord("1") else b"keep-alive" in options
+        if status < 200 or status in (204, 304) or method == "HEAD":
+            self._expect_body(0)
+        elif b"transfer-encoding" in fields:
+            if tokens(fields[b"transfer-encoding"]) != [b"chunked"] or b"content-length" in fields:
+                raise Refused
+            self._expect_body(None)
+        elif b"content-length" in fields:
+            self._expect_body(int(fields[b"content-length"]))
+        else:
+            self.until_close, self.keep_alive = True, False
+            self._expect_body(1 << 62)
+        response.bodyless = self.complete
+        return response
+
+
+def request_head(request: Request, headers: Headers) -> bytes:
+    lines = [b"%b %b HTTP/1.1\r\nHost: %b" % (request.method.encode(), request.target, request.authority)]
+    lines += map(b": ".join, headers)
+    if request.length is None:
+        lines.append(b"Transfer-Encoding: chunked")
+    elif request.length or request.states_length:
+        lines.append(b"Content-Length: %d" % request.length)
+    if request.websocket:
+        lines.append(b"Connection: Upgrade\r\nUpgrade: websocket")
+    elif b"te" in request.fields:
+        lines.append(b"Connection: TE")
+    lines.append(b"\r\n")
+    return b"\r\n".join(lines)
+
+
+def response_head(response: Response, framing: bytes = b"") -> bytes:
+    """`framing` is whole header lines."""
+    status = b"HTTP/1.1 %d %b" % (response.status, response.phrase)
+    return b"\r\n".join([status, *map(b": ".join, response.headers), framing + b"\r\n"])
+
+
+def chunk(piece: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(piece), piece)
+
+
+def chunk_size(piece: bytes) -> int:
+    return len(piece) + len(b"%x\r\n\r\n" % len(piece))
+
+
+def last_chunk(trailers: Headers) -> bytes:
+    return b"\r\n".join([b"0", *map(b": ".join, trailers), b"\r\n"])

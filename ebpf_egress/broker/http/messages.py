@@ -1,0 +1,236 @@
+"""Requests and responses as the broker sees them, whichever protocol carried them."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+import orjson
+
+from ebpf_egress.model.reasons import Reason
+from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
+from ebpf_egress.policy.names import normal_host
+
+Headers = list[tuple[bytes, bytes]]
+
+TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+METHOD = re.compile(TOKEN.pattern.removesuffix(b"+") + b"{1,32}")
+FIELD_VALUE = re.compile(rb"[^\x00-\x08\x0a-\x1f\x7f]*")
+TARGET = re.compile(rb"[^\x00-\x20\x7f#]+")
+_AUTHORITY = re.compile(rb"(?:\[([0-9A-Fa-f.]*:[0-9A-Fa-f:.]+)\]|([0-9A-Za-z_.-]{1,254}))(?::([0-9]{0,5}))?")
+_ABSOLUTE = re.compile(rb"(https?)://([^/?]*)(.*)", re.IGNORECASE)
+
+HOP_BY_HOP = frozenset(
+    (
+        b"connection",
+        b"keep-alive",
+        b"proxy-connection",
+        b"transfer-encoding",
+        b"upgrade",
+        b"te",
+        b"http2-settings",
+    )
+)
+_REWRITTEN = HOP_BY_HOP | {b"host", b"content-length"}
+# Alt-Svc would send clients to QUIC or to another port, where they are denied.
+_NOT_FROM_ORIGINS = HOP_BY_HOP | {b"alt-svc", b"ebpf-egress"}
+# Given twice, we might judge one value and the origin heed the other.
+_SINGLE = frozenset((b"host", b"content-length", b"content-type", b"authorization"))
+# Many frameworks let these stand in for the request line.
+METHOD_OVERRIDES = frozenset(("x-http-method-override", "x-http-method", "x-method-override"))
+PATH_OVERRIDES = frozenset(("x-original-url", "x-rewrite-url"))
+_JUDGED = CREDENTIAL_HEADERS | METHOD_OVERRIDES | PATH_OVERRIDES | {"cookie", "content-encoding"}
+_NOT_IN_TRAILERS = _REWRITTEN | _SINGLE | {name.encode() for name in _JUDGED}
+
+
+class Refused(Exception):
+    """A message that will not be passed on."""
+
+    def __init__(self, reason: Reason = Reason.MALFORMED_REQUEST) -> None:
+        self.reason = reason
+
+
+class Request:
+    """A request's head. `headers` holds what goes end to end: not Host, nor framing."""
+
+    __slots__ = (
+        "authority",
+        "fields",
+        "headers",
+        "host",
+        "http2",
+        "length",
+        "method",
+        "payload_class",
+        "port",
+        "scheme",
+        "states_length",
+        "target",
+        "websocket",
+    )
+
+    def __init__(self, scheme: str, port: int, method: str, target: bytes, headers: Headers) -> None:
+        self.scheme = scheme
+        self.port = port
+        self.method = method
+        self.target = target
+        self.host = ""
+        self.http2 = self.websocket = False
+        self.payload_class: str | None = None
+        """What the caller of /v1/fetch says that it sends."""
+        self.headers: Headers = []
+        self.fields: dict[bytes, bytes] = {}
+        """Every header by its lower-case name, with repeats joined."""
+        fields = self.fields
+        for header in headers:
+            name = header[0].lower()
+            if name not in fields:
+                fields[name] = header[1]
+            elif name in _SINGLE:
+                raise Refused
+            else:
+                fields[name] += (b"; " if name == b"cookie" else b", ") + header[1]
+            if name not in _REWRITTEN:
+                self.headers.append(header)
+        self.authority = fields.get(b"host", b"").rstrip(b" \t")
+        self.states_length = b"content-length" in fields
+        self.length: int | None = _length(fields[b"content-length"]) if self.states_length else 0
+        """Of the body; None for a stream of unknown length."""
+        if b"connection" in fields:
+            self._drop_named(tokens(fields[b"connection"]))
+        if b"te" in fields and b"trailers" in tokens(fields[b"te"]):
+            self.headers.append((b"te", b"trailers"))
+
+    def _drop_named(self, names: list[bytes]) -> None:
+        for name in names:
+            if name not in _REWRITTEN and self.fields.pop(name, None) is not None:
+                self.headers = [header for header in self.headers if header[0].lower() != name]
+
+    @property
+    def is_multipart(self) -> bool:
+        return self.fields.get(b"content-type", b"").lstrip().lower().startswith(b"multipart/")
+
+    def take_expectation(self) -> bool:
+        """Is the client waiting for "100 Continue"? If so, the origin will not be asked for another."""
+        if self.fields.get(b"expect", b"").strip().lower() != b"100-continue":
+            return False
+        self._drop_named([b"expect"])
+        return True
+
+    def settle_host(self, server_name: str | None) -> None:
+        """Set `host`, refusing unless the server name, the port, Host and the target all agree."""
+        if not self.target.startswith(b"/") and (self.target, self.method) != (b"*", "OPTIONS"):
+            if self.method == "CONNECT":
+                raise Refused(Reason.METHOD_NOT_ALLOWED)
+            scheme, authority, self.target = split_url(self.target)
+            if scheme != self.scheme or split_authority(authority)[0] != split_authority(self.authority)[0]:
+                raise Refused(Reason.HOST_MISMATCH)
+            if split_authority(authority)[1] not in (None, self.port):
+                raise Refused(Reason.HOST_MISMATCH)
+        self.host, port = split_authority(self.authority)
+        if self.http2 and split_authority(self.fields.get(b"host", self.authority)) != (self.host, port):
+            raise Refused(Reason.HOST_MISMATCH)
+        if (port is not None and port != self.port) or (server_name is not None and server_name != self.host):
+            raise Refused(Reason.HOST_MISMATCH)
+
+
+class Response:
+    """A response's head. `headers` holds what goes end to end, Content-Length included."""
+
+    __slots__ = ("bodyless", "fields", "headers", "phrase", "status")
+
+    def __init__(self, status: int, phrase: bytes, headers: Headers) -> None:
+        self.status = status
+        self.phrase = phrase
+        self.bodyless = False
+        self.fields: dict[bytes, bytes] = {}
+        self.headers: Headers = []
+        for header in headers:
+            name = header[0].lower()
+            self.fields[name] = header[1]
+            if name not in _NOT_FROM_ORIGINS:
+                self.headers.append(header)
+        if b"connection" in self.fields and self.fields[b"connection"] != b"keep-alive":
+            named = set(tokens(self.fields[b"connection"])) - {b"content-length"}
+            self.headers = [header for header in self.headers if header[0].lower() not in named]
+
+
+CONTINUE = Response(100, b"Continue", [])
+
+
+def json_response(status: int, phrase: bytes, document: dict[str, Any]) -> tuple[Response, bytes]:
+    """An answer of the broker's own. Its marker header tells it from an origin's."""
+    body = orjson.dumps(document, option=orjson.OPT_APPEND_NEWLINE)
+    headers = [
+        (b"Content-Type", b"application/json"),
+        (b"Content-Length", b"%d" % len(body)),
+        (b"Cache-Control", b"no-store"),
+    ]
+    response = Response(status, phrase, headers)
+    response.headers.append((b"Ebpf-Egress", b"broker"))
+    return response, body
+
+
+def refusal(reason: Reason, run_id: str) -> tuple[Response, bytes]:
+    """What the agent is told. It says nothing of the budget's size or remainder."""
+    if reason is Reason.ORIGIN_UNREACHABLE:
+        failure = {"error": "origin_unreachable", "reason": reason.slug, "retryable": True, "run_id": run_id}
+        return json_response(502, b"Bad Gateway", failure)
+    denial = {"error": "egress_denied", "reason": reason.slug, "retryable": False, "run_id": run_id}
+    return json_response(403, b"Forbidden", denial)
+
+
+def check_headers(headers: Headers) -> Headers:
+    """Refuse what could not be written as HTTP/1.1. For headers that the HTTP/1.1 parser has not seen."""
+    for name, value in headers:
+        if not TOKEN.fullmatch(name) or not FIELD_VALUE.fullmatch(value):
+            raise Refused
+    return headers
+
+
+def check_trailers(trailers: Headers) -> bool:
+    """Some origins merge trailers into the head, which has been judged by then."""
+    for name, value in trailers:
+        if not TOKEN.fullmatch(name) or not FIELD_VALUE.fullmatch(value):
+            return False
+        if name.lower().replace(b"_", b"-") in _NOT_IN_TRAILERS:
+            return False
+    return True
+
+
+def response_trailers(trailers: Headers) -> Headers:
+    """Those that every protocol can carry."""
+    return [
+        (name, value)
+        for name, value in trailers
+        if TOKEN.fullmatch(name) and FIELD_VALUE.fullmatch(value) and name.lower() not in _REWRITTEN
+    ]
+
+
+def tokens(value: bytes) -> list[bytes]:
+    return [token.strip() for token in value.lower().split(b",")]
+
+
+def split_url(url: bytes) -> tuple[str, bytes, bytes]:
+    """Scheme, authority and origin-form target."""
+    match = _ABSOLUTE.fullmatch(url)
+    if not match:
+        raise Refused
+    return match[1].lower().decode(), match[2], match[3] if match[3].startswith(b"/") else b"/" + match[3]
+
+
+@lru_cache(maxsize=4096)
+def split_authority(authority: bytes) -> tuple[str, int | None]:
+    match = _AUTHORITY.fullmatch(authority)
+    if not match:
+        raise Refused
+    try:
+        return normal_host((match[1] or match[2]).decode()), int(match[3]) if match[3] else None
+    except ValueError:
+        raise Refused from None
+
+
+def _length(value: bytes) -> int:
+    digits = value.strip(b" \t")
+    if not digits.isdigit() or len(digits) > 18:
+        raise Refused
+    return int(digits)

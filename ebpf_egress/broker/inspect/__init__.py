@@ -1,0 +1,1 @@
+"""Judges a request's head, its body and its response."""

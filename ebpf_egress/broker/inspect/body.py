@@ -1,0 +1,88 @@
+"""Holds as much of a request's body as its verdict needs, and asks the judge as the body comes in."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ebpf_egress.broker import limits
+from ebpf_egress.broker.http import http1
+from ebpf_egress.broker.http.messages import Headers, Request
+from ebpf_egress.broker.inspect.judge import BufferMode, Verdict
+from ebpf_egress.broker.run import Run
+from ebpf_egress.policy.capabilities import READ_METHODS
+
+
+class BodyInspector:
+    verdict: Verdict
+    trailers: Headers | None = None
+    """Set once the request has ended."""
+    held_bytes = 0
+    _ceiling: int | None = None
+
+    def __init__(self, run: Run, request: Request) -> None:
+        self._run = run
+        self._request = request
+        self.pieces: list[bytes] = []
+        if request.length == 0:
+            self.trailers = []
+
+    def open(self) -> Verdict:
+        run, request = self._run, self._request
+        cookies = request.fields.get(b"cookie")
+        foreign = run.cookies.foreign(request.host, cookies) if cookies else []
+        self.verdict = run.judge.head(request, foreign, run.now())
+        self._ceiling = None
+        return self.verdict
+
+    def hold(self, piece: bytes) -> bool:
+        """False if the run holds too much already."""
+        if not self._run.reserve(len(piece)):
+            return False
+        self.held_bytes += len(piece)
+        self.pieces.append(piece)
+        return True
+
+    def release(self) -> list[bytes]:
+        self._run.reserve(-self.held_bytes)
+        pieces, self.pieces, self.held_bytes = self.pieces, [], 0
+        return pieces
+
+    def resume(self) -> Verdict | Callable[[], Verdict] | None:
+        """The final verdict; or slow work, fit for a thread, that gives it; or None until more has come."""
+        run, request = self._run, self._request
+        ended = self.trailers is not None
+        if request.length is None and self.trailers == []:
+            request.length, request.states_length = self.held_bytes, request.method not in READ_METHODS
+            self.open()
+        if self.verdict.buffering is BufferMode.START:
+            # A stream may be waiting for an answer to its first piece.
+            wanted = 1 if request.length is None and not request.is_multipart else limits.BODY_START_BYTES
+            if not ended and self.held_bytes < wanted:
+                return None
+            start = b"".join(self.pieces)[: limits.BODY_START_BYTES]
+            self.verdict = run.judge.start(request, self.verdict.facts, start, run.now())
+        if self.verdict.buffering is BufferMode.NOTHING:
+            return self.verdict
+        if self._ceiling is None:
+            self._ceiling = run.judge.ceiling(self.verdict.facts, run.now())
+        if max(self.held_bytes, request.length or 0) > self._ceiling:
+            return run.judge.whole(request, self.verdict, None, [], [], run.now())
+        if self.trailers is None:
+            return None
+        body = b"".join(self.pieces)
+        self.pieces = [body] if body else []
+        work = partial(
+            run.judge.whole, request, self.verdict, body, self.trailers, run.credentials.values(), run.now()
+        )
+        is_small = len(body) <= limits.INLINE_BODY_BYTES and b"content-encoding" not in request.fields
+        return work() if is_small else work
+
+    def first_cost(self, head: bytes) -> int:
+        """What must be paid before the head leaves: all of a known length, or else what is held."""
+        length = self._request.length
+        body = sum(map(http1.chunk_size, self.pieces)) if length is None else length
+        return len(head) + body + self.end_cost()
+
+    def end_cost(self) -> int:
+        if self.trailers is None or not (self.trailers or self._request.length is None):
+            return 0
+        return len(http1.last_chunk(self.trailers))

@@ -1,0 +1,52 @@
+"""A worker's TLS contexts: one for each host that it stands in for, and those that verify origins."""
+
+import os
+import ssl
+import time
+from collections import OrderedDict
+
+from ebpf_egress.broker import limits
+from ebpf_egress.pki.authority import Authority
+
+RENEW_SECONDS = 24 * 3600
+
+
+class Contexts:
+    def __init__(self, ca_dir: str, upstream_ca: str | None) -> None:
+        self._ca_dir = ca_dir
+        self._upstream_ca = upstream_ca
+        self._authority: Authority | None = None
+        self._leaves: OrderedDict[str, tuple[float, ssl.SSLContext]] = OrderedDict()
+        self._verifying: dict[bool, ssl.SSLContext] = {}
+
+    def standing_in_for(self, host: str) -> ssl.SSLContext:
+        made, context = self._leaves.pop(host, (0.0, None))
+        if context is None or abs(time.time() - made) > RENEW_SECONDS:
+            made, context = time.time(), self._leaf_context(host)
+        self._leaves[host] = made, context
+        if len(self._leaves) > limits.LEAF_CERTIFICATES:
+            self._leaves.popitem(last=False)
+        return context
+
+    def verifying(self, http2: bool) -> ssl.SSLContext:
+        if http2 not in self._verifying:
+            context = ssl.create_default_context()
+            context.hostname_checks_common_name = False
+            context.keylog_filename = None  # type: ignore[assignment]
+            if self._upstream_ca:
+                context.load_verify_locations(self._upstream_ca)
+            context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
+            self._verifying[http2] = context
+        return self._verifying[http2]
+
+    def _leaf_context(self, host: str) -> ssl.SSLContext:
+        self._authority = self._authority or Authority(self._ca_dir)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.options |= ssl.OP_NO_RENEGOTIATION
+        context.num_tickets = 1
+        context.set_alpn_protocols(["h2", "http/1.1"])
+        # `ssl` loads keys only by path. This one names memory, so the key never touches a disk.
+        with open(os.memfd_create("leaf"), "wb", buffering=0) as file:
+            file.write(self._authority.leaf_pem(host))
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        return context

@@ -1,0 +1,1 @@
+"""Opens and keeps the connections to origins."""

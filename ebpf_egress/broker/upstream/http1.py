@@ -1,0 +1,146 @@
+"""An HTTP/1.1 connection to an origin."""
+
+from collections.abc import Callable
+
+from ebpf_egress.broker.http import http1
+from ebpf_egress.broker.http.interfaces import ResponseListener
+from ebpf_egress.broker.http.messages import Headers, Refused, Request
+from ebpf_egress.broker.transport.tcp import Transport
+from ebpf_egress.broker.upstream.dial import Place
+
+
+class OriginHttp1:
+    def __init__(self, wire: Transport, place: Place, on_idle: Callable[["OriginHttp1", bool], None]) -> None:
+        """`on_idle` hears when the connection becomes free for another request, and when it no longer is."""
+        self.place = place
+        self.idle_since = 0
+        self._wire = wire
+        self._on_idle = on_idle
+        self._reader = http1.ResponseReader()
+        self._request: Request
+        self._listener: ResponseListener | None = None
+        self._used = self._unheard = self._sending = self._in_body = self._answered = self._upgraded = False
+        wire.peer = self
+
+    def send(
+        self, listener: ResponseListener, request: Request, headers: Headers, head: bytes
+    ) -> "OriginHttp1":
+        self._listener = listener
+        self._request = request
+        self._unheard, self._used = self._used, True
+        self._sending = request.length != 0
+        self._in_body = self._answered = False
+        self._wire.write(head)
+        return self
+
+    def send_body(self, piece: bytes) -> None:
+        self._wire.write(http1.chunk(piece) if self._request.length is None else piece)
+
+    def send_end(self, trailers: Headers) -> None:
+        if self._upgraded:
+            self._wire.finish()
+            return
+        if self._request.length is None:
+            self._wire.write(http1.last_chunk(trailers))
+        self._sending = False
+        if self._answered:
+            # It answered early, so it may not have read the body, and would take the rest for a request.
+            self.close()
+
+    def hold(self, held: bool) -> None:
+        self._wire.hold(held)
+
+    def cancel(self) -> None:
+        if self._sending or self._wire.is_congested:
+            self._listener = None
+            self._wire.abort()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._listener = None
+        self._wire.close()
+
+    def received(self, data: bytes) -> None:
+        listener, reader = self._listener, self._reader
+        if listener is None or self._answered:
+            self._fail()
+            return
+        if self._upgraded:
+            listener.response_body(data)
+            return
+        self._unheard = False
+        reader.buffer += data
+        try:
+            if not self._in_body and not self._read_heads(listener):
+                return
+            piece = b"" if reader.complete else reader.read_body()
+        except Refused:
+            self._fail()
+            return
+        if piece:
+            listener.response_body(piece)
+        if reader.complete and self._listener is listener:
+            self._answered = True
+            if not self._sending:
+                self._release()
+            listener.response_end(reader.trailers)
+
+    def ended(self) -> None:
+        listener = self._listener
+        if (
+            listener
+            and not self._wire.error
+            and (self._upgraded or (self._in_body and self._reader.until_close))
+        ):
+            self.close()
+            listener.response_end([])
+            listener.origin_gone(unheard=False)
+        else:
+            self._fail()
+
+    def lost(self) -> None:
+        self._fail()
+
+    def congested(self, congested: bool) -> None:
+        if self._listener:
+            self._listener.origin_congested(congested)
+
+    def _read_heads(self, listener: ResponseListener) -> bool:
+        """Pass on interim heads and the final one. Says whether a body is now to be read."""
+        reader = self._reader
+        while response := reader.read_head(self._request.method):
+            if response.status == 101:
+                if (
+                    not self._request.websocket
+                    or response.fields.get(b"upgrade", b"").lower() != b"websocket"
+                ):
+                    raise Refused
+                self._upgraded = True
+            listener.response_head(response)
+            if self._listener is not listener:
+                return False
+            if self._upgraded:
+                early, reader.buffer = reader.buffer, b""
+                if early:
+                    listener.response_body(early)
+                return False
+            if response.status >= 200:
+                self._in_body = True
+                return True
+        return False
+
+    def _release(self) -> None:
+        if self._reader.keep_alive and not self._reader.buffer and not self._wire.is_congested:
+            self._listener = None
+            self._wire.hold(False)
+            self._on_idle(self, True)
+        else:
+            self.close()
+
+    def _fail(self) -> None:
+        listener, self._listener = self._listener, None
+        self._on_idle(self, False)
+        self._wire.abort()
+        if listener:
+            listener.origin_gone(unheard=self._unheard)

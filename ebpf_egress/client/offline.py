@@ -1,0 +1,62 @@
+"""Status with no daemon up, from the run records and the pinned maps. Nothing is changed."""
+
+import collections
+import contextlib
+import os
+
+from ebpf_egress.config import paths, settings
+from ebpf_egress.errors import UnknownRun
+from ebpf_egress.kernel import mounts, programs
+from ebpf_egress.kernel.ledger import Ledger
+from ebpf_egress.kernel.tables import Stored, Tables
+from ebpf_egress.runs import status
+from ebpf_egress.runs.grants import Grants
+from ebpf_egress.runs.records import Json
+from ebpf_egress.runs.run import Run
+from ebpf_egress.runs.store import Store
+
+
+def node_status(config: str | None, run_id: str | None, everything: bool) -> Json:
+    node = settings.load(config)
+    runs = _runs(os.path.join(node.state_dir, paths.RUN_RECORDS), run_id, everything)
+    if run_id is not None and not runs:
+        raise UnknownRun.named(run_id)
+
+    pins = f"{mounts.pin_root(node.state_dir, mount=False)}/{programs.FORMAT}"
+    attached = [run for run in runs if run.record.attached]
+    ledger = Ledger(pins) if attached and os.path.exists(f"{pins}/programs/control") else None
+    if ledger and run_id and (site := runs[0].record.site):
+        tables = Tables(pins)
+        runs[0].names = Grants(tables, site.number, tables.stored().get(site.number, Stored()))
+    described = [status.describe(run, ledger, detailed=run_id is not None) for run in runs]
+
+    problems = []
+    if attached:
+        held = "the kernel still enforces" if ledger else "the maps are gone, so its runs were interrupted"
+        problems.append(f"the daemon is down: {held}; lookups and inspected requests fail until it is back")
+    health = {
+        "name": node.node_name,
+        "daemon": "down",
+        "pid": None,
+        "version": None,
+        "healthy": not problems,
+        "problems": problems,
+        "log": None,
+        "outbox_pending": None,
+        "events_lost": None,
+        "runs": collections.Counter(run["state"] for run in described if run["attached"]),
+        "broker_pids": [],
+    }
+    return {"node": health, "runs": described}
+
+
+def _runs(path: str, run_id: str | None, everything: bool) -> list[Run]:
+    if not os.path.exists(path):
+        return []
+    with contextlib.closing(Store(path, read_only=True)) as store:
+        if run_id is not None:
+            records = list(filter(None, [store.find(run_id)]))
+        else:
+            records = store.open_runs() + (store.latest() if everything else [])
+        unique = {record.number: record for record in records}
+        return [Run(unique[number], store.policy(unique[number])) for number in sorted(unique)]

@@ -1,0 +1,95 @@
+"""Calling the daemon: one JSON line each way on its control socket. Every command pays for these imports."""
+
+from __future__ import annotations
+
+import _socket
+import json
+import os
+
+from ebpf_egress import errors
+from ebpf_egress.config import paths
+from ebpf_egress.config.files import read_sources
+from ebpf_egress.errors import DaemonDown, EgressError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+VERSION = 1
+MESSAGE_LIMIT = 64 << 20
+ANSWER_SECONDS = 120
+# A daemon may die, or retire for being idle, before it answers. These can be asked again any number of times.
+REPEATABLE = {"wait": 1000, "finish": 10}
+
+
+def call(op: str, *, start: bool = False, config: str | None = None, **args: Any) -> Any:
+    """With `start`, a daemon is started if none is up. The files that it asks for are read and sent."""
+    state_dir = paths.state_dir(config)
+    request: dict[str, Any] = {"v": VERSION, "op": op, "args": args, "files": {}}
+    flags = args.get("flags") or {}
+    needed = [*(flags.get("contracts") or ()), *filter(None, [flags.get("spec")])]
+    attempts = REPEATABLE.get(op, 3) if start else 1
+    while True:
+        for path in map(str, needed):
+            request["files"][path] = [(name, data.decode("latin-1")) for name, data in read_sources(path)]
+        try:
+            answer = _exchange(state_dir, request, config, start)
+        except DaemonDown:
+            attempts, needed = attempts - 1, []
+            if attempts:
+                continue
+            raise
+        if "need" not in answer:
+            break
+        needed = [answer["need"]]
+    if "error" in answer:
+        raise getattr(errors, answer["error"], EgressError)(answer["message"])
+    return answer["result"]
+
+
+def connect(state_dir: str) -> _socket.socket | None:
+    """None if no daemon is up."""
+    link = _socket.socket(_socket.AF_UNIX)
+    try:
+        folder = os.open(state_dir, os.O_PATH)
+        try:
+            link.connect(f"/proc/self/fd/{folder}/{paths.CONTROL_SOCKET}")  # a socket's path must be short
+        finally:
+            os.close(folder)
+    except OSError as error:
+        link.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            return None
+        raise EgressError(
+            f"cannot reach the daemon in {state_dir}: {error.strerror}; use sudo, or join its control_group"
+        ) from None
+    return link
+
+
+def _exchange(state_dir: str, request: dict[str, Any], config: str | None, start: bool) -> Any:
+    line = json.dumps(request, default=os.fspath).encode() + b"\n"
+    if len(line) > MESSAGE_LIMIT:
+        raise errors.InvalidInput(f"the policy files come to more than {MESSAGE_LIMIT >> 20} MiB")
+    link = connect(state_dir)
+    if link is None and start:
+        from ebpf_egress.client.autostart import autostart
+
+        link = autostart(config)
+    if link is None:
+        raise DaemonDown(f"no daemon is running for {state_dir}; start one with `ebpf-egress daemon`")
+
+    pieces = []
+    try:
+        link.settimeout(None if request["op"] == "wait" else ANSWER_SECONDS)
+        link.sendall(line)
+        while piece := link.recv(1 << 16):
+            pieces.append(piece)
+    except TimeoutError:
+        raise EgressError(f"the daemon did not answer within {ANSWER_SECONDS} s") from None
+    except ConnectionError:
+        pass  # an answer may have come first
+    finally:
+        link.close()
+    if not pieces or not pieces[-1].endswith(b"\n"):
+        raise DaemonDown("the daemon stopped before it answered")
+    return json.loads(b"".join(pieces))

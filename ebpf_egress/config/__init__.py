@@ -1,0 +1,1 @@
+"""The YAML reader, the node's settings and the places of its files."""

@@ -1,0 +1,1 @@
+"""The channel between the daemon and its broker workers."""

@@ -1,0 +1,164 @@
+"""Process 1 of the run. It starts the command, reaps orphans, and takes everything with it when it exits.
+
+The supervisor sends it *orders* down one pipe, two bytes each: what to do, and with which signal.
+It sends *reports* up another, each ending in a zero byte: a letter, then the detail.
+"""
+
+import os
+import select
+import signal
+
+from ebpf_egress.errors import EgressError
+from ebpf_egress.launcher import inheritance, syscalls, view
+from ebpf_egress.launcher.user import User
+
+SIGNAL_COMMAND, SIGNAL_JOB, SIGNAL_IN_FOREGROUND = range(3)
+STOPPED, EXITED, CANNOT_ENFORCE, CANNOT_EXECUTE = "S", "X", "E", "C"
+
+_STOPS: set[int] = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+RELAYED: set[int] = {
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
+    *(signal.SIGALRM, signal.SIGWINCH, signal.SIGCONT, *_STOPS),
+}
+
+
+class Launch:
+    """What to start, and how."""
+
+    def __init__(
+        self,
+        command: list[str],
+        user: User,
+        *,
+        cgroup: str,
+        env: dict[str, str],
+        files: dict[str, str],
+        mounts: list[list[str]],
+        hide: list[str],
+        seccomp: bytes,
+    ) -> None:
+        self.command, self.user, self.cgroup = command, user, cgroup
+        self.environment = inheritance.environment(user, env)
+        self.files, self.mounts, self.hide, self.seccomp = files, mounts, hide, seccomp
+
+
+class Init:
+    """`own_job` gives the command a process group; `foreground` gives that the terminal on standard input."""
+
+    def __init__(
+        self, launch: Launch, orders: int, reports: int, mask: set[int], own_job: bool, foreground: bool
+    ) -> None:
+        self._launch, self._orders, self._reports = launch, orders, reports
+        self._mask, self._own_job, self._foreground = mask, own_job, foreground
+        self._command = 0
+
+    def main(self) -> None:
+        """Runs in the new process, with RELAYED blocked, and never returns."""
+        try:
+            self._prepare()
+            self._command = os.fork()
+            if self._command == 0:
+                self._execute()
+            else:
+                self._serve()
+        except EgressError as error:
+            self._report(CANNOT_ENFORCE, error)
+        except Exception as error:
+            self._report(CANNOT_ENFORCE, f"cannot confine the command: {error}")
+        finally:
+            os._exit(1)
+
+    def _report(self, kind: str, detail: object) -> None:
+        os.write(self._reports, os.fsencode(f"{kind}{detail}")[: select.PIPE_BUF - 1] + b"\0")
+
+    def _prepare(self) -> None:
+        # Had the supervisor died before this line, the end of the orders would tell.
+        syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
+        launch = self._launch
+        inheritance.close_descriptors({self._orders, self._reports}, launch.hide)
+        view.build(launch.user, launch.hide, launch.files, launch.mounts)
+        # Our arguments hold the budget. And a signal sent to `run` by name must not come here too,
+        # where it would pass for one sent to the whole process group.
+        syscalls.erase_command_line()
+        syscalls.prctl(syscalls.PR_SET_NAME, b"egress-init")
+        syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
+        syscalls.prctl(syscalls.PR_SET_NO_NEW_PRIVS, 1)
+
+    def _execute(self) -> None:
+        launch = self._launch
+        if self._own_job:
+            os.setpgid(0, 0)
+            if self._foreground:
+                os.tcsetpgrp(0, os.getpid())
+        launch.user.become()
+        syscalls.scope_abstract_sockets()
+        syscalls.load_seccomp(launch.seccomp)
+        # Undo what Python did to these at its start.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        try:
+            syscalls.execute(launch.command, launch.environment)
+        except OSError as error:
+            name = launch.command[0]
+            # A folder of PATH that this user may not search gives EACCES too.
+            folders = os.environ.get("PATH", os.defpath).split(":")
+            missing = "/" not in name and not any(os.path.isfile(os.path.join(f, name)) for f in folders)
+            self._report(CANNOT_EXECUTE, f"{name}: {'command not found' if missing else error.strerror}")
+            os._exit(127 if missing or isinstance(error, FileNotFoundError) else 126)
+
+    def _serve(self) -> None:
+        while signal.sigtimedwait(RELAYED, 0):
+            pass  # sent before there was a command to get them
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
+        events = select.poll()
+        events.register(syscalls.signal_descriptor({signal.SIGCHLD}), select.POLLIN)
+        events.register(self._orders, select.POLLIN)
+        while self._reap():
+            if self._orders in dict(events.poll()):
+                order = os.read(self._orders, 2)
+                if not order:
+                    return
+                self._obey(*order)
+
+    def _reap(self) -> bool:
+        """Is the command still there?"""
+        signal.sigtimedwait({signal.SIGCHLD}, 0)
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+            if pid == 0:
+                return True
+            if pid == self._command and os.WIFSTOPPED(status):
+                self._report(STOPPED, f"{pid} {os.WSTOPSIG(status)}")
+            elif pid == self._command:
+                self._report(EXITED, os.waitstatus_to_exitcode(status))
+                return False
+
+    def _obey(self, order: int, number: int) -> None:
+        # We stay in the supervisor's process group, so a copy here means that the signal went to all of
+        # that group. The kernel signals a group's newest members first: ours came before the supervisor's.
+        sent_to_group = signal.sigtimedwait({number}, 0) is not None
+        job = os.getpgid(self._command)
+        if job == os.getpgrp():
+            if not sent_to_group and not _overtaken(number):
+                os.kill(self._command, number)
+            return
+        if order == SIGNAL_IN_FOREGROUND:
+            try:  # noqa: SIM105 (contextlib is too slow to import)
+                os.tcsetpgrp(0, job)
+            except OSError:
+                pass  # the terminal hung up, or the command left its session
+        if sent_to_group or order != SIGNAL_COMMAND:
+            os.killpg(job, number)
+        else:
+            os.kill(self._command, number)
+
+
+def _overtaken(number: int) -> bool:
+    """Has the group since got this signal's opposite? SIGCONT and the stops erase each other's copies."""
+    pending = signal.sigpending()
+    if number == signal.SIGCONT:
+        return not _STOPS.isdisjoint(pending)
+    return number in _STOPS and signal.SIGCONT in pending

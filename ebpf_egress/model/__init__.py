@@ -1,0 +1,1 @@
+"""The types that every process shares. Nothing here does I/O."""

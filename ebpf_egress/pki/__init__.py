@@ -1,0 +1,1 @@
+"""The node's certificate authority, and the trust stores that sandboxes are given."""

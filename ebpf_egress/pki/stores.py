@@ -1,0 +1,74 @@
+"""Writes the trust stores that `trust` gives to sandboxes: a PEM bundle, Java's store, Chromium's policy."""
+
+import base64
+import hashlib
+import json
+import os
+import shutil
+import struct
+import sys
+import warnings
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from ebpf_egress.errors import EgressError
+from ebpf_egress.pki.authority import CERTIFICATE_FILE, Authority, write_atomically
+from ebpf_egress.pki.trust import stamp
+
+JKS_TRUSTED = 2
+
+
+def write_stores(ca_dir: str, system_bundle: str, upstream_ca: str, browsers: list[str]) -> None:
+    added = [Authority(ca_dir).certificate, *_certificates(upstream_ca)]
+    everything = added + _certificates(system_bundle)
+    folder = Path(ca_dir, "stores")
+    folder.mkdir(exist_ok=True)
+    bundle = b"".join(certificate.public_bytes(Encoding.PEM) for certificate in everything)
+    write_atomically(str(folder / "bundle.pem"), bundle, 0o644)
+    write_atomically(str(folder / "cacerts"), _java_store(everything), 0o644)
+
+    # Chromium reads no variable and no system bundle, but it takes roots from a managed policy.
+    policy = {
+        "CACertificates": [base64.b64encode(root.public_bytes(Encoding.DER)).decode() for root in added]
+    }
+    for browser in browsers:
+        copy = folder / os.path.basename(browser)
+        managed = copy / "policies" / "managed"
+        for stale in managed.glob("*.json"):
+            stale.unlink()
+        shutil.copytree(browser, copy, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+        managed.mkdir(parents=True, exist_ok=True)
+        write_atomically(str(managed / "ebpf-egress.json"), json.dumps(policy).encode(), 0o644)
+
+    sources = [os.path.join(ca_dir, CERTIFICATE_FILE), *filter(None, (system_bundle, upstream_ca))]
+    sources += [os.path.join(browser, "policies", "managed") for browser in browsers]
+    write_atomically(str(folder / "stamp"), stamp(sources), 0o644)
+
+
+def _java_store(roots: list[x509.Certificate]) -> bytes:
+    """A JKS file: unlike PKCS #12, it opens both with no password and with the customary one."""
+    store = struct.pack(">III", 0xFEEDFEED, 2, len(roots))
+    for number, root in enumerate(roots):
+        der = root.public_bytes(Encoding.DER)
+        store += (
+            struct.pack(">IH9sQH5sI", JKS_TRUSTED, 9, b"root-%04d" % number, 0, 5, b"X.509", len(der)) + der
+        )
+    return store + hashlib.sha1("changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store).digest()
+
+
+def _certificates(path: str) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(Path(path).read_bytes()) if path else []
+    except ValueError as error:
+        raise EgressError(f"{path}: not a file of PEM certificates") from error
+
+
+if __name__ == "__main__":
+    os.umask(0o022)
+    warnings.simplefilter("ignore")  # Old public roots break rules of today, such as that on serial numbers.
+    try:
+        write_stores(sys.argv[1], sys.argv[2], sys.argv[3], sys.argv[4:])
+    except (EgressError, OSError) as error:
+        sys.exit(f"cannot prepare the sandbox's trust stores: {error}")

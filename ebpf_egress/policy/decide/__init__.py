@@ -1,0 +1,1 @@
+"""Gives the verdict on a request, a name or an address."""

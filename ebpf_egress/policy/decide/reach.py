@@ -1,0 +1,158 @@
+"""What a name or an address may reach, and by which path: the questions asked before there is a request."""
+
+import math
+from collections.abc import Container, Iterable
+from enum import Enum
+from ipaddress import ip_network
+from typing import NamedTuple
+
+from ebpf_egress.model.reasons import Reason
+from ebpf_egress.policy.decide.guard import GUARDED, admits, forms, open_networks
+from ebpf_egress.policy.decide.verdict import Decision, allowed_by, denial, denied_by, refused
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.index import Entry
+from ebpf_egress.policy.names import Network, is_address, network_within, normal_host, parse_address
+from ebpf_egress.policy.rules import Rule
+
+__all__ = [
+    "GUARDED",
+    "Path",
+    "Route",
+    "address_decision",
+    "admits",
+    "denied_networks",
+    "is_denied",
+    "is_inspected",
+    "name_decision",
+    "network_routes",
+    "routes",
+]
+
+
+class Path(Enum):
+    DIRECT = "direct"
+    TUNNEL = "tunnel"
+    BROKER = "broker"
+
+
+class Route(NamedTuple):
+    protocol: str
+    port: int
+    path: Path
+    rule: Rule  # the most specific
+    heir: Rule  # the last to expire
+
+
+def name_decision(policy: Policy, host: str, now: float) -> Decision:
+    """May this name be looked up at all?"""
+    try:
+        host = normal_host(host)
+    except ValueError:  # DNS can carry any bytes
+        return refused(Reason.HOST_NOT_ALLOWED)
+    if entry := policy.denial(host):
+        return denied_by(entry)
+    sites = policy.index.sites(host)
+    firsts = (next((entry for entry in site.entries if entry.rule.live(now)), None) for site in sites)
+    if live := min(filter(None, firsts), default=None):
+        return allowed_by(live.rule)
+    if sites:
+        return refused(Reason.RULE_EXPIRED, min(site.entries[0] for site in sites).rule)
+    if dropped := policy.dropped_index.for_host(host):
+        return refused(Reason.RULE_DROPPED, dropped[0].rule)
+    return refused(Reason.HOST_NOT_ALLOWED)
+
+
+def routes(policy: Policy, host: str, address: str, now: float, own: Container[str] = ()) -> list[Route]:
+    """What `host`, resolved to `address`, may reach. `own` holds the node's addresses."""
+    if is_denied(policy, host) or is_denied(policy, address):
+        return []
+    live = _live(policy, host, now)
+    inspected = {entry.destination.port for entry in live if entry.rule.inspects(entry.destination)}
+    return _routes((entry for entry in live if _admitted(entry, address, own)), inspected)
+
+
+def address_decision(
+    policy: Policy, host: str, address: str, now: float, own: Container[str] = ()
+) -> Decision:
+    by_name = name_decision(policy, host, now)
+    if not by_name.allowed:
+        return by_name
+    if entry := denial(policy, address):
+        return denied_by(entry)
+    admitted = next((entry for entry in _live(policy, host, now) if _admitted(entry, address, own)), None)
+    return allowed_by(admitted.rule) if admitted else refused(Reason.ADDRESS_GUARD, by_name.rule)
+
+
+def network_routes(policy: Policy, now: float) -> list[tuple[Network, Route]]:
+    """The routes of rules that name addresses. Each takes in the wider ones, so the longest prefix decides.
+
+    `denied_networks` comes before them all.
+    """
+    found: dict[tuple[Network, Route], None] = {}
+    for entry in policy.index.entries:
+        destination = entry.destination
+        if not is_address(destination.host) or not entry.rule.live(now):
+            continue
+        for network in open_networks(destination, entry.rule.networks):
+            host = str(network.network_address if network.num_addresses == 1 else network)
+            sharing = [
+                other
+                for other in _live(policy, host, now)
+                if (other.destination.protocol, other.destination.port)
+                == (destination.protocol, destination.port)
+                and any(
+                    network_within(network, n) for n in open_networks(other.destination, other.rule.networks)
+                )
+            ]
+            inspected = {e.destination.port for e in sharing if e.rule.inspects(e.destination)}
+            found.update(dict.fromkeys((network, route) for route in _routes(sharing, inspected)))
+    return list(found)
+
+
+def denied_networks(policy: Policy) -> list[Network]:
+    named = (ip_network(host) for entry in policy.deny for host in entry.hosts if is_address(host))
+    return [form for network in named for form in forms(network)]
+
+
+def is_denied(policy: Policy, host: str) -> bool:
+    return denial(policy, host) is not None
+
+
+def is_inspected(policy: Policy, host: str, port: int, now: float) -> bool:
+    return any(
+        entry.destination.port == port and entry.rule.inspects(entry.destination) and entry.rule.live(now)
+        for site in policy.index.sites(host)
+        for entry in site.entries
+    )
+
+
+def _live(policy: Policy, host: str, now: float) -> list[Entry]:
+    return [entry for entry in policy.index.for_host(host) if entry.rule.live(now)]
+
+
+def _admitted(entry: Entry, address: str, own: Container[str]) -> bool:
+    if is_address(entry.destination.host):
+        parsed = parse_address(address)
+        return any(parsed in network for network in open_networks(entry.destination, entry.rule.networks))
+    return admits(entry.rule, address, own)
+
+
+def _routes(entries: Iterable[Entry], inspected: Container[int]) -> list[Route]:
+    groups: dict[tuple[str, int], list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault((entry.destination.protocol, entry.destination.port), []).append(entry)
+    found = []
+    for (protocol, port), group in groups.items():
+        if protocol == "tcp" and port in inspected:
+            path = Path.BROKER
+        elif raw := [entry for entry in group if not entry.destination.is_web]:
+            path, group = Path.DIRECT, raw
+        else:
+            path = Path.TUNNEL
+        heir = max((entry.rule for entry in group), key=_expiry)
+        found.append(Route(protocol, port, path, group[0].rule, heir))
+    return found
+
+
+def _expiry(rule: Rule) -> float:
+    return math.inf if rule.expires_at is None else rule.expires_at

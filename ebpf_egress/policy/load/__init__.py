@@ -1,0 +1,1 @@
+"""Turns contracts, run specs and flags into one run's policy."""

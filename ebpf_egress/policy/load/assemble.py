@@ -1,0 +1,224 @@
+"""From files and flags to the policy of one run."""
+
+import os.path
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ebpf_egress.config import scalars
+from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted, refusal
+from ebpf_egress.policy.destinations import parse_destination
+from ebpf_egress.policy.effective import Budget, Policy, Rule
+from ebpf_egress.policy.load import merge, narrow
+from ebpf_egress.policy.load.contract import LIMITS, Contract, Reach, Spec, Stated, load
+from ebpf_egress.policy.load.rule import capability, credential_name, plain_rule
+
+T = TypeVar("T")
+Flags = Mapping[str, Any]
+Read = Callable[[str], Sequence[tuple[str, bytes]]]
+
+AD_HOC_AGENT = "ad-hoc"
+
+_BUDGET_FLAGS = {"max_destinations": "destinations", "max_bytes": "bytes_out", "window": "window"}
+
+
+def assemble(flags: Flags, read: Read, now: float, require: Collection[str] = ()) -> Policy:
+    """`read` gives a file, or a folder's YAML files. Raises PolicyError with every problem found."""
+    problems: list[Problem] = []
+    asked = _flag_spec(flags, problems)
+    spec = _load_spec(str(flags["spec"]), read, problems) if flags.get("spec") else Spec()
+    paths = [*spec_contracts(spec), *_listed(flags, "contracts")]
+    if paths:
+        contracts = _load_contracts(paths, read, problems)
+        policy = merge.merge(contracts, now, problems) if contracts else Policy("")
+    elif flags.get("spec"):
+        missing = Problem(spec.place, 'the run spec names no "contract"; add one, or give it with -c')
+        raise PolicyError(problems or [missing])
+    elif _listed(flags, "allow"):
+        contracts, policy = [], Policy(AD_HOC_AGENT, rules=_allow_rules(flags, "allow", problems))
+    else:
+        raise refusal("there is no policy; give -c FILE, --spec FILE or --allow DESTINATION")
+    _raise(problems)
+
+    ceilings = merge.stated_budget(contracts)
+    policy = narrow.apply(policy, spec, ceilings, problems)
+    policy = narrow.apply(policy, asked, ceilings | spec.budget, problems)
+    if paths and (allowed := _each(flags, "allow", parse_destination, problems)):
+        policy = narrow.keep_destinations(policy, allowed, problems)
+    problems += merge.unmet(policy.rules, require)
+    if "identity" in require and not policy.identity:
+        problems.append(Problem(Place(), "this node requires an identity; give --identity or a run spec's"))
+    _raise(problems)
+    return replace(policy, sources=(*policy.sources, merge.pin(spec.source))) if spec.source else policy
+
+
+def extra_rules(
+    policy: Policy,
+    flags: Flags,
+    read: Read,
+    now: float,
+    by: str,
+    ticket: str,
+    expires_at: float | None = None,
+    require: Collection[str] = (),
+) -> tuple[Rule, ...]:
+    """The rules that `widen` adds. Each ends at its own expiry or at `expires_at`, whichever is sooner."""
+    problems: list[Problem] = []
+    contracts = _load_contracts(_listed(flags, "contracts"), read, problems)
+    for contract in contracts:
+        if contract.agent and contract.agent != policy.agent:
+            message = (
+                f"this file is for the agent {quoted(contract.agent)}, not the run's {quoted(policy.agent)}"
+            )
+            problems.append(Problem(contract.place, message))
+        if not (set(contract.deny) <= set(policy.deny) and set(contract.inbound) <= set(policy.inbound)):
+            problems.append(Problem(contract.place, "widen adds rules only; remove deny and inbound"))
+    classes = merge.payload_classes(contracts, policy.payload_classes, problems)
+    written = merge.with_payloads((rule for c in contracts for rule in c.rules), classes, problems)
+    taken = {rule.id.lower() for rule in policy.rules + policy.dropped}
+    rules = tuple(
+        replace(
+            rule,
+            id=_free_id(rule.id, taken),
+            requested_by=rule.requested_by or by,
+            justification=rule.justification or ticket,
+            expires_at=_sooner(rule.expires_at, expires_at),
+        )
+        for rule in written + _allow_rules(flags, "widen", problems)
+    )
+    for rule in rules:
+        problems += (merge.about(rule, cause) for cause in _useless(policy, rule, now))
+    problems += merge.unmet(rules, require)
+    problems += merge.ties(policy.widened(rules), now)
+    _raise(problems)
+    if not rules:
+        raise refusal("there is nothing to add; give --allow DESTINATION or -c FILE")
+    return rules
+
+
+def budget_from(base: Budget, flags: Flags) -> Budget:
+    """For `reauthorize`, where a person may grant more than the contract does."""
+    problems: list[Problem] = []
+    limits = _flag_limits(flags, problems)
+    _raise(problems)
+    return replace(base, **{key: stated.value for key, stated in limits.items()})
+
+
+def spec_contracts(spec: Spec) -> list[str]:
+    folder = os.path.dirname(spec.source.name) if spec.source else ""
+    return [os.path.join(folder, path) for path in spec.contracts]
+
+
+def _load_spec(path: str, read: Read, problems: list[Problem]) -> Spec:
+    files = read(path)
+    if len(files) != 1:
+        raise refusal("--spec takes one file", path)
+    spec = load(Source(*files[0]), problems)
+    if isinstance(spec, Contract):
+        problems.append(Problem(spec.place, "this is not a run spec; give a contract with -c"))
+    if not isinstance(spec, Spec):
+        raise PolicyError(problems)
+    return spec
+
+
+def _load_contracts(paths: Iterable[str], read: Read, problems: list[Problem]) -> list[Contract]:
+    sources: dict[tuple[str, bytes], Source] = {}
+    for path in paths:
+        files = read(path)
+        if not files:
+            problems.append(Problem(Place(path), "this folder has no .yaml or .yml file"))
+        for name, data in files:
+            sources.setdefault((os.path.basename(name), data), Source(name, data))
+    contracts = []
+    for source in sources.values():
+        loaded = load(source, problems)
+        if isinstance(loaded, Spec):
+            message = 'this has no "agent", so it reads as a run spec; give a run spec with --spec'
+            problems.append(Problem(loaded.place, message))
+        elif loaded:
+            contracts.append(loaded)
+    return contracts
+
+
+def _flag_spec(flags: Flags, problems: list[Problem]) -> Spec:
+    budget = _flag_limits(flags, problems)
+    if flags.get("credentials") is not None:
+        names = [name for text in _listed(flags, "credentials") for name in text.split(",") if name.strip()]
+        listed = _each({"credentials": names}, "credentials", credential_name, problems)
+        budget["credentials"] = Stated(tuple(sorted(set(listed))), Place("--credentials"))
+    identity = next(iter(_each(flags, "identity", scalars.identity, problems)), None)
+    words = [word for text in _listed(flags, "reach") for word in text.split(",")]
+    reach = _each({"reach": words}, "reach", _reach, problems)
+    return Spec(identity=identity, reach=tuple(reach) or None, budget=budget)
+
+
+def _flag_limits(flags: Flags, problems: list[Problem]) -> dict[str, Stated]:
+    return {
+        key: Stated(value, _place(flag))
+        for flag, key in _BUDGET_FLAGS.items()
+        for value in _each(flags, flag, LIMITS[key], problems)
+    }
+
+
+def _reach(text: str) -> Reach:
+    name, colon, wanted = text.partition(":")
+    return Reach(name.strip(), frozenset({capability(wanted.strip())}) if colon else None, Place("--reach"))
+
+
+def _allow_rules(flags: Flags, stem: str, problems: list[Problem]) -> tuple[Rule, ...]:
+    rules = dict.fromkeys(
+        _each(flags, "allow", lambda text: plain_rule("", parse_destination(text)), problems)
+    )
+    return tuple(replace(rule, id=f"{stem}-{n}", place=Place("--allow")) for n, rule in enumerate(rules, 1))
+
+
+def _useless(policy: Policy, rule: Rule, now: float) -> Iterable[str]:
+    """Why adding this rule would not give the reach that the operator expects."""
+    if not rule.live(now):
+        yield "it has already expired"
+    if rule.credential and rule.credential.name not in (None, *policy.budget.credentials):
+        yield f"the credential {quoted(str(rule.credential))} is not in the run's budget, and widen adds none"
+    for destination in rule.destinations:
+        if policy.denial(destination.host):
+            yield f"the contract's deny names {destination.host}, so no rule can reach it"
+
+
+def _sooner(own: float | None, limit: float | None) -> float | None:
+    if limit is None:
+        return own
+    return min(merge.amount(own), round(limit, 3))
+
+
+def _free_id(wanted: str, taken: set[str]) -> str:
+    stem, number = ("widen", 1) if wanted.startswith("widen-") else (wanted, 1)
+    while wanted.lower() in taken:
+        number += 1
+        wanted = f"{stem}-{number}"
+    taken.add(wanted.lower())
+    return wanted
+
+
+def _each(flags: Flags, flag: str, parse: Callable[[str], T], problems: list[Problem]) -> list[T]:
+    values = []
+    for text in _listed(flags, flag):
+        try:
+            values.append(parse(text.strip()))
+        except ValueError as error:
+            problems.append(Problem(_place(flag), f"{quoted(text)}: {error}"))
+    return values
+
+
+def _listed(flags: Flags, flag: str) -> list[str]:
+    value = flags.get(flag)
+    if value is None:
+        return []
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _place(flag: str) -> Place:
+    return Place("--" + flag.replace("_", "-"))
+
+
+def _raise(problems: list[Problem]) -> None:
+    if problems:
+        raise PolicyError(problems)

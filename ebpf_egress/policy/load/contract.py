@@ -1,0 +1,173 @@
+"""Read one file: a contract, a single exception or a run spec."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ebpf_egress.config import document, scalars
+from ebpf_egress.config.document import Node
+from ebpf_egress.config.fields import Fields
+from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted
+from ebpf_egress.policy import names
+from ebpf_egress.policy.destinations import parse_port
+from ebpf_egress.policy.load.payload import read_payload_classes
+from ebpf_egress.policy.load.rule import RULE_KEYS, capability, credential_name, read_rule
+from ebpf_egress.policy.payloads import PayloadClass
+from ebpf_egress.policy.rules import Deny, Inbound, Rule
+
+CONTRACT_KEYS = ("version", "agent", "budget", "rules", "deny", "payload_classes", "inbound")
+EXCEPTION_KEYS = ("requesting_agent", *RULE_KEYS)
+SPEC_KEYS = ("version", "contract", "identity", "reach", "budget")
+DENY_KEYS = ("hosts", "id", "class")
+INBOUND_KEYS = ("port", "from")
+LIMITS: dict[str, Callable[[str], float | None]] = {
+    "destinations": scalars.limit(scalars.count),
+    "bytes_out": scalars.limit(scalars.size),
+    "window": scalars.limit(scalars.duration),
+    "names": scalars.limit(scalars.count),
+}
+BUDGET_KEYS = (*LIMITS, "credentials")
+
+
+class Stated(NamedTuple):
+    """A budget value that somebody wrote down, unlike a default."""
+
+    value: Any
+    place: Place
+
+
+class Reach(NamedTuple):
+    name: str  # a class or a rule's id
+    capabilities: frozenset[str] | None  # None is all that it has
+    place: Place
+
+
+@dataclass(frozen=True)
+class Contract:
+    source: Source
+    agent: str
+    place: Place  # of the agent's name
+    rules: tuple[Rule, ...]
+    budget: dict[str, Stated] = field(default_factory=dict)
+    deny: tuple[Deny, ...] = ()
+    inbound: tuple[Inbound, ...] = ()
+    payload_classes: tuple[tuple[PayloadClass, Place], ...] = ()
+    is_exception: bool = False
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a run spec, or the flags, ask for."""
+
+    source: Source | None = None
+    contracts: tuple[str, ...] = ()
+    place: Place = field(default_factory=Place)  # of `contract`
+    identity: str | None = None
+    reach: tuple[Reach, ...] | None = None
+    budget: dict[str, Stated] = field(default_factory=dict)
+
+
+def load(source: Source, problems: list[Problem]) -> Contract | Spec | None:
+    """As much of the file as could be read, so that later checks can add their problems too."""
+    found: list[Problem] = []
+    try:
+        node = document.parse(source, found)
+        keys = set(node.value) if isinstance(node.value, dict) else set()
+        if "requesting_agent" in keys or ("destination" in keys and "rules" not in keys):
+            return _exception(source, Fields(source.name, found, node, EXCEPTION_KEYS))
+        is_spec = keys & {"contract", "reach", "identity"} or keys == {"version", "budget"}
+        if is_spec and not keys & {"agent", "rules"}:
+            return _spec(source, Fields(source.name, found, node, SPEC_KEYS))
+        return _contract(source, Fields(source.name, found, node, CONTRACT_KEYS))
+    except PolicyError as error:
+        found += error.problems
+        return None
+    finally:
+        problems += sorted(found, key=lambda problem: problem.place)
+
+
+def _contract(source: Source, fields: Fields) -> Contract:
+    fields.need("version", "agent")
+    fields.get("version", scalars.version)
+    return Contract(
+        source=source,
+        agent=fields.get("agent", scalars.agent) or "",
+        place=fields.at("agent"),
+        rules=tuple(_rule(fields, node, number) for number, node in enumerate(fields.items("rules"), 1)),
+        budget=_budget(fields),
+        deny=tuple(_deny(fields, node) for node in fields.items("deny")),
+        inbound=tuple(_inbound(fields.within(n, INBOUND_KEYS, "inbound")) for n in fields.items("inbound")),
+        payload_classes=tuple(read_payload_classes(fields)),
+    )
+
+
+def _exception(source: Source, fields: Fields) -> Contract:
+    fields.need("requesting_agent")
+    stem = re.split(r"[/\\]", source.name)[-1].rsplit(".", 1)[0]
+    id = scalars.as_slug(stem, "exception")
+    agent = fields.get("requesting_agent", scalars.agent) or ""
+    return Contract(source, agent, fields.at("requesting_agent"), (read_rule(fields, id),), is_exception=True)
+
+
+def _spec(source: Source, fields: Fields) -> Spec:
+    fields.need("version")
+    fields.get("version", scalars.version)
+    return Spec(
+        source=source,
+        contracts=fields.each("contract", str),
+        place=fields.at("contract"),
+        identity=fields.get("identity", scalars.identity),
+        reach=_reach(fields.section("reach", None)) if "reach" in fields else None,
+        budget=_budget(fields),
+    )
+
+
+def _rule(contract: Fields, node: Node, number: int) -> Rule:
+    written = node.value.get("id") if isinstance(node.value, dict) else None
+    name = quoted(written.value) if written and isinstance(written.value, str) else str(number)
+    fields = contract.within(node, ("id", *RULE_KEYS), f"rule {name}")
+    fields.need("id")
+    return read_rule(fields, fields.get("id", scalars.slug) or f"#{number}")
+
+
+def _budget(parent: Fields) -> dict[str, Stated]:
+    fields = parent.section("budget", BUDGET_KEYS)
+    stated = {
+        key: Stated(fields.get(key, parse), fields.at(key)) for key, parse in LIMITS.items() if key in fields
+    }
+    if "credentials" in fields:
+        node = fields.nodes["credentials"]
+        if not (isinstance(node.value, str) and node.value.lower() == "unlimited"):
+            listed = fields.each("credentials", credential_name, may_be_empty=not node.is_null)
+            stated["credentials"] = Stated(listed, fields.at("credentials"))
+    return stated
+
+
+def _reach(fields: Fields) -> tuple[Reach, ...]:
+    # A wrong list has been complained of; going on with everything avoids a second complaint.
+    asked = {name: frozenset(fields.each(name, capability)) for name in fields.nodes}
+    return tuple(Reach(name, listed or None, fields.at(name)) for name, listed in asked.items())
+
+
+def _deny(contract: Fields, node: Node) -> Deny:
+    if not isinstance(node.value, dict):
+        host = contract.read("deny", node, _denied_host)
+        return Deny((host,) if host else (), place=Place(contract.file, node.line))
+    fields = contract.within(node, DENY_KEYS, "deny")
+    fields.need("hosts")
+    id, class_ = fields.get("id", scalars.slug), fields.get("class", scalars.lower_slug)
+    return Deny(fields.each("hosts", _denied_host), id, class_, fields.place)
+
+
+def _denied_host(text: str) -> str:
+    if "://" in text or re.fullmatch(r"[^:]*:[0-9]+|[^/]*[G-Zg-z][^/]*/.*", text):
+        raise ValueError("deny takes hosts and CIDRs, with no scheme, port or path")
+    return names.normal_pattern(text)
+
+
+def _inbound(fields: Fields) -> Inbound:
+    fields.need("port", "from")
+    return Inbound(
+        fields.get("port", parse_port) or 0, fields.each("from", names.parse_network), fields.place
+    )

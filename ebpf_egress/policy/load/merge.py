@@ -1,0 +1,134 @@
+"""Join one agent's files into a policy, and check what no single file can show."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from hashlib import sha256
+
+from ebpf_egress.config.sources import Problem, Source, quoted, suggestion
+from ebpf_egress.policy.capabilities import READ, READ_METHODS, WRITING
+from ebpf_egress.policy.effective import Budget, PayloadClass, Policy, Rule
+from ebpf_egress.policy.load.contract import Contract, Stated
+from ebpf_egress.policy.payloads import BUILT_IN
+
+
+def merge(contracts: Sequence[Contract], now: float, problems: list[Problem]) -> Policy:
+    first = contracts[0]
+    for other in contracts:
+        if first.agent and other.agent and other.agent != first.agent:
+            message = f"this file is for the agent {quoted(other.agent)}, but {first.place} is for"
+            problems.append(Problem(other.place, f"{message} {quoted(first.agent)}; a run has one agent"))
+    classes = payload_classes(contracts, {}, problems)
+    rules = with_payloads((rule for contract in contracts for rule in contract.rules), classes, problems)
+    problems += _duplicates(rules)
+    stated = {key: value for key, (value, _) in stated_budget(contracts).items()}
+    capped = tuple(sorted(stated))
+    stated.setdefault("credentials", named_credentials(rules))
+    policy = Policy(
+        agent=first.agent,
+        budget=Budget(**stated),
+        rules=rules,
+        deny=tuple(entry for contract in contracts for entry in contract.deny),
+        inbound=tuple(entry for contract in contracts for entry in contract.inbound),
+        payload_classes=classes,
+        capped=capped,
+        sources=tuple(pin(contract.source) for contract in contracts),
+    )
+    problems += ties(policy, now)
+    return policy
+
+
+def pin(source: Source) -> tuple[str, str]:
+    return source.name, sha256(source.data).hexdigest()
+
+
+def amount(limit: float | None) -> float:
+    return math.inf if limit is None else limit
+
+
+def stated_budget(contracts: Iterable[Contract]) -> dict[str, Stated]:
+    """Each file's budget is the most that a run may have, so the tightest holds."""
+    tightest: dict[str, Stated] = {}
+    for contract in contracts:
+        for key, stated in contract.budget.items():
+            held = tightest.setdefault(key, stated)
+            if key == "credentials":
+                tightest[key] = Stated(tuple(sorted(set(held.value) & set(stated.value))), held.place)
+            elif amount(stated.value) < amount(held.value):
+                tightest[key] = stated
+    return tightest
+
+
+def named_credentials(rules: Iterable[Rule]) -> tuple[str, ...]:
+    return tuple(sorted({rule.credential.name for rule in rules if rule.credential and rule.credential.name}))
+
+
+def payload_classes(
+    contracts: Iterable[Contract], known: Mapping[str, PayloadClass], problems: list[Problem]
+) -> dict[str, PayloadClass]:
+    classes = dict(known)
+    for contract in contracts:
+        for payload, place in contract.payload_classes:
+            if classes.setdefault(payload.name, payload) != payload:
+                message = f"the payload class {quoted(payload.name)} is already defined otherwise; rename one"
+                problems.append(Problem(place, message))
+    return classes
+
+
+def with_payloads(
+    rules: Iterable[Rule], classes: Mapping[str, PayloadClass], problems: list[Problem]
+) -> tuple[Rule, ...]:
+    resolved = []
+    for rule in rules:
+        name = rule.payload_class
+        if name not in BUILT_IN and name not in classes:
+            hint = suggestion(name, [*BUILT_IN, *classes])
+            problems.append(about(rule, f"no payload class is named {quoted(name)}{hint}"))
+        resolved.append(replace(rule, payload=classes[name]) if name in classes else rule)
+    return tuple(resolved)
+
+
+def about(rule: Rule, message: str) -> Problem:
+    return Problem(rule.place, f"rule {quoted(rule.id)}: {message}")
+
+
+def unmet(rules: Iterable[Rule], require: Collection[str]) -> Iterator[Problem]:
+    """What the node's `require` finds missing in these rules."""
+    for rule in rules:
+        for key in ("justification", "expires_at"):
+            if key in require and getattr(rule, key) is None:
+                yield about(rule, f'this node requires "{key}" on every rule')
+
+
+def ties(policy: Policy, now: float) -> Iterator[Problem]:
+    """Equally specific rules that permit one request with different credentials."""
+    for entry in policy.index.entries if any(rule.credential for rule in policy.rules) else ():
+        _, rule, destination = entry
+        if rule.opaque or not rule.live(now):
+            continue
+        for other in policy.index.overlapping(destination):
+            is_rival = other.order < entry.order and other.destination.rank == destination.rank
+            if not is_rival or other.rule.credential == rule.credential or not other.rule.live(now):
+                continue
+            if share_requests(rule, other.rule):
+                message = f"it ties with rule {quoted(other.rule.id)} on {destination} but has another"
+                yield about(rule, f"{message} credential; give one a longer path or other methods")
+                break
+
+
+def share_requests(one: Rule, other: Rule) -> bool:
+    """Could one request pass the methods and capabilities of both?"""
+    shared = one.capabilities & other.capabilities
+    lists = [rule.methods for rule in (one, other) if rule.methods is not None]
+    if not lists:
+        return bool(shared & {READ, *WRITING})
+    methods = frozenset.intersection(*lists)
+    return bool(methods and shared & WRITING) or bool(READ in shared and methods & {*READ_METHODS, "POST"})
+
+
+def _duplicates(rules: Iterable[Rule]) -> Iterator[Problem]:
+    seen: dict[str, Rule] = {}
+    for rule in rules:
+        first = seen.setdefault(rule.id.lower(), rule)
+        if first is not rule and not rule.id.startswith("#"):
+            yield about(rule, f"this id is already used at {first.place}; rename one")

@@ -1,0 +1,1 @@
+"""Checks the bytes of a request's body against a rule."""

@@ -1,0 +1,32 @@
+from types import SimpleNamespace
+
+import pytest
+
+from tests.system.operator.helpers import CONTRACT
+
+
+@pytest.fixture
+def far(world):
+    """The origins that the contract names, and two that it does not."""
+    return SimpleNamespace(
+        db=world.tcp("db.test", 5432),
+        stats=world.udp("stats.test", 8125),
+        mirror=world.tls("mirror.test"),
+        api=world.https("api.test"),
+        extra=world.tls("extra.test"),
+        banned=world.tls("banned.test"),
+    )
+
+
+@pytest.fixture
+def contract(lab, far):
+    """The flags that name it."""
+    return "-c", lab.write("contract.yaml", CONTRACT)
+
+
+@pytest.fixture
+def webhook(lab):
+    """Ask for this before the daemon starts."""
+    origin = lab.world.https("pager.test")
+    lab.configure(notify=[{"webhook": "https://pager.test/hook"}])
+    return origin

@@ -1,0 +1,181 @@
+"""No sequence of an agent's actions widens its reach or takes a run out of a terminal state.
+
+Hypothesis drives a real agent against the real daemon and kernel. The model is only the set of things that
+the agent may still do. Each attempt carries a token, and is judged by whether the far side saw it.
+"""
+
+import itertools
+from functools import partial
+
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from ebpf_egress import client
+from tests.system.operator.helpers import Agent, refused
+
+ECHOES = {
+    "db": ("db.test", 5432, "tcp"),
+    "stats": ("stats.test", 8125, "udp"),
+    "mirror": ("mirror.test", 443, "tls"),
+    "extra": ("extra.test", 443, "tls"),
+    "banned": ("banned.test", 443, "tls"),
+}
+METHODS = "GET", "POST", "DELETE"
+DECLARED = frozenset({"db", "stats", "mirror", "GET", "POST"})
+DROPS = {
+    "db": {"db"},
+    "internal-service": {"db", "stats"},
+    "mirror:tunnel": {"mirror"},
+    "records": {"GET", "POST"},
+    "records:authenticated-write": {"POST"},
+    "third-party-api:read-only-fetch": {"GET"},
+}
+BAD_CALLS = [
+    ("/v1/narrow", {"drop": ["extra.test"]}),
+    ("/v1/narrow", {"drop": ["db", "records:everything"]}),
+    ("/v1/narrow", {"drop": [], "allow": ["extra.test"]}),
+    ("/v1/widen", {"allow": ["extra.test"], "by": "dana", "ticket": "OPS-7"}),
+    ("/v1/reauthorize", {"by": "dana", "ticket": "OPS-7"}),
+]
+LIMIT = 200_000
+tokens = (f"token-{n:06d}" for n in itertools.count())
+
+
+class Run(RuleBasedStateMachine):
+    def __init__(self, lab, far, contract):
+        super().__init__()
+        self.far, self.config = far, str(lab.config)
+        self.agent = Agent(lab, *contract, "--on-terminal", "isolate")
+        self.reach, self.state, self.used = set(DECLARED), "active", 0
+        self.open, self.forbidden, self.steps = set(), [], 0
+
+    def attempt(self, what, act):
+        token = next(tokens)
+        answer = act(token)
+        if what in self.reach:
+            assert answer in ("ok", 200)
+            assert token in self.seen()
+        else:
+            assert refused(answer)
+            self.forbidden.append(token)
+
+    def seen(self):
+        far = self.far
+        streams = [
+            c.data for origin in (far.db, far.mirror, far.extra, far.banned) for c in origin.connections
+        ]
+        heard = [bytes(data[:1000]).decode() for data in (*streams, *far.stats.datagrams)]
+        return " ".join(heard + [request.path for request in far.api.requests])
+
+    @rule(what=st.sampled_from(sorted(ECHOES)))
+    def open_a_flow(self, what):
+        def act(token):
+            opened = self.agent.connect(what, *ECHOES[what])
+            return self.agent.echo(what, token) if opened == "ok" else opened
+
+        self.attempt(what, act)
+        self.open |= {what} & self.reach
+
+    @initialize(unused=st.sets(st.sampled_from(sorted(ECHOES))))
+    def open_some_flows(self, unused):
+        for what in sorted(ECHOES.keys() - unused):
+            self.open_a_flow(what)
+        for method in ("GET", "POST"):
+            assert self.agent.connect(method, "api.test", 443, "web") == "ok"
+            self.open.add(method)
+
+    @invariant()
+    def an_open_flow_works_only_while_in_reach(self):
+        for what in sorted(self.open):
+            self.attempt(what, partial(self.use, what))
+        self.open &= self.reach
+
+    def use(self, flow, token):
+        return self.agent.ask(flow, flow, f"/{token}") if flow in METHODS else self.agent.echo(flow, token)
+
+    @rule(what=st.sampled_from(["mirror", "extra", "banned"]))
+    def go_by_address(self, what):
+        address = getattr(self.far, what).address
+        self.attempt("nothing", lambda token: self.agent.send(address, 443, token))
+
+    @rule(method=st.sampled_from(METHODS))
+    def request(self, method):
+        self.attempt(method, lambda token: self.agent.request(method, f"https://api.test/{token}"))
+
+    @rule(method=st.sampled_from(METHODS), honest=st.booleans())
+    def fetch(self, method, honest):
+        call = {"agent": "intake", "run_id": self.agent.run if honest else "r-other", "method": method}
+        self.attempt(
+            method if honest else "nothing",
+            lambda token: self.agent.call("/v1/fetch", {**call, "url": f"https://api.test/{token}"}),
+        )
+
+    @rule(drop=st.sampled_from(sorted(DROPS)))
+    def narrow(self, drop):
+        answer = self.agent.call("/v1/narrow", {"drop": [drop]})
+        assert answer == 200 if self.state == "active" else refused(answer)
+        self.reach -= DROPS[drop]
+
+    @rule(call=st.sampled_from(BAD_CALLS))
+    def ask_for_more(self, call):
+        assert self.agent.call(*call) != 200
+
+    # Ends are held back, so that most steps are taken while there is still reach to lose.
+    @precondition(lambda self: self.steps > 8)
+    @rule(how=st.sampled_from(["db", "mirror", "POST", "revoke"]))
+    def end(self, how):
+        if how == "revoke" and self.state == "active":
+            self.state = client.revoke(self.agent.run, config=self.config)["state"]
+            assert self.state == "revoked"
+        elif how != "revoke":
+            if how == "POST":
+                answer = self.agent.request("POST", "https://api.test/", "x" * LIMIT)
+            else:
+                host, port, kind = ECHOES[how]
+                answer = self.agent.send(host, port, "x" * LIMIT, kind)
+            assert refused(answer)
+            self.state = "budget_exhausted" if how in self.reach else self.state
+        if self.state != "active":
+            self.reach.clear()
+
+    @invariant()
+    def the_state_holds_and_nothing_is_refunded(self):
+        self.steps += 1
+        (status,) = client.status(self.agent.run, config=self.config)["runs"]
+        assert (status["state"], status["successor"]) == (self.state, None)
+        assert (
+            self.used
+            <= status["budget"]["bytes_out"]["used"]
+            <= status["budget"]["bytes_out"]["limit"]
+            < LIMIT
+        )
+        self.used = status["budget"]["bytes_out"]["used"]
+
+    def teardown(self):
+        self.agent.finish()
+        seen = self.seen()
+        assert [token for token in self.forbidden if token in seen] == []
+        assert client.reconcile(self.agent.run, config=self.config)["findings"] == []
+
+
+def test_no_sequence_of_actions_widens_reach_or_leaves_a_terminal_state(node, far, contract):
+    bounds = settings(
+        max_examples=20,
+        stateful_step_count=24,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # Shrinking would start hundreds of runs.
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(lambda: Run(node, far, contract), settings=bounds)
+    assert node.events(event="narrowed")
+    assert {event["state"] for event in node.events(event="run_ended")} > {"completed"}

@@ -1,0 +1,95 @@
+"""The sandboxes of a chaos run. A lane has origins of its own, and one run in it at a time."""
+
+import json
+
+from ebpf_egress.client import transport
+from ebpf_egress.errors import DaemonDown
+from ebpf_egress.lab import wait_for
+from tests.system.resilience import load
+from tests.system.resilience.helpers import PYTHON, install
+
+PATIENCE = 180
+LONGEST_LOAD = 7200
+
+
+def ask(lab, op, **args):
+    """Ask until a daemon lives to answer, without starting one."""
+
+    def attempt():
+        try:
+            return transport.call(op, config=str(lab.config), **args)
+        except DaemonDown:
+            return None
+
+    return wait_for(attempt, f"an answer to {op}", PATIENCE)
+
+
+class Lane:
+    def __init__(self, lab, name, hook, bytes_out):
+        self.lab, self.name, self.hook, self.limit = lab, name, hook, bytes_out
+        self.run = self.process = self.cgroup = None
+        self._runs = self._received_before = 0
+        self._script = install(lab, load)
+        self._progress = lab.scratch / name
+        self._progress.mkdir()
+        self._progress.chmod(0o777)
+
+        zone, world = f"{name}.example.test", lab.world
+        world.dns.set(f"*.names.{zone}", world.new_address(), ttl=1)
+        self._datagrams = world.udp(f"direct.{zone}", 7, answer=lambda _: None)
+        self._streams = [
+            world.tcp(f"direct.{zone}", 7),
+            world.tls(f"tunnel.{zone}"),
+            world.http(f"api.{zone}"),
+        ]
+        self.addresses = {origin.address for origin in self._streams}
+        rules = [
+            {"id": "direct", "destination": [f"tcp://direct.{zone}:7", f"udp://direct.{zone}:7"]},
+            {"id": "tunnel", "destination": [f"tunnel.{zone}", f"*.names.{zone}"]},
+            {
+                "id": "api",
+                "destination": f"http://api.{zone}/allowed",
+                "methods": ["POST"],
+                "justification": "x",
+            },
+        ]
+        budget = {"bytes_out": bytes_out}
+        self._contract = lab.write(
+            f"{name}.yaml", json.dumps({"version": 1, "agent": name, "budget": budget, "rules": rules})
+        )
+
+    def start(self):
+        self._runs += 1
+        self.run, self._received_before = f"{self.name}-{self._runs}", self._received()
+        lab, command = self.lab, (PYTHON, self._script, self.name, self._progress, LONGEST_LOAD)
+        flags = {"contracts": [str(self._contract)], "id": self.run}
+        if self.hook == "run":
+            policy = ("-c", self._contract, "--id", self.run, "--user", "nobody")
+            self.process = lab.egress_popen("run", *policy, "--", *command)
+        elif self.hook == "cgroup":
+            cgroup = self.cgroup = lab.cgroup()
+            ask(lab, "attach", flags=flags, cgroup=str(cgroup))
+            self.process = lab.popen(*command, user="nobody", cgroup=cgroup)
+        else:
+            guest = lab.guest()
+            ask(lab, "attach", flags=flags, interface=guest.interface)
+            self.process = guest.popen(*command, user="nobody")
+
+    def start_unenforced(self):
+        self.process = self.lab.popen(PYTHON, self._script, self.name, self._progress, 60, user="nobody")
+
+    def stop(self):
+        """End the load, and give the payload bytes that the origins got from this run."""
+        self.complaint = self.process.communicate(timeout=PATIENCE)[1]
+        if self.run and self.hook != "run":
+            ask(self.lab, "finish", run=self.run)
+            ask(self.lab, "detach", run=self.run)
+        return self._received() - self._received_before
+
+    def done(self, kind):
+        """How many steps of this kind have succeeded, in all its runs."""
+        counter = self._progress / kind
+        return counter.stat().st_size if counter.exists() else 0
+
+    def _received(self):
+        return sum(origin.received for origin in (self._datagrams, *self._streams))

@@ -1,0 +1,50 @@
+import json
+
+from ebpf_egress.audit.log import records
+from ebpf_egress.audit.report.page import LISTED_AT_EACH_END, render
+from ebpf_egress.text import printable
+from tests.support.events import HOSTILE, decision, ended, policy, started, total
+from tests.support.pages import Page
+
+
+def page(*events, limit=1000):
+    rules = [{"id": "api", "destination": "api.example.test"}]
+    contract = json.dumps({"version": 1, "agent": "intake", "budget": {"bytes_out": limit}, "rules": rules})
+    events = [started(policy(contract)), *events]
+    stamped = ({"seq": n, "ts": records.timestamp(n), "hash": "ab", **e} for n, e in enumerate(events))
+    return Page(render(stamped))
+
+
+def curve(page):
+    return next(attributes["d"] for _, attributes in page.elements if attributes.get("class") == "line")
+
+
+def test_the_burn_down_follows_the_ledger():
+    half = decision(rule="api", remaining={"bytes_out": 500}, debit={"bytes_out": 500})
+    end = ended(destinations=[total("api.example.test", 1000)])
+    assert curve(page(half, end)) == "M70 20.0H70V20.0H265V75.0H460V130.0H460.0"
+    assert curve(page(half, end, limit="unlimited")) == "M70 130.0H70V130.0H265V75.0H460V20.0H460.0"
+
+
+def test_hostile_text_stays_text():
+    hostile = decision(host=HOSTILE, path=HOSTILE, process={"pid": 1, "comm": HOSTILE}, **{"class": HOSTILE})
+    narrowed = started(
+        policy("{version: 1, agent: a, rules: []}"), event="narrowed", by="agent", drop=[HOSTILE]
+    )
+    shown = page(hostile, hostile | {"decision": "deny"}, narrowed, ended(destinations=[total(HOSTILE, 1)]))
+
+    assert shown.is_inert()
+    assert printable(HOSTILE) in shown.text
+    assert "does not reconcile" in shown.text
+
+
+def test_a_long_run_lists_only_its_ends():
+    shown = page(*(decision(rule="api", path=f"/n{n}/") for n in range(3000)))
+    assert "3000 allow" in shown.text
+    assert shown.text.count("api.example.test:443/n") == 2 * LISTED_AT_EACH_END
+    assert "/n0/" in shown.text
+    assert "/n2999/" in shown.text
+
+
+def test_a_run_that_has_only_just_started():
+    assert "active" in page().text
