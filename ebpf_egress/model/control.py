@@ -1,0 +1,123 @@
+"""The calls of the control protocol, as the daemon reads them.
+
+On the socket, a call is one line: `{"v": 1, "op": TAG, "args": {FIELDS}, "files": {...}, "call_id": ...}`.
+Commands write it without these types, since importing msgspec would take a third of `run -- true`.
+"""
+
+from msgspec import Struct
+
+from ebpf_egress.model.flags import PolicyFlags
+from ebpf_egress.model.status import Labels
+
+
+class Call(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="op"):
+    pass
+
+
+class LaunchCall(Call, frozen=True, tag="launch"):
+    flags: PolicyFlags
+
+
+class RemoteAuthorization(Struct, frozen=True):
+    """A `reauthorize` that a person did elsewhere, such as on a Kubernetes object."""
+
+    by: str | None = None
+    ticket: str | None = None
+    parent: str | None = None
+    budget: PolicyFlags | None = None
+
+
+class AttachCall(Call, frozen=True, tag="attach"):
+    flags: PolicyFlags
+    cgroup: str | None = None
+    interface: str | None = None
+    pid: int | None = None
+    processes: str | None = None  # a cgroup to kill or freeze, beside an interface
+    sandbox: Labels | None = None
+    reauthorize_command: str | None = None
+    authorization: RemoteAuthorization | None = None
+
+
+class TrustCall(Call, frozen=True, tag="trust"):
+    pass
+
+
+class StatusCall(Call, frozen=True, tag="status"):
+    run: str | None = None
+    all: bool = False
+
+
+class WaitCall(Call, frozen=True, tag="wait"):
+    run: str
+    follow: bool = False
+    timeout: float | None = None
+
+
+class FinishCall(Call, frozen=True, tag="finish"):
+    run: str
+    exit_status: int | None = None
+    follow: bool = False
+
+
+class RevokeCall(Call, frozen=True, tag="revoke"):
+    run: str
+
+
+class DetachCall(Call, frozen=True, tag="detach"):
+    run: str
+
+
+class NarrowCall(Call, frozen=True, tag="narrow"):
+    run: str
+    drop: list[str]
+
+
+class WidenCall(Call, frozen=True, tag="widen"):
+    run: str
+    flags: PolicyFlags
+    by: str
+    ticket: str
+    duration: str | None = None
+
+
+class ReauthorizeCall(Call, frozen=True, tag="reauthorize"):
+    run: str
+    by: str
+    ticket: str
+    flags: PolicyFlags
+
+
+class ReconcileCall(Call, frozen=True, tag="reconcile"):
+    run: str
+
+
+class AlertCall(Call, frozen=True, tag="alert"):
+    kind: str
+    message: str
+
+
+class HandoverCall(Call, frozen=True, tag="give_way"):
+    """A daemon that was started by hand asks an autostarted one to exit."""
+
+
+class UninstallCall(Call, frozen=True, tag="uninstall"):
+    force: bool = False
+
+
+AnyCall = (
+    LaunchCall
+    | AttachCall
+    | TrustCall
+    | StatusCall
+    | WaitCall
+    | FinishCall
+    | RevokeCall
+    | DetachCall
+    | NarrowCall
+    | WidenCall
+    | ReauthorizeCall
+    | ReconcileCall
+    | AlertCall
+    | HandoverCall
+    | UninstallCall
+)

@@ -1,0 +1,235 @@
+"""The events of the audit log, as `docs/audit.md` lists them.
+
+A field is left out of a record while it has its default. One that is written as null when it has no value,
+but that some records lack, has the default UNSET.
+"""
+
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType, field
+
+from ebpf_egress.model.reconciliation import (
+    DeniedAttempt,
+    LedgerAndLog,
+    ReachedDestination,
+    ReconcileFinding,
+    RuleUse,
+)
+from ebpf_egress.model.status import (
+    BudgetUsage,
+    DenialTotal,
+    DestinationTotal,
+    Hook,
+    Labels,
+    OnTerminal,
+    RefusedDebit,
+    State,
+)
+from ebpf_egress.model.stored_policy import StoredPolicy, StoredRule
+
+
+class Event(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
+    """What every event has. The log fills in `seq`, `node` and `hash`, and `ts` unless it is set."""
+
+    seq: int = 0
+    ts: str = ""
+    node: str = ""
+    hash: str = ""
+    # An event about a run has these.
+    run_id: str = ""
+    agent: str = ""
+    identity: str | UnsetType | None = UNSET
+    sandbox: Labels | None = None
+
+
+class EventDestination(Struct, gc=False):
+    host: str | None = None
+    ip: str | None = None
+    port: int | None = None
+
+
+class Process(Struct, frozen=True, gc=False):
+    pid: int
+    comm: str
+
+
+class Charge(Struct, frozen=True, gc=False):
+    """What one decision cost."""
+
+    bytes_out: int = 0
+    destinations: int = 0
+
+
+Remaining = dict[str, int | None]  # by the dimension's name; None is unlimited
+
+
+class DecisionEvent(Event, kw_only=True, tag="decision"):
+    decision: Literal["allow", "deny"]
+    reason: str
+    would_deny: bool = False
+    class_: str | UnsetType = field(default=UNSET, name="class")
+    capability: str | UnsetType | None = UNSET
+    payload_class: str | UnsetType | None = UNSET
+    rule: str | UnsetType | None = UNSET
+    nearest_rule: str | UnsetType | None = UNSET
+    justification: str | UnsetType | None = UNSET
+    layer: str
+    protocol: str | None
+    destination: EventDestination
+    inbound: bool = False
+    search_domain: str | None = None
+    process: Process | UnsetType | None = UNSET
+    debit: Charge
+    remaining: Remaining | None = None
+    count: int | None = None  # if it stands for that many like decisions
+    # The broker adds these for a request.
+    scheme: str | None = None
+    method: str | None = None
+    path: str | None = None
+    status: int | None = None
+    response_capability: str | None = None
+    credential: str | None = None
+    error: str | None = None
+
+
+class RunStarted(Event, kw_only=True, tag="run_started"):
+    policy: StoredPolicy
+    policy_hash: str
+    on_terminal: OnTerminal
+    observe: bool
+    task: str | None
+    parent: str | None
+    hook: Hook | None
+
+
+class Narrowed(Event, kw_only=True, tag="narrowed"):
+    drop: list[str]
+    by: str
+    uid: int | None
+    sudo_uid: int | None = None
+    policy: StoredPolicy
+    policy_hash: str
+
+
+class Authorization(Event, kw_only=True):
+    """A person has given a run more. They typed `by` and `ticket`, and the kernel gave `uid`."""
+
+    by: str
+    ticket: str
+    uid: int
+    sudo_uid: int | None = None
+    call_id: str | None = None  # the same for each attempt of one command, so that it is applied once
+    policy: StoredPolicy
+    policy_hash: str
+
+
+class Widened(Authorization, kw_only=True, tag="widened"):
+    expires_at: float | None
+    rules: tuple[StoredRule, ...]
+    budget: BudgetUsage
+
+
+class Reauthorized(Authorization, kw_only=True, tag="reauthorized"):
+    parent: str | None
+    budget: BudgetUsage | None = None
+
+
+class TotalsEvent(Event, kw_only=True):
+    state: State
+    reason: str | None
+    budget: BudgetUsage
+    denials: int
+    destinations: list[DestinationTotal]
+    denied: list[DenialTotal]
+    refused: RefusedDebit | UnsetType | None = UNSET
+
+
+class Summary(TotalsEvent, kw_only=True, tag="summary"):
+    pass
+
+
+class RunEnded(TotalsEvent, kw_only=True, tag="run_ended"):
+    exit_status: int | None
+    # Who revoked it.
+    uid: int | None = None
+    sudo_uid: int | None = None
+
+
+class Reconciled(Event, kw_only=True, tag="reconciled"):
+    state: str
+    ok: bool
+    totals: dict[str, LedgerAndLog] | None
+    events_lost: int
+    findings: list[ReconcileFinding]
+    destinations: list[ReachedDestination]
+    attempts: list[DeniedAttempt]
+    rules: list[RuleUse]
+    unused_rules: list[str]
+    left_out: dict[str, int]
+
+
+class Detached(Event, kw_only=True, tag="detached"):
+    uid: int
+    sudo_uid: int | None = None
+
+
+class Alert(Event, kw_only=True, tag="alert"):
+    kind: str
+    message: str
+    # budget
+    dimension: str | None = None
+    used: int | float | None = None
+    limit: int | float | None = None
+    # reconcile
+    findings: list[ReconcileFinding] | None = None
+    # denial-rate
+    denials: int | None = None
+    decisions: int | None = None
+    usual_rate: float | None = None
+    # new-denied-destinations
+    destinations: list[str] | None = None
+
+
+class EventsLost(Event, kw_only=True, tag="events_lost"):
+    count: int
+    cause: str | None = None
+
+
+class DaemonRecovered(Event, kw_only=True, tag="daemon_recovered"):
+    runs: int
+    rebooted: bool
+
+
+class LogRepaired(Event, kw_only=True, tag="log_repaired"):
+    bytes: int
+    fragment: str
+
+
+class LogResumed(Event, kw_only=True, tag="log_resumed"):
+    since: str
+    cause: str | None
+    refused: int
+
+
+class LogPruned(Event, kw_only=True, tag="log_pruned"):
+    from_seq: int
+    through_seq: int
+
+
+AnyEvent = (
+    DecisionEvent
+    | RunStarted
+    | Narrowed
+    | Widened
+    | Reauthorized
+    | Summary
+    | RunEnded
+    | Reconciled
+    | Detached
+    | Alert
+    | EventsLost
+    | DaemonRecovered
+    | LogRepaired
+    | LogResumed
+    | LogPruned
+)

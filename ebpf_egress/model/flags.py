@@ -1,0 +1,25 @@
+"""The flags that choose a run's policy, as the command, the client and the annotations all state them."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+# A limit as it was typed, such as "10MiB" or "unlimited", or as a number.
+StatedLimit = str | int | float | None
+
+
+class PolicyFlags(TypedDict, total=False):
+    """A flag that is absent or None was not given."""
+
+    contracts: Sequence[str] | None
+    spec: str | None
+    allow: Sequence[str] | None
+    reach: Sequence[str] | None
+    credentials: Sequence[str] | None
+    identity: str | None
+    max_destinations: StatedLimit
+    max_bytes: StatedLimit
+    window: StatedLimit
+    id: str | None
+    task: str | None
+    on_terminal: str | None
+    observe: bool | None

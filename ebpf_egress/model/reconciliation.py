@@ -1,0 +1,57 @@
+"""What `reconcile --json` and `ebpf_egress.client.reconcile` give. These fields are released."""
+
+from typing import TypedDict
+
+
+class ReconcileFinding(TypedDict):
+    kind: str
+    destination: str | None
+    message: str
+
+
+class LedgerAndLog(TypedDict):
+    """One dimension as the ledger has it, and as the log's destinations add up."""
+
+    ledger: int | float
+    log: int
+
+
+ReachedDestination = TypedDict(
+    "ReachedDestination",
+    {
+        "destination": str,
+        "class": str,
+        "declared": bool,
+        "rules": list[str],
+        "capabilities": list[str],
+        "decisions": int,
+        "bytes_out": int | None,
+    },
+)
+
+
+class DeniedAttempt(TypedDict):
+    destination: str
+    reason: str
+    count: int
+
+
+class RuleUse(TypedDict):
+    id: str
+    declared: list[str]
+    observed: list[str]
+
+
+class Reconciliation(TypedDict):
+    run_id: str
+    agent: str
+    state: str
+    ok: bool
+    totals: dict[str, LedgerAndLog] | None
+    events_lost: int
+    findings: list[ReconcileFinding]
+    destinations: list[ReachedDestination]
+    attempts: list[DeniedAttempt]
+    rules: list[RuleUse]
+    unused_rules: list[str]
+    left_out: dict[str, int]  # for each list that was cut short, the number of rows that it lost

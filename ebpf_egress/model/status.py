@@ -1,0 +1,130 @@
+"""What `status --json` and `ebpf_egress.client` give. At run time each of these is a plain dictionary.
+
+They are released, so a field may be added but never changed. Events use the same types for a run's totals.
+"""
+
+from typing import Literal, NotRequired, TypedDict
+
+State = Literal["active", "completed", "budget_exhausted", "expired", "revoked"]
+Hook = Literal["run", "cgroup", "interface", "container"]
+OnTerminal = Literal["kill", "freeze", "isolate"]
+# What the caller of `attach` says that the sandbox is, such as a container's id or a pod's name.
+Labels = dict[str, object]
+
+
+class Usage(TypedDict):
+    """The use of one dimension. A limit of None is unlimited."""
+
+    used: int | float
+    limit: int | float | None
+
+
+BudgetUsage = dict[str, Usage]  # by the dimension's name
+
+
+class Endpoint(TypedDict):
+    """A destination, as far as it is known."""
+
+    host: str | None
+    ip: str | None
+    port: int | None
+
+
+class DestinationTotal(Endpoint):
+    """The kernel's total for one destination. Port 0 is the lookup of a name."""
+
+    inbound: NotRequired[bool]
+    bytes_out: int
+    counted: bool
+
+
+class DenialTotal(Endpoint):
+    """One distinct denial, and how often it happened."""
+
+    protocol: str | None
+    layer: str
+    reason: str
+    scheme: NotRequired[str]
+    method: NotRequired[str]
+    path: NotRequired[str]
+    search_domain: NotRequired[str]
+    count: int
+    suggestion: NotRequired[str | None]  # only in a status: the rule that would allow it
+
+
+class RefusedDebit(Endpoint):
+    """The debit that did not fit, and so ended the run."""
+
+    inbound: NotRequired[bool]
+    bytes_out: int
+    destinations: int
+    rule: str | None
+
+
+class Totals(TypedDict):
+    """A run's figures. The destinations' bytes add up to the budget's."""
+
+    budget: BudgetUsage
+    denials: int
+    destinations: list[DestinationTotal]
+    denied: list[DenialTotal]
+    refused: NotRequired[RefusedDebit | None]
+
+
+class RunStatus(TypedDict):
+    id: str
+    agent: str
+    identity: str | None
+    state: State
+    reason: str | None
+    budget: BudgetUsage
+    denials: int
+    hook: Hook | None
+    attached: bool
+    unclaimed: bool  # a pending reauthorization
+    observe: bool
+    on_terminal: OnTerminal
+    task: str | None
+    parent: str | None
+    successor: str | None
+    sandbox: Labels | None
+    policy_hash: str
+    started_at: str
+    ended_at: str | None
+    exit_status: int | None
+    # A list of runs leaves these out.
+    destinations: NotRequired[list[DestinationTotal]]
+    denied: NotRequired[list[DenialTotal]]
+    refused: NotRequired[RefusedDebit | None]
+
+
+class WidenedStatus(RunStatus):
+    added: list[str]  # the ids of the new rules
+    warnings: list[str]
+
+
+class LogHealth(TypedDict):
+    seq: int
+    hash: str
+    writable: bool
+
+
+class NodeHealth(TypedDict):
+    """The fields that only a daemon knows are None while it is down."""
+
+    name: str
+    daemon: Literal["up", "down"]
+    pid: int | None
+    version: str | None
+    healthy: bool
+    problems: list[str]
+    log: LogHealth | None
+    outbox_pending: int | None
+    events_lost: int | None
+    runs: dict[State, int]
+    broker_pids: list[int]
+
+
+class NodeStatus(TypedDict):
+    node: NodeHealth
+    runs: list[RunStatus]

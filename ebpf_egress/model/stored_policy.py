@@ -1,0 +1,88 @@
+"""A policy as the audit log and the run records hold it. It spells things as a contract does.
+
+A field that this release does not know may be a limit, so every type here refuses unknown fields.
+`policy_hash` is taken over this form: a field that is added must be left out while it has its default.
+"""
+
+from msgspec import Struct, field
+
+VERSION = 1
+
+
+class _Strict(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class StoredBudget(_Strict, frozen=True):
+    destinations: int | None
+    bytes_out: int | None
+    window: int | float | None
+    names: int | None
+    credentials: tuple[str, ...]
+
+
+class StoredPayloadClass(_Strict, frozen=True):
+    max_bytes: int | None
+    content_types: tuple[str, ...] | None
+    json_schema: object
+    forbid: tuple[str, ...]
+
+
+class StoredCredential(_Strict, frozen=True):
+    name: str | None = None
+    header: str | None = None
+    prefix: str | None = None
+    basic_user: str | None = None
+    own_sha256: tuple[str, ...] | None = None
+
+
+class StoredRuleBudget(_Strict, frozen=True):
+    bytes_out: int
+
+
+class StoredRule(_Strict, frozen=True, kw_only=True):
+    id: str
+    destination: tuple[str, ...]
+    part_of: tuple[str, ...] | None = None
+    class_: str = field(name="class")
+    capabilities: tuple[str, ...]
+    methods: tuple[str, ...] | None = None
+    payload_class: str
+    payload: StoredPayloadClass | None = None
+    credential: StoredCredential | str | None = None
+    networks: tuple[str, ...] = ()
+    budget: StoredRuleBudget | None = None
+    expires_at: str | None = None
+    purpose: str | None = None
+    requested_by: str | None = None
+    justification: str | None = None
+
+
+class StoredDeny(_Strict, frozen=True):
+    id: str | None
+    class_: str | None = field(name="class")
+    hosts: tuple[str, ...]
+
+
+class StoredInbound(_Strict, frozen=True):
+    port: int
+    sources: tuple[str, ...] = field(name="from")
+
+
+class StoredSource(_Strict, frozen=True):
+    name: str
+    sha256: str
+
+
+class StoredPolicy(_Strict, frozen=True):
+    version: int
+    agent: str
+    identity: str | None
+    budget: StoredBudget
+    rules: tuple[StoredRule, ...]
+    deny: tuple[StoredDeny, ...]
+    inbound: tuple[StoredInbound, ...]
+    payload_classes: dict[str, StoredPayloadClass]
+    sources: tuple[StoredSource, ...]
+    dropped: tuple[StoredRule, ...]
+    capped: tuple[str, ...]
