@@ -1,51 +1,137 @@
-"""Runs' budgets in the kernel. Once a ledger is made, only the control program changes it."""
+"""Runs' budgets in the kernel. Once a ledger is made, user space changes it only by the control program."""
 
 import ctypes
 import functools
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from ctypes import c_uint32
 from typing import NamedTuple
 
 from ebpf_egress.kernel import libbpf, structs
-from ebpf_egress.kernel.structs import NEVER, NO_COUNT_LIMIT, NO_LIMIT, Operation, RunState, TallyKind
+from ebpf_egress.kernel.events import KernelDecision
+from ebpf_egress.kernel.structs import NEVER, NO_COUNT_LIMIT, NO_LIMIT, COperation, CRunState, CTallyKind
+from ebpf_egress.kernel.tallies import Tally, TallyKey, read_key
+from ebpf_egress.model.dimensions import BYTES_OUT, DESTINATIONS, NAMES, WINDOW
+from ebpf_egress.model.events import Remaining
 from ebpf_egress.model.reasons import Reason
+from ebpf_egress.model.status import State
 
-REQUEST_AT = 16  # as in bpf/control.h
-# structs.Request again, since packing is several times faster than setting ctypes fields.
+REQUEST_AT = 16  # This is as in bpf/lib/control.h.
+# These repeat the layout of CControlRequest, since packing is several times faster than setting its fields.
 REQUEST = struct.Struct("=IIQ II16sHH4x Q4xI16x")
 OUTCOME = struct.Struct("=48x Q8xIIQ")
 
 _REASONS = {int(reason): reason for reason in Reason}
 _NO_ADDRESS = bytes(16)
+_STATES: dict[int, State] = {
+    CRunState.ACTIVE: "active",
+    CRunState.COMPLETED: "completed",
+    CRunState.EXHAUSTED: "budget_exhausted",
+    CRunState.EXPIRED: "expired",
+    CRunState.REVOKED: "revoked",
+}
+_STATE_NUMBERS = {state: number for number, state in _STATES.items()}
 
-Remaining = dict[str, int | None]
+
+class LedgerFields(NamedTuple):
+    """Where `struct ledger` keeps one dimension."""
+
+    used: str | None
+    limit: str
+    unlimited: int  # This is the largest value of the limit's field, and stands for no limit.
+
+
+# The kernel does not count the window. It compares the boot clock with a deadline.
+DIMENSION_FIELDS = {
+    BYTES_OUT.name: LedgerFields("bytes_used", "bytes_limit", NO_LIMIT),
+    DESTINATIONS.name: LedgerFields("destinations_used", "destinations_limit", NO_COUNT_LIMIT),
+    NAMES.name: LedgerFields("names_used", "names_limit", NO_COUNT_LIMIT),
+    WINDOW.name: LedgerFields(None, "deadline", NEVER),
+}
 
 
 def boot_ns() -> int:
+    """Read the clock that the hooks use. It keeps running while the node is suspended."""
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
 
 
-class Limits(NamedTuple):
-    """None is unlimited."""
+class Debit(NamedTuple):
+    """The kernel's answer to a debit, and what it charged."""
+
+    reason: Reason
+    bytes_out: int
+    destinations: int
+    remaining: Remaining
+
+
+class ExhaustingDebit(NamedTuple):
+    """The debit that did not fit, and so ended the run."""
+
+    to: TallyKey
+    bytes_out: int
+    destinations: int
+    rule: int  # This is the rule's number, or 0.
+
+
+class LedgerEntry(NamedTuple):
+    """One run's ledger at one moment. Times are in nanoseconds on the boot clock."""
+
+    state: State
+    reason: Reason  # This is ALLOWED while the run is active, and RUN_ENDED after `Ledger.end`.
+    used: Mapping[str, int]  # This has each dimension but the window, by name.
+    deadline: int | None
+    ended_at: int | None
+    denials: int
+    events_lost: int
+    refused: ExhaustingDebit | None
+    newest_tally: bytes  # `Ledger.tallies` starts from this key.
+
+    def is_due(self, now: int) -> bool:
+        """Say whether the deadline has passed. The state shows it only after `Ledger.expire_if_due`."""
+        return self.deadline is not None and now >= self.deadline
+
+
+def new_entry(limits: Mapping[str, int | None]) -> structs.CLedger:
+    if limits.keys() != DIMENSION_FIELDS.keys():
+        raise ValueError(f"a ledger has limits for {sorted(DIMENSION_FIELDS)}, not for {sorted(limits)}")
+    return structs.CLedger(
+        **{field.limit: _at_most(limits[name], field.unlimited) for name, field in DIMENSION_FIELDS.items()}
+    )
+
+
+def read_entry(held: structs.CLedger) -> LedgerEntry:
+    refused = None
+    if held.state == CRunState.EXHAUSTED:
+        to = read_key(held.refused)
+        destinations = held.refused_first if to.kind == "destination" else 0
+        refused = ExhaustingDebit(to, held.refused_bytes, destinations, held.refused_rule)
+    return LedgerEntry(
+        _STATES[held.state],
+        _REASONS[held.reason],
+        {name: getattr(held, field.used) for name, field in DIMENSION_FIELDS.items() if field.used},
+        None if held.deadline == NEVER else held.deadline,
+        held.ended_at if held.state else None,
+        held.denials,
+        held.events_lost,
+        refused,
+        bytes(held.newest),
+    )
+
+
+class _ReportedLimits(NamedTuple):
+    """The limits of which a decision event says how much remains. None is unlimited."""
 
     bytes_out: int | None
     destinations: int | None
-    names: int | None
-    deadline: int | None  # on the boot clock, in nanoseconds
+    deadline: int | None
 
     @classmethod
-    def of(cls, entry: structs.Ledger) -> "Limits":
-        return cls(
-            None if entry.bytes_limit == NO_LIMIT else entry.bytes_limit,
-            None if entry.destinations_limit == NO_COUNT_LIMIT else entry.destinations_limit,
-            None if entry.names_limit == NO_COUNT_LIMIT else entry.names_limit,
-            None if entry.deadline == NEVER else entry.deadline,
-        )
+    def of(cls, held: structs.CLedger) -> "_ReportedLimits":
+        return cls(_limit(held, BYTES_OUT.name), _limit(held, DESTINATIONS.name), _limit(held, WINDOW.name))
 
     def remaining(self, bytes_used: int, destinations_used: int, now: int) -> Remaining:
-        bytes_out, destinations, _, deadline = self
+        bytes_out, destinations, deadline = self
         return {
             "bytes_out": None if bytes_out is None else bytes_out - bytes_used,
             "destinations": None if destinations is None else destinations - destinations_used,
@@ -53,11 +139,10 @@ class Limits(NamedTuple):
         }
 
 
-class Debit(NamedTuple):
-    reason: Reason
-    bytes_out: int
-    destinations: int
-    remaining: Remaining
+def _limit(held: structs.CLedger, dimension: str) -> int | None:
+    field = DIMENSION_FIELDS[dimension]
+    limit: int = getattr(held, field.limit)
+    return None if limit == field.unlimited else limit
 
 
 def _at_most(limit: int | None, most: int) -> int:
@@ -65,30 +150,31 @@ def _at_most(limit: int | None, most: int) -> int:
 
 
 class Ledger:
+    """This reads and changes the ledgers, rules and tallies of all runs. A run is given by its number."""
+
     def __init__(self, folder: str) -> None:
-        self._ledgers = libbpf.pinned_map(folder, "ledgers", c_uint32, structs.Ledger)
-        self._rules = libbpf.pinned_map(folder, "rules", structs.RuleKey, structs.Rule)
-        self._tallies = libbpf.pinned_map(folder, "tallies", structs.TallyKey, structs.Tally)
-        self._control = libbpf.Runner(
-            f"{folder}/programs/control", REQUEST_AT + ctypes.sizeof(structs.Request)
+        self._ledgers = libbpf.pinned_map(folder, "ledgers", c_uint32, structs.CLedger)
+        self._rules = libbpf.pinned_map(folder, "rules", structs.CRuleKey, structs.CRule)
+        self._tallies = libbpf.pinned_map(folder, "tallies", structs.CTallyKey, structs.CTally)
+        self._control = libbpf.ProgramRunner(
+            f"{folder}/programs/control", REQUEST_AT + ctypes.sizeof(structs.CControlRequest)
         )
-        self.limits = functools.lru_cache(maxsize=4096)(self._limits)
+        self._limits = functools.lru_cache(maxsize=4096)(self._read_limits)
 
     @classmethod
     def open(cls, pin_dir: str) -> "Ledger":
         return cls(pin_dir)
 
-    def create(self, run: int, limits: Limits) -> None:
-        entry = structs.Ledger(
-            bytes_limit=_at_most(limits.bytes_out, NO_LIMIT),
-            destinations_limit=_at_most(limits.destinations, NO_COUNT_LIMIT),
-            names_limit=_at_most(limits.names, NO_COUNT_LIMIT),
-            deadline=_at_most(limits.deadline, NEVER),
-        )
-        self._ledgers.put(c_uint32(run), entry, libbpf.NOEXIST)
+    def create(self, run: int, limits: Mapping[str, int | None]) -> None:
+        """Make a run's ledger from a limit for each dimension, by name. None is unlimited.
 
-    def read(self, run: int) -> structs.Ledger | None:
-        return self._ledgers.get(c_uint32(run), libbpf.LOCK)
+        The window is given as its deadline, in nanoseconds on the boot clock.
+        """
+        self._ledgers.put(c_uint32(run), new_entry(limits), libbpf.NOEXIST)
+
+    def read(self, run: int) -> LedgerEntry | None:
+        held = self._held(run)
+        return None if held is None else read_entry(held)
 
     def runs(self) -> set[int]:
         return {key.value for key in self._ledgers}
@@ -96,26 +182,38 @@ class Ledger:
     def debit(
         self, run: int, *, name: int = 0, address: str | None = None, port: int, rule: int = 0, bytes_out: int
     ) -> Debit:
-        """Pay, before they leave, for bytes to a name's number or else to an address."""
+        """Debit bytes before they leave. The destination is a name's number, or else an address."""
         packed = _NO_ADDRESS if name or address is None else structs.pack_address(address)
-        return self._debit(run, name, packed, port, TallyKind.DESTINATION, bytes_out, rule)
+        return self._debit(run, name, packed, port, CTallyKind.DESTINATION, bytes_out, rule)
 
     def debit_lookup(self, run: int, name: int, length: int) -> Debit:
-        """Pay for looking a name up. Only the run's first lookup of it costs anything."""
-        return self._debit(run, name, _NO_ADDRESS, 0, TallyKind.LOOKUP, length, 0)
+        """Debit the lookup of a name. Only the run's first lookup of it costs anything."""
+        return self._debit(run, name, _NO_ADDRESS, 0, CTallyKind.LOOKUP, length, 0)
 
     def remaining(self, run: int) -> Remaining:
-        entry = self.read(run) or structs.Ledger()
-        return Limits.of(entry).remaining(entry.bytes_used, entry.destinations_used, boot_ns())
+        """Return what is left of a run's budget now. A run with no ledger has nothing left."""
+        held = self._held(run) or structs.CLedger()
+        return _ReportedLimits.of(held).remaining(held.bytes_used, held.destinations_used, boot_ns())
 
-    def end(self, run: int, state: RunState) -> None:
-        """End a run that is still active. One past its deadline expires; ACTIVE asks for only that."""
-        self._operate(Operation.END, run, state=state)
+    def remaining_at(self, event: KernelDecision) -> Remaining:
+        """Return what was left of the run's budget when a hook made this decision."""
+        return self._limits(event.run).remaining(event.bytes_used, event.destinations_used, event.at)
+
+    def end(self, run: int, state: State) -> None:
+        """End a run in this state. One that has ended keeps its state, and one past its deadline expires."""
+        if state == "active":
+            raise ValueError('a run cannot end as "active"')
+        self._operate(COperation.END, run, state=_STATE_NUMBERS[state])
+
+    def expire_if_due(self, run: int) -> None:
+        """End a run as expired if it is active and its deadline has passed."""
+        self._operate(COperation.END, run, state=CRunState.ACTIVE)
 
     def add_rule(self, run: int, rule: int, expires: int | None, share: int | None) -> None:
-        key = structs.RuleKey(run, rule)
+        """Enter a rule's expiry on the boot clock and its own limit of bytes, unless it is there already."""
+        key = structs.CRuleKey(run, rule)
         if self._rules.get(key) is None:
-            entry = structs.Rule(_at_most(expires, NEVER), 0, _at_most(share, NO_LIMIT))
+            entry = structs.CRule(_at_most(expires, NEVER), 0, _at_most(share, NO_LIMIT))
             self._rules.put(key, entry, libbpf.NOEXIST)
 
     def rules_by_run(self) -> dict[int, set[int]]:
@@ -125,25 +223,24 @@ class Ledger:
         return found
 
     def drop_rule(self, run: int, rule: int) -> None:
-        self._operate(Operation.SET_EXPIRY, run, rule=rule)
+        self._operate(COperation.SET_EXPIRY, run, rule=rule)
 
-    def tallies(self, entry: structs.Ledger) -> Iterator[tuple[structs.TallyKey, structs.Tally]]:
-        """The tallies that a run had when `entry` was read, newest first."""
-        key = entry.newest
-        while key.kind != TallyKind.NONE and (tally := self._tallies.get(key)) is not None:
-            yield key, tally
-            key = tally.older
+    def tallies(self, entry: LedgerEntry) -> Iterator[Tally]:
+        """Yield the tallies that a run had when `entry` was read, newest first."""
+        for key, tally in self._tallies_from(structs.CTallyKey.from_buffer_copy(entry.newest_tally)):
+            yield Tally(read_key(key), tally.amount, bool(tally.contacted))
 
     def remove(self, run: int, rules: Iterable[int]) -> None:
+        """Remove a run's ledger, its tallies and these rules of its."""
         for rule in rules:
-            self._rules.discard(structs.RuleKey(run, rule))
-        if (entry := self.read(run)) is not None:
+            self._rules.discard(structs.CRuleKey(run, rule))
+        if (held := self._held(run)) is not None:
             self._ledgers.discard(c_uint32(run))
-            for key, _ in self.tallies(entry):
+            for key, _ in self._tallies_from(held.newest):
                 self._tallies.discard(key)
 
     def sweep(self, runs: set[int]) -> None:
-        """Remove what a daemon that died half-way left of any other run."""
+        """Remove everything that belongs to any other run. A daemon that dies can leave such entries."""
         for run in self.runs() - runs:
             self._ledgers.discard(c_uint32(run))
         for rule in [key for key in self._rules if key.run not in runs]:
@@ -151,10 +248,18 @@ class Ledger:
         for tally in [key for key in self._tallies if key.run not in runs]:
             self._tallies.discard(tally)
 
-    def _limits(self, run: int) -> Limits:
-        return Limits.of(self.read(run) or structs.Ledger())
+    def _held(self, run: int) -> structs.CLedger | None:
+        return self._ledgers.get(c_uint32(run), libbpf.LOCK)
 
-    def _operate(self, operation: Operation, run: int, state: int = 0, rule: int = 0) -> None:
+    def _read_limits(self, run: int) -> _ReportedLimits:
+        return _ReportedLimits.of(self._held(run) or structs.CLedger())
+
+    def _tallies_from(self, key: structs.CTallyKey) -> Iterator[tuple[structs.CTallyKey, structs.CTally]]:
+        while key.kind != CTallyKind.NONE and (tally := self._tallies.get(key)) is not None:
+            yield key, tally
+            key = tally.older
+
+    def _operate(self, operation: COperation, run: int, state: int = 0, rule: int = 0) -> None:
         REQUEST.pack_into(self._control.packet, REQUEST_AT, operation, state, 0, run, 0, b"", 0, 0, 0, rule)
         self._control()
 
@@ -168,5 +273,5 @@ class Ledger:
         if reason := self._control():
             return Debit(_REASONS[reason], 0, 0, self.remaining(run))
         charged, first, destinations_used, bytes_used = OUTCOME.unpack_from(packet, REQUEST_AT)
-        remaining = self.limits(run).remaining(bytes_used, destinations_used, boot_ns())
-        return Debit(Reason.ALLOWED, charged, first if kind == TallyKind.DESTINATION else 0, remaining)
+        remaining = self._limits(run).remaining(bytes_used, destinations_used, boot_ns())
+        return Debit(Reason.ALLOWED, charged, first if kind == CTallyKind.DESTINATION else 0, remaining)

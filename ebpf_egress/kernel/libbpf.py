@@ -212,7 +212,7 @@ class _RunOptions(ctypes.Structure):
     )
 
 
-class Runner:
+class ProgramRunner:
     """Runs a pinned program on `packet`, in place. Nothing is allocated for a call: the broker makes many."""
 
     def __init__(self, path: str, size: int) -> None:

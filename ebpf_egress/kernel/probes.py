@@ -14,7 +14,7 @@ from ebpf_egress.kernel import libbpf
 from ebpf_egress.kernel.links import attachment
 from ebpf_egress.kernel.netlink import netlink
 from ebpf_egress.kernel.programs import Programs
-from ebpf_egress.kernel.sockets import Connection, SocketTable
+from ebpf_egress.kernel.sockets import InetSocket, SocketTable
 
 SO_COOKIE = 57
 
@@ -67,6 +67,6 @@ def destroy_a_socket() -> None:
         identity = struct.pack("!H2x16s20x", port, socket.inet_aton(address))
         identity += listener.getsockopt(socket.SOL_SOCKET, SO_COOKIE, 8)
         with suppress(OSError):
-            table.destroy(Connection(socket.AF_INET, socket.IPPROTO_TCP, identity))
+            table.destroy(InetSocket(socket.AF_INET, socket.IPPROTO_TCP, identity))
         if listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             raise CannotEnforce("this kernel does not destroy sockets, so a stopped flow would hang")

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ebpf_egress.kernel import namespaces
-from ebpf_egress.kernel.structs import SocketId, pack_address
+from ebpf_egress.kernel.structs import MAPPED_PREFIX, CSocketId, pack_address
 
 NETLINK_SOCK_DIAG = 4
 SOCK_DIAG_BY_FAMILY, SOCK_DESTROY = 20, 21
@@ -30,11 +30,10 @@ _QUERY = struct.Struct("=BBxxI48s")
 _REPLY = struct.Struct("=BBxx48s8xI8x")
 _ATTRIBUTE = struct.Struct("=HH")
 _OPERATION = struct.Struct("=BBH")  # a test, and how far to jump if it holds and if not
-_MAPPED = bytes(10) + b"\xff\xff"
 LOOPBACKS = (pack_address("127.0.0.1"), pack_address("::1"))
 
 
-class Connection(NamedTuple):
+class InetSocket(NamedTuple):
     family: int
     protocol: int
     identity: bytes  # the kernel's inet_diag_sockid
@@ -44,10 +43,10 @@ class Connection(NamedTuple):
         """One end's address, mapped to IPv6, and port."""
         address = self.identity[20:36] if remote else self.identity[4:20]
         port = int.from_bytes(self.identity[2:4] if remote else self.identity[:2], "big")
-        return (_MAPPED + address[:4] if self.family == socket.AF_INET else address), port
+        return (MAPPED_PREFIX + address[:4] if self.family == socket.AF_INET else address), port
 
     @classmethod
-    def of(cls, id_: SocketId) -> "Connection":
+    def of(cls, id_: CSocketId) -> "InetSocket":
         ports = struct.pack("!HH", id_.local_port, id_.remote_port)
         identity = ports + bytes(id_.local) + bytes(id_.remote) + struct.pack("=IQ", id_.device, id_.cookie)
         return cls(id_.family, socket.IPPROTO_TCP, identity)
@@ -64,16 +63,16 @@ class SocketTable:
     def close(self) -> None:
         self._link.close()
 
-    def connections(self, cgroups: Collection[int], protocol: int = socket.IPPROTO_TCP) -> list[Connection]:
+    def connections(self, cgroups: Collection[int], protocol: int = socket.IPPROTO_TCP) -> list[InetSocket]:
         found = []
         for family in (socket.AF_INET, socket.AF_INET6):
             query = _QUERY.pack(family, protocol, CONNECTED, b"") + _in_any_of(cgroups)
             for body in self._ask(SOCK_DIAG_BY_FAMILY, DUMP, query):
                 _, state, identity, unsent = _REPLY.unpack_from(body)
-                found.append(Connection(family, protocol, identity, 0 if state == SYN_SENT else unsent))
+                found.append(InetSocket(family, protocol, identity, 0 if state == SYN_SENT else unsent))
         return found
 
-    def destroy(self, connection: Connection) -> None:
+    def destroy(self, connection: InetSocket) -> None:
         """The owner gets ECONNABORTED and the peer a reset. The cookie keeps us from hitting a successor."""
         query = _QUERY.pack(connection.family, connection.protocol, CONNECTED, connection.identity)
         with contextlib.suppress(FileNotFoundError):
@@ -103,7 +102,7 @@ def _in_any_of(cgroups: Collection[int]) -> bytes:
     return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(program), REQUEST_BYTECODE) + program
 
 
-def outward(connections: list[Connection]) -> list[Connection]:
+def outward(connections: list[InetSocket]) -> list[InetSocket]:
     """Leave out the connections that have both their ends in the list."""
     ends = {(c.end(remote=False), c.end(remote=True)) for c in connections}
     return [c for c in connections if (c.end(remote=True), c.end(remote=False)) not in ends]

@@ -1,26 +1,21 @@
-"""Mirrors of the structs and enums in `bpf/`, field for field. A test holds them against the object's BTF."""
+"""The structs and enums of `bpf/`, repeated field for field. A test compares them with the object's BTF.
+
+`CTallyKey` is `struct tally_key`, and so on. Only `kernel/` uses these: it gives other packages plain values.
+"""
 
 import ctypes
 import socket
 from ctypes import c_uint8, c_uint16, c_uint32, c_uint64
 from enum import IntEnum, IntFlag
 
+from ebpf_egress.model.events import Process
+
 NEVER = NO_LIMIT = 2**64 - 1
 NO_COUNT_LIMIT = 2**32 - 1
-_MAPPED = bytes(10) + b"\xff\xff"
+MAPPED_PREFIX = bytes(10) + b"\xff\xff"  # An IPv4 address is stored as ::ffff:a.b.c.d.
 
 
-class Path(IntEnum):
-    NONE = 0
-    DIRECT = 1
-    TUNNEL = 2
-    STEERED = 3
-    OWN = 4
-    INBOUND = 5
-    STOPPED = 6
-
-
-class SandboxFlag(IntFlag):
+class CSandboxFlag(IntFlag):
     OBSERVE = 1
     NETWORKS = 2
     FREEZES = 4
@@ -29,7 +24,7 @@ class SandboxFlag(IntFlag):
     SPLICES = 32
 
 
-class TallyKind(IntEnum):
+class CTallyKind(IntEnum):
     NONE = 0
     DESTINATION = 1
     LOOKUP = 2
@@ -37,7 +32,7 @@ class TallyKind(IntEnum):
     DENIAL = 4
 
 
-class RunState(IntEnum):
+class CRunState(IntEnum):
     ACTIVE = 0
     COMPLETED = 1
     EXHAUSTED = 2
@@ -45,26 +40,20 @@ class RunState(IntEnum):
     REVOKED = 4
 
 
-class NetworkList(IntEnum):
-    DENY = 256
-    GUARD = 257
-    INBOUND = 258
-
-
-class EventKind(IntEnum):
+class CEventKind(IntEnum):
     CONTACT = 0
     DENIAL = 1
     RESET = 2
     ENDED = 3
 
 
-class Layer(IntEnum):
+class CLayer(IntEnum):
     CONNECT = 0
     TLS = 1
     PACKET = 2
 
 
-class Operation(IntEnum):
+class COperation(IntEnum):
     DEBIT = 0
     END = 1
     SET_EXPIRY = 2
@@ -73,24 +62,28 @@ class Operation(IntEnum):
 def pack_address(text: str) -> bytes:
     if ":" in text:
         return socket.inet_pton(socket.AF_INET6, text)
-    return _MAPPED + socket.inet_pton(socket.AF_INET, text)
+    return MAPPED_PREFIX + socket.inet_pton(socket.AF_INET, text)
 
 
-class Address(ctypes.Structure):
+class CAddress(ctypes.Structure):
     _fields_ = (("word", c_uint32 * 4),)
 
     @classmethod
-    def of(cls, text: str) -> "Address":
+    def of(cls, text: str) -> "CAddress":
         return cls.from_buffer_copy(pack_address(text))
 
     def __str__(self) -> str:
         raw = bytes(self)
-        if raw.startswith(_MAPPED):
+        if raw.startswith(MAPPED_PREFIX):
             return socket.inet_ntop(socket.AF_INET, raw[12:])
         return socket.inet_ntop(socket.AF_INET6, raw)
 
+    def text_or_none(self) -> str | None:
+        """Return the address as text, or None if the kernel left it unset."""
+        return str(self) if any(self.word) else None
 
-class Sandbox(ctypes.Structure):
+
+class CSandbox(ctypes.Structure):
     _fields_ = (
         ("cgroup_id", c_uint64),
         ("number", c_uint32),
@@ -102,11 +95,11 @@ class Sandbox(ctypes.Structure):
     )
 
 
-class TallyKey(ctypes.Structure):
+class CTallyKey(ctypes.Structure):
     _fields_ = (
         ("run", c_uint32),
         ("name", c_uint32),
-        ("address", Address),
+        ("address", CAddress),
         ("port", c_uint16),
         ("kind", c_uint16),
         ("protocol", c_uint16),
@@ -115,11 +108,11 @@ class TallyKey(ctypes.Structure):
     )
 
 
-class Tally(ctypes.Structure):
-    _fields_ = (("amount", c_uint64), ("contacted", c_uint32), ("unused", c_uint32), ("older", TallyKey))
+class CTally(ctypes.Structure):
+    _fields_ = (("amount", c_uint64), ("contacted", c_uint32), ("unused", c_uint32), ("older", CTallyKey))
 
 
-class Ledger(ctypes.Structure):
+class CLedger(ctypes.Structure):
     _fields_ = (
         ("lock", c_uint32),
         ("state", c_uint16),
@@ -133,65 +126,69 @@ class Ledger(ctypes.Structure):
         ("destinations_limit", c_uint32),
         ("names_used", c_uint32),
         ("names_limit", c_uint32),
-        ("refused", TallyKey),
+        ("refused", CTallyKey),
         ("refused_bytes", c_uint64),
         ("refused_first", c_uint32),
         ("refused_rule", c_uint32),
-        ("newest", TallyKey),
+        ("newest", CTallyKey),
         ("contact_tallies", c_uint32),
         ("denial_tallies", c_uint32),
         ("denials", c_uint64),
         ("events_lost", c_uint64),
-        ("resets_paced_to", c_uint64),
-        ("tickets_issued", c_uint64),
+        ("reset_bucket", c_uint64),
+        ("orig_dsts_recorded", c_uint64),
     )
 
 
-class RuleKey(ctypes.Structure):
+class CRuleKey(ctypes.Structure):
     _fields_ = (("run", c_uint32), ("rule", c_uint32))
 
 
-class Rule(ctypes.Structure):
+class CRule(ctypes.Structure):
     _fields_ = (("expires", c_uint64), ("bytes_used", c_uint64), ("bytes_limit", c_uint64))
 
 
-class GrantKey(ctypes.Structure):
+class CGrantKey(ctypes.Structure):
     _fields_ = (
         ("sandbox", c_uint32),
         ("name", c_uint32),
-        ("address", Address),
+        ("address", CAddress),
         ("port", c_uint16),
         ("protocol", c_uint16),
     )
 
 
-class Grant(ctypes.Structure):
-    _fields_ = (("name", c_uint32), ("rule", c_uint32), ("heir", c_uint32), ("path", c_uint32))
+class CGrant(ctypes.Structure):
+    _fields_ = (("name", c_uint32), ("rule", c_uint32), ("fallback_rule", c_uint32), ("path", c_uint32))
 
 
-class NetworkKey(ctypes.Structure):
+class CNetworkKey(ctypes.Structure):
     _fields_ = (
         ("prefix_bits", c_uint32),
         ("sandbox", c_uint32),
         ("port", c_uint16),
         ("list", c_uint16),
-        ("address", Address),
+        ("address", CAddress),
     )
 
 
-class NameKey(ctypes.Structure):
+class CNameKey(ctypes.Structure):
     _fields_ = (("sandbox", c_uint32), ("text", ctypes.c_char * 256))
 
 
-class Process(ctypes.Structure):
+class CProcess(ctypes.Structure):
     _fields_ = (("pid", c_uint32), ("comm", ctypes.c_char * 16))
 
+    def value_or_none(self) -> Process | None:
+        """Return the process, or None if the hook could not know it."""
+        return Process(self.pid, self.comm.decode(errors="backslashreplace")) if self.pid else None
 
-class Flow(ctypes.Structure):
+
+class CFlow(ctypes.Structure):
     _fields_ = (
         ("sandbox", c_uint32),
         ("run", c_uint32),
-        ("address", Address),
+        ("address", CAddress),
         ("port", c_uint16),
         ("protocol", c_uint16),
         ("name", c_uint32),
@@ -200,26 +197,26 @@ class Flow(ctypes.Structure):
         ("path", c_uint8),
         ("reason", c_uint8),
         ("synced", c_uint8),
-        ("greeted", c_uint8),
-        ("roaming", c_uint8),
+        ("verified", c_uint8),
+        ("many_peers", c_uint8),
         ("unused", c_uint8 * 3),
-        ("process", Process),
+        ("process", CProcess),
     )
 
 
-class TicketKey(ctypes.Structure):
+class COrigDstKey(ctypes.Structure):
     _fields_ = (("sandbox", c_uint32), ("nonce", c_uint32), ("source_port", c_uint16), ("protocol", c_uint16))
 
 
-class Ticket(ctypes.Structure):
-    _fields_ = (("address", Address), ("port", c_uint32), ("process", Process))
+class COrigDst(ctypes.Structure):
+    _fields_ = (("address", CAddress), ("port", c_uint32), ("process", CProcess))
 
 
-class SocketId(ctypes.Structure):
+class CSocketId(ctypes.Structure):
     _fields_ = (
         ("cookie", c_uint64),
-        ("local", Address),
-        ("remote", Address),
+        ("local", CAddress),
+        ("remote", CAddress),
         ("local_port", c_uint16),
         ("remote_port", c_uint16),
         ("family", c_uint16),
@@ -229,25 +226,25 @@ class SocketId(ctypes.Structure):
     )
 
 
-class Event(ctypes.Structure):
+class CEvent(ctypes.Structure):
     _fields_ = (
         ("at", c_uint64),
         ("kind", c_uint16),
         ("reason", c_uint8),
         ("layer", c_uint8),
-        ("flow", Flow),
+        ("flow", CFlow),
         ("bytes", c_uint64),
         ("bytes_used", c_uint64),
         ("destinations_used", c_uint32),
         ("unused", c_uint32),
-        ("socket", SocketId),
+        ("socket", CSocketId),
         ("server_name", ctypes.c_char * 256),
     )
 
 
-class Debit(ctypes.Structure):
+class CDebit(ctypes.Structure):
     _fields_ = (
-        ("to", TallyKey),
+        ("to", CTallyKey),
         ("bytes", c_uint64),
         ("resent", c_uint32),
         ("rule", c_uint32),
@@ -257,5 +254,5 @@ class Debit(ctypes.Structure):
     )
 
 
-class Request(ctypes.Structure):
-    _fields_ = (("operation", c_uint32), ("state", c_uint32), ("expires", c_uint64), ("debit", Debit))
+class CControlRequest(ctypes.Structure):
+    _fields_ = (("operation", c_uint32), ("state", c_uint32), ("expires", c_uint64), ("debit", CDebit))

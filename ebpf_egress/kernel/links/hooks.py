@@ -33,9 +33,9 @@ class LinkHooks:
         self._unchecked: set[int] = set()  # links that have changed since we last looked at them
         self._programs = {Side.FROM_GUEST: by_name["from_guest"].fd, Side.TO_GUEST: by_name["to_guest"].fd}
         self._way_back = by_name["from_listeners"].fd
-        self._links = libbpf.pinned_map(folder, "links", c_uint32, structs.Link)
-        self._states = libbpf.pinned_map(folder, "link_states", c_uint32, structs.LinkState)
-        self._tables = libbpf.pinned_map(folder, "connections", structs.TableKey, c_uint32)
+        self._links = libbpf.pinned_map(folder, "links", c_uint32, structs.CLink)
+        self._states = libbpf.pinned_map(folder, "link_states", c_uint32, structs.CLinkState)
+        self._tables = libbpf.pinned_map(folder, "connections", structs.CTableKey, c_uint32)
         self._steering = libbpf.pinned_map(folder, "steering", c_uint32, c_uint32)
 
     def start_steering(self) -> None:
@@ -100,10 +100,10 @@ class LinkHooks:
 
     def cut(self, link: Link) -> None:
         """Reset the link's TCP connections that may no longer pass, the idle ones too."""
-        table_id = self._tables.get(structs.TableKey(link.index_, socket.IPPROTO_TCP))
+        table_id = self._tables.get(structs.CTableKey(link.index_, socket.IPPROTO_TCP))
         if table_id:
             with contextlib.suppress(OSError), _closing(libbpf.open_map(table_id.value)) as fd:
-                table = libbpf.Map(fd, structs.ConnectionKey, structs.Connection)
+                table = libbpf.Map(fd, structs.CConnectionKey, structs.CConnection)
                 keys = itertools.islice(table, 2 * CONNECTIONS[socket.IPPROTO_TCP])
                 probes.probe(link.index_, [key for key in keys if key.peer_port])
 
@@ -128,8 +128,8 @@ class LinkHooks:
         routing = self._route_to(link)
         for protocol, size in CONNECTIONS.items():
             with _closing(_new_table(size)) as table:
-                self._tables.put(structs.TableKey(link.index_, protocol), c_uint32(table))
-        self._states.put(c_uint32(link.index_), structs.LinkState(credit=FIRST_CREDIT))
+                self._tables.put(structs.CTableKey(link.index_, protocol), c_uint32(table))
+        self._states.put(c_uint32(link.index_), structs.CLinkState(credit=FIRST_CREDIT))
         self._links.put(c_uint32(link.index_), _entry(sandbox, routing))
 
     def _forget(self, index: int) -> None:
@@ -137,7 +137,7 @@ class LinkHooks:
         self._routings.pop(index, None)
         self._links.discard(c_uint32(index))
         for protocol in CONNECTIONS:
-            self._tables.discard(structs.TableKey(index, protocol))
+            self._tables.discard(structs.CTableKey(index, protocol))
         self._states.discard(c_uint32(index))
 
     def _route_to(self, link: Link) -> Routing:
@@ -176,13 +176,13 @@ class LinkHooks:
                 raise
 
 
-def _entry(sandbox: int, routing: Routing) -> structs.Link:
-    router = structs.Mac.from_buffer_copy(routing.router or bytes(6))
-    return structs.Link(sandbox, routing.device, router, routing.router is not None)
+def _entry(sandbox: int, routing: Routing) -> structs.CLink:
+    router = structs.CMac.from_buffer_copy(routing.router or bytes(6))
+    return structs.CLink(sandbox, routing.device, router, routing.router is not None)
 
 
 def _new_table(size: int) -> int:
-    sizes = (ctypes.sizeof(structs.ConnectionKey), ctypes.sizeof(structs.Connection))
+    sizes = (ctypes.sizeof(structs.CConnectionKey), ctypes.sizeof(structs.CConnection))
     return libbpf.checked(libbpf.library().bpf_map_create(LRU_HASH, b"connections", *sizes, size, None))
 
 

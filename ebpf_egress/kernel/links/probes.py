@@ -5,20 +5,20 @@ import socket
 import struct
 from collections.abc import Iterable
 
-from ebpf_egress.kernel.links.structs import ConnectionKey
+from ebpf_egress.kernel.links.structs import CConnectionKey
+from ebpf_egress.kernel.structs import MAPPED_PREFIX
 
-_MAPPED = bytes(10) + b"\xff\xff"
 WAIT = 1.0
 
 
-def probe(link: int, connections: Iterable[ConnectionKey]) -> None:
+def probe(link: int, connections: Iterable[CConnectionKey]) -> None:
     """A segment with no flags, as if from the peer. It never reaches the guest."""
     with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as wire:
         wire.settimeout(WAIT)
         name = socket.if_indextoname(link)
         for key in connections:
             peer, guest = bytes(key.peer), bytes(key.guest)
-            if guest.startswith(_MAPPED):
+            if guest.startswith(MAPPED_PREFIX):
                 kind, header = 0x0800, struct.pack("!BxH5xB2x4s4s", 0x45, 40, 6, peer[12:], guest[12:])
             else:
                 kind, header = 0x86DD, struct.pack("!B3xHBx16s16s", 0x60, 20, 6, peer, guest)

@@ -1,38 +1,38 @@
-"""Mirrors of the structs in `bpf/link_maps.h`."""
+"""The structs of `bpf/tc/maps.h`, repeated field for field. Only `kernel/` uses these."""
 
 import ctypes
 from ctypes import c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 
-from ebpf_egress.kernel.structs import Address, Flow
+from ebpf_egress.kernel.structs import CAddress, CFlow
 
 
-class Mac(ctypes.Structure):
+class CMac(ctypes.Structure):
     _fields_ = (("part", c_uint16 * 3),)
 
 
-class Link(ctypes.Structure):
-    _fields_ = (("sandbox", c_uint32), ("routed_by", c_uint32), ("router", Mac), ("bridged", c_uint16))
+class CLink(ctypes.Structure):
+    _fields_ = (("sandbox", c_uint32), ("routed_by", c_uint32), ("router", CMac), ("bridged", c_uint16))
 
 
-class LinkState(ctypes.Structure):
+class CLinkState(ctypes.Structure):
     _fields_ = (
         ("credit", c_int64),
-        ("chatter_paced_to", c_uint64),
-        ("guest", Mac),
-        ("gateway", Mac),
+        ("control_bucket", c_uint64),
+        ("guest", CMac),
+        ("gateway", CMac),
         ("known", c_uint16),
         ("next_port", c_uint16),
     )
 
 
-class ConnectionKey(ctypes.Structure):
-    _fields_ = (("guest", Address), ("peer", Address), ("guest_port", c_uint16), ("peer_port", c_uint16))
+class CConnectionKey(ctypes.Structure):
+    _fields_ = (("guest", CAddress), ("peer", CAddress), ("guest_port", c_uint16), ("peer_port", c_uint16))
 
 
-class Connection(ctypes.Structure):
+class CConnection(ctypes.Structure):
     _fields_ = (
-        ("flow", Flow),
-        ("key", ConnectionKey),
+        ("flow", CFlow),
+        ("key", CConnectionKey),
         ("first_seq", c_uint32),
         ("peer_seq", c_uint32),
         ("steered_port", c_uint16),
@@ -41,5 +41,5 @@ class Connection(ctypes.Structure):
     )
 
 
-class TableKey(ctypes.Structure):
+class CTableKey(ctypes.Structure):
     _fields_ = (("link", c_uint32), ("protocol", c_uint32))

@@ -1,0 +1,47 @@
+"""The kernel's running totals for a run: bytes for each destination, and repeats of each distinct denial."""
+
+from typing import Literal, NamedTuple
+
+from ebpf_egress.kernel.structs import CLayer, CTallyKey, CTallyKind
+from ebpf_egress.model.reasons import Reason
+
+TallyKind = Literal["destination", "lookup", "inbound", "denial"]
+KernelLayer = Literal["connect", "tls", "packet"]
+
+_KINDS: dict[int, TallyKind] = {
+    CTallyKind.DESTINATION: "destination",
+    CTallyKind.LOOKUP: "lookup",
+    CTallyKind.INBOUND: "inbound",
+    CTallyKind.DENIAL: "denial",
+}
+LAYERS: dict[int, KernelLayer] = {CLayer.CONNECT: "connect", CLayer.TLS: "tls", CLayer.PACKET: "packet"}
+
+
+class TallyKey(NamedTuple):
+    """What one of a run's tallies counts. The last three fields have a meaning only for a denial."""
+
+    kind: TallyKind
+    name: int  # This is a name's number, or 0. For a denied ClientHello it is a digest of the SNI.
+    address: str | None
+    port: int
+    protocol: int = 0
+    reason: Reason = Reason.ALLOWED
+    layer: KernelLayer = "connect"
+
+
+class Tally(NamedTuple):
+    key: TallyKey
+    amount: int  # This is a number of bytes, or how often a denial happened.
+    contacted: bool  # It stays false for a destination whose first debit was refused.
+
+
+def read_key(key: CTallyKey) -> TallyKey:
+    return TallyKey(
+        _KINDS[key.kind],
+        key.name,
+        key.address.text_or_none(),
+        key.port,
+        key.protocol,
+        Reason(key.reason),
+        LAYERS[key.layer],
+    )
