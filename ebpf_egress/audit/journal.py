@@ -1,18 +1,41 @@
-"""The way from a run to the audit log, and from there to whoever must be told."""
+"""The daemon gives its events to the journal, which logs them and tells whoever must know."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from ebpf_egress.audit.analysis.drift import Drift
+import msgspec
+
+from ebpf_egress.audit.analysis.drift import DriftDetector
 from ebpf_egress.audit.log import records
 from ebpf_egress.audit.log.writer import AuditLog, LogUnwritable
 from ebpf_egress.audit.notify.notices import notification
 from ebpf_egress.audit.notify.outbox import Outbox
-from ebpf_egress.kernel.events import Unlogged
-from ebpf_egress.runs.records import Json
+from ebpf_egress.audit.sinks.follower import Sink, SinkFollower
+from ebpf_egress.audit.sinks.stdout import StdoutSink
+from ebpf_egress.config.settings import Settings
+from ebpf_egress.model.events import DecisionEvent, Event, EventsLost, RunEnded, Summary
 
 BACKLOG = 10_000
-_EXPENDABLE = ("decision", "summary")
+
+
+class UnloggedCount(Protocol):
+    """Counts the events that wait in memory, in a place that outlives the daemon and needs no disk."""
+
+    def get(self) -> int: ...
+
+    def set(self, count: int, /) -> None: ...
+
+
+def open_journal(
+    settings: Settings, group: int | None, observe: Callable[[Event], None], unlogged: UnloggedCount
+) -> "Journal":
+    """Open the node's log for `group` to read. `observe` is called with each event once it is logged."""
+    log = AuditLog(settings.audit_dir, settings.node_name, settings.retention, group)
+    outbox = Outbox(os.path.join(settings.state_dir, "outbox"), settings.notify, settings.upstream_ca)
+    sinks: list[Sink] = [StdoutSink()] if settings.audit_stdout else []
+    return Journal(log, outbox, DriftDetector(settings.state_dir), sinks, observe, unlogged)
 
 
 class Journal:
@@ -21,54 +44,48 @@ class Journal:
     def __init__(
         self,
         log: AuditLog,
-        folder: str,
-        node: str,
         outbox: Outbox,
-        drift: Drift,
-        observe: Callable[[Json], None],
-        unlogged: Unlogged,
+        drift: DriftDetector,
+        sinks: Sequence[Sink],
+        observe: Callable[[Event], None],
+        unlogged: UnloggedCount,
     ) -> None:
-        self.log, self.folder, self.outbox = log, folder, outbox
+        self.log, self.folder, self.outbox = log, log.folder, outbox
         self.events_lost = 0
-        self._node, self._drift, self._observe = node, drift, observe
-        self._backlog: list[Json] = []
+        self._drift, self._observe, self._unlogged = drift, observe, unlogged
+        self._followers = [SinkFollower(sink, log.folder, log.opened_at, log.end) for sink in sinks]
+        self._backlog = _losses(unlogged.get(), "daemon-stopped")
         self._overflow = 0
         self._when_flushed: list[Callable[[], None]] = []
-        self._unlogged = unlogged
-        if lost := unlogged.get():
-            self._backlog.append({"event": "events_lost", "count": lost, "cause": "daemon-stopped"})
-            self._flush()
+        self._flush()
 
     @property
     def writable(self) -> bool:
         return self.log.writable and not self._backlog
 
-    def require(self, event: Json) -> None:
-        """Log something that must not go ahead unlogged. Raises LogUnwritable."""
+    def require(self, event: Event) -> None:
+        """Log something that must not go ahead unlogged, or raise LogUnwritable."""
         self._flush()
-        self._spread(self.log.append(event))
+        self._publish(self.log.append(event))
 
-    def emit(self, event: Json) -> None:
+    def emit(self, event: Event) -> None:
         """Log something that has happened. A notification of it does not wait for the log."""
         self.tell(self._write([event])[0])
 
-    def emit_decisions(self, events: Sequence[Json]) -> None:
+    def emit_decisions(self, events: Sequence[DecisionEvent]) -> None:
         self._write(events)
 
-    def emit_end(self, event: Json, command: str | None, done: Callable[[], None]) -> None:
-        """`command` is how to reauthorize the run, if not by our CLI. `done` is called once it is logged."""
+    def emit_end(self, event: RunEnded, command: str | None, done: Callable[[], None]) -> None:
+        """Log a run's end and tell of it, as `tell` does. `done` is called once it is logged."""
         self.tell(self._write([event])[0], command)
         if self._backlog:
             self._when_flushed.append(done)
         else:
             done()
 
-    def tell(self, record: Json, command: str | None = None) -> None:
-        payload = notification(self.folder, record)
-        if payload and command:
-            payload["text"] = payload["text"].replace(payload["reauthorize"], command)
-            payload["reauthorize"] = command
-        if payload:
+    def tell(self, event: Event, command: str | None = None) -> None:
+        """Notify operators, if the event calls for it. `command` replaces `ebpf-egress reauthorize`."""
+        if payload := notification(self.folder, event, command):
             self.outbox.put(payload)
 
     def maintain(self) -> None:
@@ -78,44 +95,59 @@ class Journal:
     def save(self) -> None:
         self._drift.save()
 
-    def _write(self, events: Sequence[Json]) -> list[Json]:
-        """The events as they were recorded, or as they now wait."""
+    def close(self) -> None:
+        """Log what waits, save and close. Afterwards `writable` is False if any event is still unlogged."""
+        self.maintain()
+        self.save()
+        self.log.close()
+        for follower in self._followers:
+            follower.close()
+
+    def _write(self, events: Sequence[Event]) -> list[Event]:
+        """Give the events as they were recorded, or as they now wait."""
+        if self._backlog:
+            return self._hold(events)
         try:
-            if self._backlog:
-                raise LogUnwritable
-            done = self.log.extend(events)
+            logged = self.log.extend(events)
         except LogUnwritable:
-            stamp = {"ts": records.timestamp(time.time()), "node": self._node}
-            done = [stamp | event for event in events]
-            for event in done:
-                if len(self._backlog) >= BACKLOG and event["event"] in _EXPENDABLE:
-                    self._overflow += 1
-                else:
-                    self._backlog.append(event)
-            self._unlogged.set(self._unlogged.get() + len(done))
-            return done
-        for record in done:
-            self._spread(record)
-        return done
+            return self._hold(events)
+        for event in logged:
+            self._publish(event)
+        return logged
+
+    def _hold(self, events: Sequence[Event]) -> list[Event]:
+        now = records.timestamp(time.time())
+        held = [msgspec.structs.replace(event, ts=event.ts or now, node=self.log.node) for event in events]
+        for event in held:
+            if len(self._backlog) >= BACKLOG and isinstance(event, DecisionEvent | Summary):
+                self._overflow += 1
+            else:
+                self._backlog.append(event)
+        self._unlogged.set(self._unlogged.get() + len(held))
+        return held
 
     def _flush(self) -> None:
         if not self._backlog or not self.log.writable:
             return
-        lost = [{"event": "events_lost", "count": self._overflow, "cause": "log-unwritable"}]
         try:
-            done = self.log.extend(self._backlog + lost[: self._overflow])
+            logged = self.log.extend(self._backlog + _losses(self._overflow, "log-unwritable"))
         except LogUnwritable:
             return
         self._backlog, self._overflow = [], 0
         self._unlogged.set(0)
-        for record in done:
-            self._spread(record)
+        for event in logged:
+            self._publish(event)
         while self._when_flushed:
             self._when_flushed.pop()()
 
-    def _spread(self, record: Json) -> None:
-        if record["event"] == "events_lost":
-            self.events_lost += record["count"]
-        self._observe(record)
-        for alert in self._drift.observe(record):
+    def _publish(self, event: Event) -> None:
+        """Show an event that has been logged to the metrics and the drift detector."""
+        if isinstance(event, EventsLost):
+            self.events_lost += event.count
+        self._observe(event)
+        for alert in self._drift.observe(event):
             self.emit(alert)
+
+
+def _losses(count: int, cause: str) -> list[Event]:
+    return [EventsLost(count=count, cause=cause)] if count else []

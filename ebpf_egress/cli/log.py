@@ -1,36 +1,19 @@
-"""`log`: show, verify and reindex the audit log. None of it needs the daemon."""
+"""The command `log` shows, verifies and reindexes the audit log. None of it needs the daemon."""
 
 import argparse
 import json
 import os
 import sys
 
-from ebpf_egress.audit import describe
+from ebpf_egress.audit.describe import events as describe
 from ebpf_egress.audit.log import index, query, records
 from ebpf_egress.audit.log.verify import parse_head, verify
 from ebpf_egress.config import settings
 from ebpf_egress.config.sources import suggestion
 from ebpf_egress.errors import EgressError, InvalidInput
+from ebpf_egress.model.events import EVENT_TYPES, DecisionEvent
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.text import printable
-
-_FILTERS = (
-    "run",
-    "agent",
-    "decision",
-    "event",
-    "since",
-    "after_seq",
-    "host",
-    "class_",
-    "rule",
-    "reason",
-    "last",
-)
-_EVENTS = (
-    *("decision", "run_started", "run_ended", "narrowed", "widened", "reauthorized", "reconciled", "summary"),
-    *("alert", "detached", "events_lost", "log_repaired", "log_resumed", "log_pruned"),
-)
 
 
 def configure_log(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +26,7 @@ def configure_log(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--run", metavar="RUN")
     parser.add_argument("--agent")
     parser.add_argument("--decision", type=str.lower, choices=("allow", "deny"))
-    parser.add_argument("--event", type=str.lower, help=", ".join(_EVENTS))
+    parser.add_argument("--event", type=str.lower, help=", ".join(EVENT_TYPES))
     parser.add_argument("--host", help="a decision's host name or address")
     parser.add_argument("--class", dest="class_", type=str.lower, metavar="CLASS")
     parser.add_argument("--rule", help="the rule that allowed it, or came nearest to")
@@ -67,8 +50,21 @@ def log_command(args: argparse.Namespace) -> int:
     if args.dir is not None and not os.path.isdir(args.dir):
         raise InvalidInput(f"{args.dir}: no such folder")
     folder = args.dir or settings.load().audit_dir
-    filters = {name: getattr(args, name) for name in _FILTERS if getattr(args, name) is not None}
-    if args.action and (filters or args.follow):
+    wanted = query.LogQuery(
+        run=args.run,
+        agent=args.agent,
+        decision=args.decision,
+        event=args.event,
+        since=args.since,
+        after_seq=args.after_seq,
+        host=args.host,
+        class_=args.class_,
+        rule=args.rule,
+        reason=args.reason,
+        last=args.last,
+        follow=args.follow,
+    )
+    if args.action and any(value is not None and value is not False for value in wanted.values()):
         raise InvalidInput(f"log {args.action} works on the whole log, so it takes no filter")
     if args.head is not None and args.action != "verify":
         raise InvalidInput("--head is for `log verify`")
@@ -78,8 +74,7 @@ def log_command(args: argparse.Namespace) -> int:
         index.rebuild(folder)
         return 0
     shown = 0
-    for event in query.events(folder, **filters, follow=args.follow):
-        line = records.encode(event).decode() if args.json else _line(event)
+    for line in query.read(folder, wanted, _as_json if args.json else _as_text):
         print(line, flush=args.follow)
         shown += 1
     if not shown:
@@ -87,20 +82,25 @@ def log_command(args: argparse.Namespace) -> int:
     return 0
 
 
-def _line(event: records.Event) -> str:
-    columns = (
-        event["ts"],
-        event.get("run_id") or "-",
-        f"{describe.verdict(event):<12}",
-        describe.details(event),
-    )
-    return printable("  ".join(columns))
+def _as_json(line: bytes, header: records.RecordHeader) -> str:
+    return records.encode(records.parse(line)).decode()
+
+
+def _as_text(line: bytes, header: records.RecordHeader) -> str:
+    """A record that this release has no wording for, or cannot read as an event, has its fields listed."""
+    try:
+        event = records.parse_event(line, header)
+    except records.UnreadableRecord:
+        event = None
+    name = describe.verdict(event) if isinstance(event, DecisionEvent) else header.name
+    details = (event and describe.summary(event)) or describe.listed_fields(records.parse(line))
+    return printable(f"{header.ts}  {header.run_id or '-'}  {name:<12}  {details}")
 
 
 def _explain_silence(args: argparse.Namespace) -> None:
     """A mistyped filter must not read as "nothing was denied"."""
     reasons = [reason.slug for reason in Reason]
-    for flag, value, known in (("event", args.event, _EVENTS), ("reason", args.reason, reasons)):
+    for flag, value, known in (("event", args.event, list(EVENT_TYPES)), ("reason", args.reason, reasons)):
         if value is not None and value not in known:
             print(printable(f'no event has the {flag} "{value}"{suggestion(value, known)}'), file=sys.stderr)
 

@@ -1,16 +1,16 @@
-"""`reconcile`, `report` and `propose`: what runs did, against what they declared."""
+"""The commands `reconcile`, `report` and `propose` compare what runs did with what they declared."""
 
 import argparse
 import json
 import sys
 
-from ebpf_egress.audit.log import query
-from ebpf_egress.audit.log.records import Event
 from ebpf_egress.cli import tables
 from ebpf_egress.cli.tables import Cell, Table
-from ebpf_egress.client import transport
+from ebpf_egress.client import calls
 from ebpf_egress.config import settings
 from ebpf_egress.errors import EgressError
+from ebpf_egress.model.dimensions import BYTES_OUT
+from ebpf_egress.model.reconciliation import Reconciliation
 from ebpf_egress.text import size
 
 
@@ -20,7 +20,7 @@ def configure_reconcile(parser: argparse.ArgumentParser) -> None:
 
 
 def reconcile_command(args: argparse.Namespace) -> int:
-    result = transport.call("reconcile", start=True, run=args.run)
+    result = calls.reconcile(args.run, start=True)
     if args.json:
         print(json.dumps(result))
     else:
@@ -28,18 +28,18 @@ def reconcile_command(args: argparse.Namespace) -> int:
     return 0 if result["ok"] else 1
 
 
-def _reconciliation(result: Event) -> list[Cell | Table]:
+def _reconciliation(result: Reconciliation) -> list[Cell | Table]:
     outcome = "reconciles" if result["ok"] else "DOES NOT RECONCILE"
     parts: list[Cell | Table] = [Cell(f"run {result['run_id']} ({result['state']}) {outcome}", "bold")]
     parts += [Cell(f"{finding['kind']}: {finding['message']}", "red") for finding in result["findings"]]
-    if result["state"] == "active":
+    if result["state"] == "active" or result["totals"] is None:
         parts.append(Cell("the kernel's totals are checked when the run ends"))
     else:
-        sent = result["totals"]["bytes_out"]
+        sent = result["totals"][BYTES_OUT.name]
         parts.append(Cell(f"bytes out: {sent['ledger']} in the kernel's ledger, {sent['log']} in the log"))
     if result["events_lost"]:
         parts.append(Cell(f"{result['events_lost']} of its decisions were counted but not logged", "yellow"))
-    reached = [
+    reached: list[list[object]] = [
         [
             row["destination"],
             row["class"],
@@ -48,8 +48,10 @@ def _reconciliation(result: Event) -> list[Cell | Table]:
         ]
         for row in result["destinations"]
     ]
-    rules = [[r["id"], ", ".join(r["declared"]), ", ".join(r["observed"])] for r in result["rules"]]
-    attempts = [[row["destination"], row["reason"]] for row in result["attempts"]]
+    rules: list[list[object]] = [
+        [r["id"], ", ".join(r["declared"]), ", ".join(r["observed"])] for r in result["rules"]
+    ]
+    attempts: list[list[object]] = [[row["destination"], row["reason"]] for row in result["attempts"]]
     return [
         *parts,
         Table(["DESTINATION", "CLASS", "RULE", "SENT"], reached),
@@ -66,15 +68,19 @@ def configure_report(parser: argparse.ArgumentParser) -> None:
 
 
 def report_command(args: argparse.Namespace) -> int:
+    from ebpf_egress.audit.log import query
     from ebpf_egress.audit.report.page import render
+    from ebpf_egress.model.events import Reauthorized
 
     folder = settings.load().audit_dir
     if not any(query.events(folder, run=args.run, last=1)):
         raise EgressError(f'the audit log has no run "{args.run}"; see `ebpf-egress status --all`')
-    successors = (
-        event for event in query.events(folder, event="reauthorized") if event["parent"] == args.run
-    )
-    page = render(query.events(folder, run=args.run), next(successors, None)).encode()
+    # Other runs' records are only looked at as stored, so that one which cannot be read is no obstacle.
+    records = query.records(folder, event="reauthorized")
+    new_run = next((record["run_id"] for record in records if record.get("parent") == args.run), None)
+    followed = query.events(folder, run=new_run, event="reauthorized") if new_run else ()
+    successor = next((event for event in followed if isinstance(event, Reauthorized)), None)
+    page = render(query.events(folder, run=args.run), successor).encode()
     if args.output in (None, "-"):
         sys.stdout.buffer.write(page)
         return 0
@@ -97,8 +103,9 @@ def configure_propose(parser: argparse.ArgumentParser) -> None:
 
 def propose_command(args: argparse.Namespace) -> int:
     from ebpf_egress.audit.analysis.propose import propose
+    from ebpf_egress.audit.log import query
 
     events = query.events(settings.load().audit_dir, agent=args.agent, run=args.run, since=args.since)
     proposal = propose(args.agent, events)
-    sys.stdout.write(json.dumps(proposal.contract) + "\n" if args.json else proposal.as_yaml())
+    sys.stdout.write(proposal.as_json() if args.json else proposal.as_yaml())
     return 0

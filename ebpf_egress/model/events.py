@@ -4,7 +4,7 @@ A field is left out of a record while it has its default. One that is written as
 but that some records lack, has the default UNSET.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import UNSET, Struct, UnsetType, field
 
@@ -19,9 +19,7 @@ from ebpf_egress.model.status import (
     BudgetUsage,
     DenialTotal,
     DestinationTotal,
-    Hook,
     Labels,
-    OnTerminal,
     RefusedDebit,
     State,
 )
@@ -29,17 +27,23 @@ from ebpf_egress.model.stored_policy import StoredPolicy, StoredRule
 
 
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
-    """What every event has. The log fills in `seq`, `node` and `hash`, and `ts` unless it is set."""
+    """Every event has these fields. The log sets the first five in its copy, but keeps a `ts` that is set."""
 
     seq: int = 0
     ts: str = ""
     node: str = ""
+    prev: str = ""
     hash: str = ""
     # An event about a run has these.
     run_id: str = ""
     agent: str = ""
     identity: str | UnsetType | None = UNSET
     sandbox: Labels | None = None
+
+    @property
+    def name(self) -> str:
+        """The record's `event` field has this value."""
+        return _NAMES[type(self)]
 
 
 class EventDestination(Struct, gc=False):
@@ -54,7 +58,7 @@ class Process(Struct, frozen=True, gc=False):
 
 
 class Charge(Struct, frozen=True, gc=False):
-    """What one decision cost."""
+    """This is what one decision cost."""
 
     bytes_out: int = 0
     destinations: int = 0
@@ -91,15 +95,20 @@ class DecisionEvent(Event, kw_only=True, tag="decision"):
     credential: str | None = None
     error: str | None = None
 
+    @property
+    def is_denial(self) -> bool:
+        """It was denied, or let through only because its run is in observe mode."""
+        return self.decision == "deny" or self.would_deny
+
 
 class RunStarted(Event, kw_only=True, tag="run_started"):
     policy: StoredPolicy
     policy_hash: str
-    on_terminal: OnTerminal
+    on_terminal: str
     observe: bool
     task: str | None
     parent: str | None
-    hook: Hook | None
+    hook: str | None
 
 
 class Narrowed(Event, kw_only=True, tag="narrowed"):
@@ -150,7 +159,7 @@ class Summary(TotalsEvent, kw_only=True, tag="summary"):
 
 class RunEnded(TotalsEvent, kw_only=True, tag="run_ended"):
     exit_status: int | None
-    # Who revoked it.
+    # A run that an operator revoked has these.
     uid: int | None = None
     sudo_uid: int | None = None
 
@@ -176,17 +185,17 @@ class Detached(Event, kw_only=True, tag="detached"):
 class Alert(Event, kw_only=True, tag="alert"):
     kind: str
     message: str
-    # budget
+    # An alert of the kind `budget` has these.
     dimension: str | None = None
     used: int | float | None = None
     limit: int | float | None = None
-    # reconcile
+    # An alert of the kind `reconcile` has this.
     findings: list[ReconcileFinding] | None = None
-    # denial-rate
+    # An alert of the kind `denial-rate` has these.
     denials: int | None = None
     decisions: int | None = None
     usual_rate: float | None = None
-    # new-denied-destinations
+    # An alert of the kind `new-denied-destinations` has this.
     destinations: list[str] | None = None
 
 
@@ -233,3 +242,6 @@ AnyEvent = (
     | LogResumed
     | LogPruned
 )
+
+EVENT_TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}
+_NAMES = {kind: name for name, kind in EVENT_TYPES.items()}

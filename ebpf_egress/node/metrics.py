@@ -1,26 +1,36 @@
-"""Prometheus metrics and `/healthz`. No label holds a host, a path or a run's id."""
+"""Serves Prometheus metrics and `/healthz`. No label holds a host, a path or a run's id."""
 
 import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, get_args
 
-import orjson
+import msgspec
 
-from ebpf_egress.audit.log.records import Event
 from ebpf_egress.errors import EgressError
+from ebpf_egress.model.dimensions import BYTES_OUT
+from ebpf_egress.model.events import (
+    Alert,
+    Authorization,
+    DecisionEvent,
+    Event,
+    Narrowed,
+    RunEnded,
+    RunStarted,
+)
+from ebpf_egress.model.status import NodeHealth, State
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
-Health = Callable[[], dict[str, Any]]
+Health = Callable[[], NodeHealth]
 
 MAX_AGENTS = 64
 MAX_CONNECTIONS = 16
 _REQUEST_BYTES = 8192
 _REQUEST_SECONDS = 5
-_END_STATES = "completed", "budget_exhausted", "expired", "revoked"
+_END_STATES = tuple(state for state in get_args(State) if state != "active")
 _ALERT_KINDS = "budget", "reconcile", "denial-rate", "new-denied-destinations"
 _COUNTERS = {
     "decisions": ("Logged decisions.", ("agent", "decision", "layer", "reason")),
@@ -49,40 +59,39 @@ class Metrics:
 
     def observe(self, event: Event) -> None:
         counts = self._counts
-        match event.get("event"):
-            case "decision":
-                decision = "would_deny" if event.get("would_deny") else event["decision"]
-                labels = self._agent(event), decision, event.get("layer") or "", event.get("reason") or ""
-                counts["decisions"][labels] += 1
-            case "run_started":
-                counts["runs_started"][("observe" if event.get("observe") else "enforce",)] += 1
-            case "run_ended":
-                counts["runs_ended"][(event["state"],)] += 1
-                counts["bytes_out"][(self._agent(event),)] += event["budget"]["bytes_out"]["used"]
-                counts["denials"][(self._agent(event),)] += event["denials"]
-            case "narrowed" | "widened" | "reauthorized" as kind:
-                counts["authorisations"][(kind,)] += 1
-            case "alert":
-                counts["alerts"][(event["kind"],)] += 1
+        match event:
+            case DecisionEvent():
+                decision = "would_deny" if event.would_deny else event.decision
+                counts["decisions"][self._agent_label(event.agent), decision, event.layer, event.reason] += 1
+            case RunStarted():
+                counts["runs_started"][("observe" if event.observe else "enforce",)] += 1
+            case RunEnded():
+                agent = self._agent_label(event.agent)
+                counts["runs_ended"][(event.state,)] += 1
+                counts["bytes_out"][(agent,)] += int(event.budget[BYTES_OUT.name]["used"])
+                counts["denials"][(agent,)] += event.denials
+            case Narrowed() | Authorization():
+                counts["authorisations"][(event.name,)] += 1
+            case Alert():
+                counts["alerts"][(event.kind,)] += 1
 
-    def _agent(self, event: Event) -> str:
-        agent = event.get("agent") or ""
+    def _agent_label(self, agent: str) -> str:
         if len(self._agents) < MAX_AGENTS:
             self._agents.add(agent)
         return agent if agent in self._agents else "(other)"
 
-    def exposition(self, node: dict[str, Any]) -> bytes:
+    def exposition(self, node: NodeHealth) -> bytes:
         from prometheus_client import CollectorRegistry, generate_latest
         from prometheus_client.registry import Collector
 
         families = [*self._counters(), *_node_metrics(node)]
 
-        class Snapshot(Collector):
+        class MetricsSnapshot(Collector):
             def collect(self) -> "list[Metric]":
                 return families
 
         registry = CollectorRegistry()
-        registry.register(Snapshot())
+        registry.register(MetricsSnapshot())
         return generate_latest(registry)
 
     def _counters(self) -> "Iterator[Metric]":
@@ -136,7 +145,7 @@ class Metrics:
         elif path == b"/healthz":
             node = health()
             status = "200 OK" if node["healthy"] else "503 Service Unavailable"
-            media, body = "application/json", orjson.dumps(node) + b"\n"
+            media, body = "application/json", msgspec.json.encode(node) + b"\n"
         head = f"HTTP/1.1 {status}\r\nContent-Type: {media}\r\nContent-Length: {len(body)}\r\n"
         return f"{head}Connection: close\r\n\r\n".encode() + (b"" if method == b"HEAD" else body)
 
@@ -144,10 +153,10 @@ class Metrics:
 def _method_and_path(request: bytes) -> tuple[bytes, bytes]:
     import httptools
 
-    class Target(bytearray):
+    class RequestTarget(bytearray):
         on_url = bytearray.extend
 
-    target = Target()
+    target = RequestTarget()
     parser = httptools.HttpRequestParser(target)
     try:
         parser.feed_data(request)
@@ -156,10 +165,11 @@ def _method_and_path(request: bytes) -> tuple[bytes, bytes]:
         return b"", b""
 
 
-def _node_metrics(node: dict[str, Any]) -> "Iterator[Metric]":
+def _node_metrics(node: NodeHealth) -> "Iterator[Metric]":
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
     log = node["log"]
+    assert log is not None  # Only a daemon that is down has none.
     for name, text, value in (
         ("healthy", "1 if the node reports no problem.", node["healthy"]),
         ("runs_active", "Runs that are active.", node["runs"].get("active", 0)),
@@ -169,5 +179,5 @@ def _node_metrics(node: dict[str, Any]) -> "Iterator[Metric]":
         # As a label, each new head would be a new series. A float holds 48 bits exactly.
         ("log_head_hash", "The first 12 hex digits of that record's hash.", int(log["hash"][:12], 16)),
     ):
-        yield GaugeMetricFamily(f"ebpf_egress_{name}", text, value)
-    yield CounterMetricFamily("ebpf_egress_events_lost", "Kernel events lost.", node["events_lost"])
+        yield GaugeMetricFamily(f"ebpf_egress_{name}", text, value or 0)
+    yield CounterMetricFamily("ebpf_egress_events_lost", "Kernel events lost.", node["events_lost"] or 0)

@@ -1,20 +1,25 @@
-"""A contract for review, made of what an agent's past runs used. Nothing here applies it."""
+"""Proposes a contract for review, made of what an agent's past runs used. Nothing here applies it."""
 
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+import msgspec
 import yaml
 
 from ebpf_egress.audit.analysis.reconcile import capabilities_of
-from ebpf_egress.audit.log.records import Event
 from ebpf_egress.errors import EgressError
+from ebpf_egress.model.dimensions import DIMENSIONS, NAMES, Dimension, Unit
+from ebpf_egress.model.events import DecisionEvent, Event, RunEnded, RunStarted, TotalsEvent, Widened
+from ebpf_egress.model.stored_policy import StoredBudget
 from ebpf_egress.policy import names, paths
 from ebpf_egress.policy.capabilities import READ_METHODS, WRITING
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import DEFAULT_PORTS, Destination
-from ebpf_egress.policy.effective import Policy, Rule
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.rule import METHODS
+from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.stored import encode_rule
 from ebpf_egress.text import duration, printable
 
@@ -22,13 +27,17 @@ HEADROOM = 2
 MAX_HOSTS_FOR_A_WILDCARD = 20
 MAX_NEW_RULES = 200
 REVIEW = "REVIEW"
-_LEAST = {"destinations": 4, "bytes_out": 64 << 10, "names": 16, "window": 300}
+# These are the dimensions in the order in which a contract lists them.
+_BUDGETED = [DIMENSIONS[name] for name in StoredBudget.__struct_fields__ if name in DIMENSIONS]
+# A proposed limit is at least the first figure for its unit, and a multiple of the second.
+_LEAST_AND_STEP = {Unit.BYTES: (64 << 10, 64 << 10), Unit.COUNT: (4, 1), Unit.SECONDS: (300, 60)}
+_LEAST_NAMES = 16
 
-_Origin = tuple[str, str, int]
+_OriginKey = tuple[str, str, int]
 
 
-class _Dumper(yaml.SafeDumper):
-    """Lists of words on one line, and no anchors: a contract as a person writes it."""
+class _ContractDumper(yaml.SafeDumper):
+    """Writes a contract as a person does, with each list of words on one line and no anchors."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True
@@ -38,37 +47,40 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)
 
 
-_Dumper.add_representer(list, _Dumper.represent_words)
+_ContractDumper.add_representer(list, _ContractDumper.represent_words)
 
 
 @dataclass
 class Proposal:
-    contract: Event
+    contract: dict[str, object]
     runs: int
     notes: list[str]
 
+    def as_json(self) -> str:
+        return json.dumps(self.contract) + "\n"
+
     def as_yaml(self) -> str:
         lines = [f"Proposed from {self.runs} run(s), for review. Nothing has been applied.", *self.notes]
-        body = yaml.dump(self.contract, Dumper=_Dumper, sort_keys=False, width=110)
+        body = yaml.dump(self.contract, Dumper=_ContractDumper, sort_keys=False, width=110)
         return "".join(f"# {printable(line)}\n" for line in lines) + body
 
 
 @dataclass
-class _Use:
-    """What went through one rule, or would have been denied at one origin."""
+class _RuleTraffic:
+    """Gathers what went through one rule, or would have been denied at one origin."""
 
     rule: Rule
-    # For each destination that the rule declared, the folder that holds all requests to each origin.
-    places: dict[Destination, dict[_Origin, paths.Segments]] = field(default_factory=dict)
+    # For each declared destination and each origin, this has the folder that holds all the requests.
+    places: dict[Destination, dict[_OriginKey, paths.Segments]] = field(default_factory=dict)
     methods: set[str] = field(default_factory=set)
     capabilities: set[str] = field(default_factory=set)
 
-    def note(self, declared: Destination, seen: Destination, event: Event) -> None:
+    def note(self, declared: Destination, seen: Destination, event: DecisionEvent) -> None:
         origins, origin = self.places.setdefault(declared, {}), (seen.scheme, seen.host, seen.port)
         folder = _folder(seen.path or ())
         if origin in origins or len(origins) <= MAX_HOSTS_FOR_A_WILDCARD:
             origins[origin] = _shared(origins.get(origin, folder), folder)
-        self.methods.add(event.get("method") or "")
+        self.methods.add(event.method or "")
         self.capabilities |= capabilities_of(event)
 
     def narrowed(self) -> Rule:
@@ -92,83 +104,89 @@ class _Use:
 
 
 def propose(agent: str, events: Iterable[Event]) -> Proposal:
-    survey = _Survey()
+    survey = _RunSurvey()
     for event in events:
-        survey.enter(event)
+        survey.add(event)
     if survey.latest is None:
         raise EgressError(f'the audit log has no run of the agent "{agent}" to propose from')
     return survey.proposal(survey.latest)
 
 
-class _Survey:
+class _RunSurvey:
     def __init__(self) -> None:
         self.latest: Policy | None = None
         self._runs = 0
         self._policies: dict[str, Policy] = {}
-        self._declared: dict[object, _Use] = {}
-        self._observed: dict[object, _Use] = {}
+        self._declared: dict[object, _RuleTraffic] = {}
+        self._observed: dict[object, _RuleTraffic] = {}
         self._inbound: set[int] = set()
-        self._peak = dict.fromkeys(_LEAST, 0.0)
-        self._ceiling = dict.fromkeys(_LEAST, 0.0)
+        self._peak = dict.fromkeys(_BUDGETED, 0.0)
+        self._ceiling = dict.fromkeys(_BUDGETED, 0.0)
         self._left_out = 0
 
-    def enter(self, event: Event) -> None:
-        match event["event"]:
-            case "run_started":
-                self._runs += 1
-                self._policies[event["run_id"]] = policy = Policy.from_json(event["policy"])
-                if not event.get("parent") or self.latest is None:  # A reauthorization is an exception.
-                    self.latest = policy
-                    for name in _LEAST:
-                        limit = getattr(policy.budget, name)
-                        self._ceiling[name] = max(self._ceiling[name], math.inf if limit is None else limit)
-            case "widened" if before := self._policies.get(event["run_id"]):
-                added = Policy.from_json(event["policy"]).rules
-                self._policies[event["run_id"]] = before.widened(r for r in added if not before.rule(r.id))
-            case "summary" | "run_ended" if event["run_id"] in self._policies:
-                for name in _LEAST.keys() & event["budget"].keys():
-                    self._peak[name] = max(self._peak[name], event["budget"][name]["used"])
-                if event["event"] == "run_ended":
-                    del self._policies[event["run_id"]]
-            case "decision" if event["decision"] == "allow" and event["run_id"] in self._policies:
-                self._allowed(event, self._policies[event["run_id"]])
-
-    def _allowed(self, event: Event, policy: Policy) -> None:
-        destination = event["destination"]
-        if not destination.get("port"):
+    def add(self, event: Event) -> None:
+        policy = self._policies.get(event.run_id)
+        if isinstance(event, RunStarted):
+            self._started(event)
+        elif policy is None:
             return
-        if event.get("inbound"):
-            self._inbound.add(destination["port"])
-        elif event.get("would_deny"):
+        elif isinstance(event, DecisionEvent) and event.decision == "allow":
+            self._allowed(event, policy)
+        elif isinstance(event, Widened):
+            added = Policy.from_stored(event.policy).rules
+            self._policies[event.run_id] = policy.widened(r for r in added if not policy.rule(r.id))
+        elif isinstance(event, TotalsEvent):
+            for dimension in _BUDGETED:
+                if figure := event.budget.get(dimension.name):
+                    self._peak[dimension] = max(self._peak[dimension], figure["used"])
+            if isinstance(event, RunEnded):
+                del self._policies[event.run_id]
+
+    def _started(self, event: RunStarted) -> None:
+        self._runs += 1
+        self._policies[event.run_id] = policy = Policy.from_stored(event.policy)
+        if not event.parent or self.latest is None:  # A reauthorized run does not show what is usual.
+            self.latest = policy
+            for dimension in _BUDGETED:
+                limit = policy.budget.limit(dimension)
+                self._ceiling[dimension] = max(self._ceiling[dimension], math.inf if limit is None else limit)
+
+    def _allowed(self, event: DecisionEvent, policy: Policy) -> None:
+        port = event.destination.port
+        if not port:
+            return
+        if event.inbound:
+            self._inbound.add(port)
+        elif event.would_deny:
             self._note_observed(event)
-        elif rule := policy.rule(event.get("rule") or ""):
+        elif rule := policy.rule(event.rule or ""):
             self._note_declared(event, rule)
 
-    def _note_declared(self, event: Event, rule: Rule) -> None:
-        for seen in _readings(event):
+    def _note_declared(self, event: DecisionEvent, rule: Rule) -> None:
+        for seen in _destinations_of(event):
             # The kernel's events do not say which of a rule's TCP schemes was spoken.
             fitting = (to for to in rule.destinations if to.protocol == seen.protocol)
             for declared in fitting:
-                if declared.covers(seen if "scheme" in event else replace(seen, scheme=declared.scheme)):
+                if declared.covers(seen if event.scheme else replace(seen, scheme=declared.scheme)):
                     key = rule.id, rule.opaque, rule.credential, rule.payload_class, rule.networks
-                    use = self._declared.setdefault(key, _Use(rule))
+                    use = self._declared.setdefault(key, _RuleTraffic(rule))
                     use.rule = rule
                     use.note(declared, seen, event)
                     return
 
-    def _note_observed(self, event: Event) -> None:
-        seen = next(iter(_readings(event)), None)
-        own = event.get("credential") == "own"
-        key = seen and (replace(seen, path=None), bool(event.get("method")), own)
+    def _note_observed(self, event: DecisionEvent) -> None:
+        seen = next(iter(_destinations_of(event)), None)
+        own = event.credential == "own"
+        key = seen and (replace(seen, path=None), bool(event.method), own)
         if not seen or not key or (key not in self._observed and len(self._observed) >= MAX_NEW_RULES):
             self._left_out += 1
             return
         if key not in self._observed:
-            purpose = f"{event['run_id']} was observed; it would be denied as {event['reason']}"
-            rule = Rule("observed", (), event.get("class") or "unknown", purpose=purpose)
-            if event.get("method"):
+            purpose = f"{event.run_id} was observed; it would be denied as {event.reason}"
+            rule = Rule("observed", (), event.class_ or "unknown", purpose=purpose)
+            if event.method:
                 rule = replace(rule, capabilities=frozenset(), credential=Credential() if own else None)
-            self._observed[key] = _Use(rule)
+            self._observed[key] = _RuleTraffic(rule)
         self._observed[key].note(key[0], seen, event)
 
     def proposal(self, latest: Policy) -> Proposal:
@@ -182,22 +200,25 @@ class _Survey:
         for name in added:
             why = rules[name].purpose or "a widening or an older contract allowed it"
             rules[name] = replace(rules[name], purpose=f"{REVIEW}: {why}")
-        stored = replace(latest, rules=tuple(rules.values())).to_json()
-        sections = {
+        stored = replace(latest, rules=tuple(rules.values())).to_stored()
+        sections: dict[str, object] = {
             "deny": [
                 written
-                for entry in stored["deny"]
-                for written in ([_stated(entry)] if entry["id"] or entry["class"] else entry["hosts"])
+                for entry in stored.deny
+                for written in ([_stated(_plain(entry))] if entry.id or entry.class_ else entry.hosts)
             ],
-            "inbound": [entry for entry in stored["inbound"] if entry["port"] in self._inbound],
+            "inbound": [_plain(entry) for entry in stored.inbound if entry.port in self._inbound],
             "payload_classes": {
-                rule["payload_class"]: _stated(rule["payload"])
-                for rule in stored["rules"]
-                if "payload" in rule
+                rule.payload_class: _stated(_plain(rule.payload)) for rule in stored.rules if rule.payload
             },
         }
-        contract = {"version": 1, "agent": latest.agent, "budget": self._budget()}
-        contract |= {"rules": [_written(rule) for rule in rules.values()], **_stated(sections)}
+        contract = {
+            "version": 1,
+            "agent": latest.agent,
+            "budget": {dimension.name: self._limit(dimension) for dimension in _BUDGETED},
+            "rules": [_written(rule) for rule in rules.values()],
+            **_stated(sections),
+        }
         notes = []
         if unused := [rule.id for rule in latest.rules if rule.id not in rules]:
             notes.append(f"Left out, as never used: {', '.join(unused)}")
@@ -209,20 +230,18 @@ class _Survey:
             notes.append(f"{self._left_out} would-be denial(s) were too many, or could not be made a rule.")
         return Proposal(contract, self._runs, notes)
 
-    def _budget(self) -> Event:
-        """Twice the most that any run used, but no more than it was given."""
-        wanted = {name: max(_LEAST[name], HEADROOM * peak) for name, peak in self._peak.items()}
-        wanted["bytes_out"] = math.ceil(wanted["bytes_out"] / (64 << 10)) * (64 << 10)
-        wanted["window"] = math.ceil(wanted["window"] / 60) * 60
-        limits = {name: min(value, self._ceiling[name]) for name, value in wanted.items()}
-        count = int(limits["bytes_out"])
+    def _limit(self, dimension: Dimension) -> int | str:
+        """Give twice the most that any run used, but no more than any was given, as a contract spells it."""
+        least, step = _LEAST_AND_STEP[dimension.unit]
+        wanted = max(_LEAST_NAMES if dimension is NAMES else least, HEADROOM * self._peak[dimension])
+        limit = min(math.ceil(wanted / step) * step, self._ceiling[dimension])
+        if dimension.unit is Unit.SECONDS:
+            return duration(limit)
+        count = int(limit)
+        if dimension.unit is Unit.COUNT:
+            return count
         units = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("", 1))
-        return {
-            "destinations": int(limits["destinations"]),
-            "bytes_out": next(f"{count // step}{unit}" for unit, step in units if count % step == 0),
-            "window": duration(limits["window"]),
-            "names": int(limits["names"]),
-        }
+        return next(f"{count // size}{unit}" for unit, size in units if count % size == 0)
 
 
 def _is_within(rule: Rule, policy: Policy) -> bool:
@@ -235,25 +254,24 @@ def _is_within(rule: Rule, policy: Policy) -> bool:
     )
 
 
-def _readings(event: Event) -> list[Destination]:
-    """What a decision reached, by name and by address. An agent's text never becomes a pattern."""
-    destination, found = event["destination"], []
-    port = destination["port"]
-    scheme = event.get("scheme") or ("https" if event.get("layer") == "tls" else event.get("protocol"))
-    path = paths.resolve(paths.split(event["path"])) if event.get("path") else None
-    if path is not None and event["path"].endswith("/"):
+def _destinations_of(event: DecisionEvent) -> list[Destination]:
+    """Give what a decision reached, by name and by address. An agent's text never becomes a pattern."""
+    to, found = event.destination, []
+    scheme = event.scheme or ("https" if event.layer == "tls" else event.protocol)
+    path = paths.resolve(paths.split(event.path)) if event.path else None
+    if path is not None and event.path and event.path.endswith("/"):
         path += ("",)
-    for host in filter(None, (destination.get("host"), destination.get("ip"))):
+    for host in filter(None, (to.host, to.ip)):
         try:
-            if scheme in (*DEFAULT_PORTS, "tcp", "udp"):
-                found.append(Destination(scheme, names.normal_host(host), port, path))
+            if scheme and to.port and scheme in (*DEFAULT_PORTS, "tcp", "udp"):
+                found.append(Destination(scheme, names.normal_host(host), to.port, path))
         except ValueError:
             break
     return found
 
 
 def _folder(path: paths.Segments) -> paths.Segments:
-    """A path less its last segment, which is most often an id, and less any that is no plain prefix."""
+    """Cut a path before its last segment, which is most often an id, or before one that is not plain."""
     for depth, segment in enumerate(path[:-1]):
         if not segment.replace("-", "").replace("_", "").replace(".", "").isalnum():
             return path[:depth]
@@ -266,12 +284,14 @@ def _shared(one: paths.Segments, other: paths.Segments) -> paths.Segments:
     return one
 
 
-def _written(rule: Rule) -> Event:
-    """The rule as a person would write it, with no defaults."""
-    fields = encode_rule(rule)
+def _written(rule: Rule) -> dict[str, object]:
+    """Give the rule as a person would write it, with no defaults."""
+    stored = encode_rule(rule)
     implied = {"class": "unknown", "payload_class": "any"}
     fields = {
-        name: value for name, value in fields.items() if implied.get(name) != value and name != "payload"
+        name: value
+        for name, value in _plain(stored).items()
+        if implied.get(name) != value and name != "payload"
     }
     if rule.opaque and not any(to.host == names.ANY_HOST for to in rule.destinations):
         del fields["capabilities"]
@@ -279,10 +299,15 @@ def _written(rule: Rule) -> Event:
         fields["capabilities"] = ["tunnel"]
     elif rule.capabilities & WRITING or (rule.methods or READ_METHODS) - READ_METHODS:
         fields.setdefault("justification", f"{REVIEW}: say why this agent may write here")
-    if len(fields["destination"]) == 1:
-        fields["destination"] = fields["destination"][0]
+    if len(stored.destination) == 1:
+        fields["destination"] = stored.destination[0]
     return fields
 
 
-def _stated(fields: Event) -> Event:
+def _plain(stored: msgspec.Struct) -> dict[str, object]:
+    """Give a part of a stored policy in lists and dictionaries. `to_builtins` would keep its tuples."""
+    return msgspec.json.decode(msgspec.json.encode(stored), type=dict[str, object])
+
+
+def _stated(fields: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value not in (None, [], {})}

@@ -1,4 +1,4 @@
-"""What a run did, against what it declared and against the kernel's totals.
+"""Checks what a run did against what it declared, and against the kernel's totals.
 
 The verdicts in the log are not taken on trust: each one that let something through is checked against the
 policy that the log says was in force.
@@ -7,23 +7,49 @@ policy that the log says was in force.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from ebpf_egress.audit.describe import place
-from ebpf_egress.audit.log.records import Event, is_denial, seconds
+from ebpf_egress.audit.decisions import FREE
+from ebpf_egress.audit.describe import events as describe
+from ebpf_egress.audit.describe.status import host_port, place
+from ebpf_egress.audit.log.records import seconds
 from ebpf_egress.errors import InvalidInput
+from ebpf_egress.model.dimensions import BYTES_OUT, DESTINATIONS
+from ebpf_egress.model.events import (
+    DecisionEvent,
+    Event,
+    EventDestination,
+    EventsLost,
+    Narrowed,
+    RunEnded,
+    RunStarted,
+    TotalsEvent,
+    Widened,
+)
 from ebpf_egress.model.reasons import Reason
+from ebpf_egress.model.reconciliation import (
+    DeniedAttempt,
+    LedgerAndLog,
+    ReachedDestination,
+    ReconcileFinding,
+    Reconciliation,
+    RuleUse,
+)
+from ebpf_egress.model.status import DestinationTotal
 from ebpf_egress.policy.capabilities import CAPABILITIES
-from ebpf_egress.policy.effective import Policy, Rule
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.rules import Rule
 
-MAX_ROWS = 500  # Of each list in the result, which is itself logged.
+MAX_ROWS = 500  # Each list in the result is cut to this length, since the result is itself logged.
 _MAX_ATTEMPTS = 10_000
 # A decision taken just before `narrowed` may be logged just after it.
 _LATE_SECONDS = 10
+_Row = TypeVar("_Row")
 
 
 @dataclass
-class _Reached:
-    destination: Event
+class _Contacted:
+    destination: EventDestination
     class_: str | None = None
     rules: set[str] = field(default_factory=set)
     capabilities: set[str] = field(default_factory=set)
@@ -33,153 +59,155 @@ class _Reached:
     declared: bool = True
 
 
-def reconcile(events: Iterable[Event]) -> Event:
-    """`ok` is false if there are `findings`. Denied attempts and unused rules are listed, but are none."""
-    books = _Books()
+def reconcile(events: Iterable[Event]) -> Reconciliation:
+    """`ok` is false if there are `findings`. Denied attempts and unused rules are not findings."""
+    reconciler = _Reconciler()
     for event in events:
-        books.enter(event)
-    return books.close()
+        reconciler.add(event)
+    return reconciler.result()
 
 
-def capabilities_of(decision: Event) -> set[str]:
-    return {decision[key] for key in ("capability", "response_capability") if decision.get(key)}
+def capabilities_of(decision: DecisionEvent) -> set[str]:
+    return {name for name in (decision.capability, decision.response_capability) if name}
 
 
-def made_contact(decision: Event) -> bool:
+def _made_contact(decision: DecisionEvent) -> bool:
     """A brokered request may be denied part-way, after its first bytes have left."""
-    return bool((decision.get("destination") or {}).get("port")) and (
-        decision["decision"] == "allow" or any((decision.get("debit") or {}).values())
-    )
+    return bool(decision.destination.port) and (decision.decision == "allow" or decision.debit != FREE)
 
 
-def rules_for(policy: Policy, destination: Event) -> list[Rule]:
-    """The rules that name this host or address, and its port if it has one."""
-    hosts = [host for host in (destination.get("host"), destination.get("ip")) if host]
+def _rules_for(policy: Policy, destination: EventDestination) -> list[Rule]:
+    """Give the rules that name this host or address, and its port if it has one."""
+    hosts = [host for host in (destination.host, destination.ip) if host]
     if any(map(policy.denial, hosts)):
         return []
-    port = destination.get("port")
+    port = destination.port
     entries = (entry for host in hosts for entry in policy.index.for_host(host))
     return [entry.rule for entry in entries if not port or entry.destination.port == port]
 
 
-def _permits(policy: Policy, decision: Event) -> bool:
-    needed, method = capabilities_of(decision), decision.get("method")
+def _permits(policy: Policy, decision: DecisionEvent) -> bool:
+    needed, method = capabilities_of(decision), decision.method
     return any(
         needed <= rule.capabilities and (not method or rule.methods is None or method in rule.methods)
-        for rule in rules_for(policy, decision["destination"])
+        for rule in _rules_for(policy, decision.destination)
     )
 
 
-class _Books:
+class _Reconciler:
     def __init__(self) -> None:
         self._first: Event | None = None
-        self._started: Event | None = None
-        self._totals: Event | None = None
+        self._started = False
+        self._totals: TotalsEvent | None = None
         self._policies: list[tuple[float, Policy]] = []
-        self._reached: dict[str, _Reached] = {}
+        self._reached: dict[str, _Contacted] = {}
         self._mentioned: set[str] = set()
         self._used: dict[str, set[str]] = {}
         self._attempts: Counter[tuple[str, str]] = Counter()
-        self._findings: dict[tuple[str, str | None], Event] = {}
+        self._findings: dict[tuple[str, str | None], ReconcileFinding] = {}
         self._events_lost = 0
         self._checked: set[tuple[object, ...]] = set()
 
-    def enter(self, event: Event) -> None:
+    def add(self, event: Event) -> None:
         self._first = self._first or event
-        match event["event"]:
-            case "run_started" | "narrowed" | "widened" as kind:
-                self._policies.append((seconds(event["ts"]), Policy.from_json(event["policy"])))
-                self._checked.clear()
-                if kind == "run_started":
-                    self._started = event
-            case "summary" | "run_ended" if not self._totals or self._totals["event"] != "run_ended":
-                self._totals = event
-            case "events_lost":
-                self._events_lost += event["count"]
-            case "decision":
+        match event:
+            case DecisionEvent():
                 self._decision(event)
+            case RunStarted() | Narrowed() | Widened():
+                self._policies.append((seconds(event.ts), Policy.from_stored(event.policy)))
+                self._checked.clear()
+                self._started |= isinstance(event, RunStarted)
+            case TotalsEvent() if not isinstance(self._totals, RunEnded):
+                self._totals = event
+            case EventsLost():
+                self._events_lost += event.count
 
-    def _decision(self, event: Event) -> None:
-        destination = event.get("destination") or {}
-        where = place(destination)
-        if is_denial(event) and event["reason"] != Reason.SEARCH_DOMAIN_MISS.slug:
-            key = where, event["reason"]
+    def _decision(self, event: DecisionEvent) -> None:
+        where = describe.destination(event)
+        if event.is_denial and event.reason != Reason.SEARCH_DOMAIN_MISS.slug:
+            key = where, event.reason
             full = len(self._attempts) >= _MAX_ATTEMPTS and key not in self._attempts
-            self._attempts[("(others)", event["reason"]) if full else key] += event.get("count", 1)
-        if event.get("inbound"):
-            if event.get("would_deny"):
+            self._attempts[("(others)", event.reason) if full else key] += event.count or 1
+        if event.inbound:
+            if event.would_deny:
                 self._find("undeclared", where, "an inbound connection, let through by --observe")
             return
-        if not made_contact(event):
-            if len(self._mentioned) < _MAX_ATTEMPTS or event["decision"] == "allow":
+        if not _made_contact(event):
+            if len(self._mentioned) < _MAX_ATTEMPTS or event.decision == "allow":
                 self._mentioned.add(where)
             return
-        reached = self._reached.get(where) or self._reached.setdefault(where, _Reached(destination))
+        reached = self._reached.get(where) or self._reached.setdefault(where, _Contacted(event.destination))
         reached.decisions += 1
-        reached.logged_bytes += (event.get("debit") or {}).get("bytes_out") or 0
-        reached.class_ = reached.class_ or event.get("class")
-        if event["decision"] != "allow":
+        reached.logged_bytes += event.debit.bytes_out
+        reached.class_ = reached.class_ or event.class_ or None
+        if event.decision != "allow":
             return
         reached.capabilities |= capabilities_of(event)
-        if not event.get("would_deny") and event.get("rule"):
-            reached.rules.add(event["rule"])
-            self._used.setdefault(event["rule"], set()).update(capabilities_of(event))
-        if event.get("would_deny"):
-            self._undeclared(reached, f"let through by --observe, else denied as {event['reason']}")
+        if not event.would_deny and event.rule:
+            reached.rules.add(event.rule)
+            self._used.setdefault(event.rule, set()).update(capabilities_of(event))
+        if event.would_deny:
+            self._undeclared(reached, f"let through by --observe, else denied as {event.reason}")
         elif not self._was_permitted(event, where):
-            what = " ".join(filter(None, (event.get("method"), *sorted(capabilities_of(event)))))
-            self._undeclared(reached, f"record {event['seq']} allowed {what or 'it'}, which no rule declared")
+            what = " ".join(filter(None, (event.method, *sorted(capabilities_of(event)))))
+            self._undeclared(reached, f"record {event.seq} allowed {what or 'it'}, which no rule declared")
 
-    def _was_permitted(self, event: Event, where: str) -> bool:
-        key = where, event.get("method"), event.get("capability"), event.get("response_capability")
+    def _was_permitted(self, event: DecisionEvent, where: str) -> bool:
+        key = where, event.method, event.capability, event.response_capability
         if key in self._checked or not self._started:
             return True
         if _permits(self._policies[-1][1], event):
             self._checked.add(key)
             return True
-        horizon = seconds(event["ts"]) - _LATE_SECONDS
+        horizon = seconds(event.ts) - _LATE_SECONDS
         superseded = zip(self._policies, self._policies[1:], strict=False)
         return any(until >= horizon and _permits(policy, event) for (_, policy), (until, _) in superseded)
 
-    def _undeclared(self, reached: _Reached, why: str) -> None:
+    def _undeclared(self, reached: _Contacted, why: str) -> None:
         reached.declared = False
-        self._find("undeclared", place(reached.destination), why)
+        to = reached.destination
+        self._find("undeclared", host_port(to.host, to.ip, to.port), why)
 
     def _find(self, kind: str, where: str | None, why: str) -> None:
         message = f"{where}: {why}" if where else why
         self._findings.setdefault((kind, where), {"kind": kind, "destination": where, "message": message})
 
-    def close(self) -> Event:
+    def result(self) -> Reconciliation:
         if self._first is None:
             raise InvalidInput("the audit log has no event of this run")
-        if self._started is None:
+        if not self._started:
             self._find("incomplete", None, "the log no longer holds this run's start, or its policy")
         totals = self._check_totals(self._totals) if self._totals else None
-        ended = self._totals if self._totals and self._totals["event"] == "run_ended" else {}
+        left_out: dict[str, int] = {}
+
+        def cut(name: str, rows: list[_Row]) -> list[_Row]:
+            if len(rows) > MAX_ROWS:
+                left_out[name] = len(rows) - MAX_ROWS
+            return rows[:MAX_ROWS]
+
         reached = sorted(self._reached.items(), key=lambda item: -(item[1].bytes_out or 0))
-        lists: dict[str, list[Event] | list[str]] = {
-            "findings": list(self._findings.values()),
-            "destinations": [_destination_row(where, entry) for where, entry in reached],
-            "attempts": [
-                {"destination": where, "reason": reason, "count": count}
-                for (where, reason), count in self._attempts.most_common()
-            ],
-            "rules": [self._rule_row(rule) for rule in self._rules() if rule.id in self._used],
-            "unused_rules": [rule.id for rule in self._rules() if rule.id not in self._used],
-        }
-        return {
-            "run_id": self._first["run_id"],
-            "agent": self._first.get("agent"),
-            "state": ended.get("state", "active"),
-            "ok": not self._findings,
-            "totals": totals,
-            "events_lost": self._events_lost,
-            **{name: rows[:MAX_ROWS] for name, rows in lists.items()},
-            "left_out": {name: len(rows) - MAX_ROWS for name, rows in lists.items() if len(rows) > MAX_ROWS},
-        }
+        attempts = [
+            DeniedAttempt(destination=where, reason=reason, count=count)
+            for (where, reason), count in self._attempts.most_common()
+        ]
+        rules = list(self._rules())
+        return Reconciliation(
+            run_id=self._first.run_id,
+            agent=self._first.agent,
+            state=self._totals.state if isinstance(self._totals, RunEnded) else "active",
+            ok=not self._findings,
+            totals=totals,
+            events_lost=self._events_lost,
+            findings=cut("findings", list(self._findings.values())),
+            destinations=cut("destinations", [_destination_row(where, entry) for where, entry in reached]),
+            attempts=cut("attempts", attempts),
+            rules=cut("rules", [self._rule_row(rule) for rule in rules if rule.id in self._used]),
+            unused_rules=cut("unused_rules", [rule.id for rule in rules if rule.id not in self._used]),
+            left_out=left_out,
+        )
 
     def _rules(self) -> Iterator[Rule]:
-        """Each rule that the run ever had, as it was first given."""
+        """Give each rule that the run ever had, as it was first given."""
         seen = set()
         for _, policy in self._policies:
             for rule in policy.rules:
@@ -187,20 +215,20 @@ class _Books:
                     seen.add(rule.id)
                     yield rule
 
-    def _rule_row(self, rule: Rule) -> Event:
+    def _rule_row(self, rule: Rule) -> RuleUse:
         declared = CAPABILITIES[-1:] if rule.opaque else _ordered(rule.capabilities)
         return {"id": rule.id, "declared": list(declared), "observed": _ordered(self._used[rule.id])}
 
-    def _check_totals(self, totals: Event) -> Event:
-        rows, final = totals["destinations"], totals["event"] == "run_ended"
+    def _check_totals(self, totals: TotalsEvent) -> dict[str, LedgerAndLog]:
+        rows, final = totals.destinations, isinstance(totals, RunEnded)
         for row in rows:
             self._check_row(row, final)
         sums = {
-            "bytes_out": sum(row["bytes_out"] for row in rows),
-            "destinations": sum(bool(row["counted"]) for row in rows),
+            BYTES_OUT.name: sum(row["bytes_out"] for row in rows),
+            DESTINATIONS.name: sum(row["counted"] for row in rows),
         }
         for name, logged in sums.items():
-            used, limit = totals["budget"][name]["used"], totals["budget"][name]["limit"]
+            used, limit = totals.budget[name]["used"], totals.budget[name]["limit"]
             # While the run is live, its totals and its budget are read an instant apart.
             if final and logged != used:
                 self._find("totals", name, f"the ledger has {used}, but the destinations add up to {logged}")
@@ -210,9 +238,9 @@ class _Books:
             if reached.logged_bytes > (reached.bytes_out or 0):
                 why = f"decisions debit {reached.logged_bytes} bytes, the kernel {reached.bytes_out or 0}"
                 self._find("totals", where, why)
-        return {name: {"ledger": totals["budget"][name]["used"], "log": n} for name, n in sums.items()}
+        return {name: {"ledger": totals.budget[name]["used"], "log": n} for name, n in sums.items()}
 
-    def _check_row(self, row: Event, final: bool) -> None:
+    def _check_row(self, row: DestinationTotal, final: bool) -> None:
         where = place(row)
         if row.get("inbound") or not (row["bytes_out"] or row["counted"]):
             return
@@ -223,10 +251,10 @@ class _Books:
                 "unaccounted", where, f"the kernel counted {row['bytes_out']} bytes; no decision is logged"
             )
         if reached is None and row["counted"]:
-            reached = self._reached[where] = _Reached(row)
+            reached = self._reached[where] = _Contacted(EventDestination(row["host"], row["ip"], row["port"]))
         if reached is not None:
             reached.bytes_out = (reached.bytes_out or 0) + row["bytes_out"]
-            if self._started and not any(rules_for(p, reached.destination) for _, p in self._policies):
+            if self._started and not any(_rules_for(p, reached.destination) for _, p in self._policies):
                 self._undeclared(reached, "reached, though no rule names it")
 
 
@@ -234,7 +262,7 @@ def _ordered(capabilities: Iterable[str]) -> list[str]:
     return [capability for capability in CAPABILITIES if capability in capabilities]
 
 
-def _destination_row(where: str, reached: _Reached) -> Event:
+def _destination_row(where: str, reached: _Contacted) -> ReachedDestination:
     return {
         "destination": where,
         "class": reached.class_ or "unknown",

@@ -1,4 +1,4 @@
-"""Where in the log a run's, an agent's or a rare kind's records are.
+"""The index says where in the log the records of each run, agent and rare kind of event are.
 
 The index holds nothing that the log does not, so when it is missing, damaged or out of step it is built
 again. It has a row for each key in each *batch* of records, not for each record: at full load that is a few
@@ -15,9 +15,10 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from ebpf_egress.audit.log import records, segments
-from ebpf_egress.audit.log.records import Event
+from ebpf_egress.audit.log.records import RecordHeader
 from ebpf_egress.audit.log.segments import Position
 from ebpf_egress.errors import EgressError
+from ebpf_egress.model.events import Event
 
 FILE = "index.db"
 _VERSION = 1
@@ -33,15 +34,15 @@ COMMIT;
 _BATCH_RECORDS = 20_000
 
 
-class Found(NamedTuple):
-    """Indexed records as (segment, packed offsets and lengths), and where to read on for the rest."""
+class IndexLookup(NamedTuple):
+    """`spans` holds (segment, packed offsets and lengths). Records from `rest` on must be scanned for."""
 
     spans: list[tuple[int, bytes]]
     rest: Position
 
 
 def key_for(run: str | None, agent: str | None, event: str | None, decision: str | None) -> str | None:
-    """The narrowest key that holds every record with these values."""
+    """Give the narrowest key that holds every record with these values."""
     if run is not None:
         return f"run:{run}"
     if event not in (None, "decision"):
@@ -51,14 +52,14 @@ def key_for(run: str | None, agent: str | None, event: str | None, decision: str
     return None if agent is None else f"agent:{agent}"
 
 
-def _keys(record: Event) -> Iterator[str]:
-    if "run_id" in record:
-        yield f"run:{record['run_id']}"
-    if "agent" in record:
-        yield f"agent:{record['agent']}"
-    if record.get("event") != "decision":
-        yield f"event:{record.get('event')}"
-    if record.get("decision") == "deny":
+def _keys(record: Event | RecordHeader) -> Iterator[str]:
+    if record.run_id:
+        yield f"run:{record.run_id}"
+    if record.agent:
+        yield f"agent:{record.agent}"
+    if (name := record.name) != "decision":
+        yield f"event:{name}"
+    if getattr(record, "decision", None) == "deny":
         yield "denied"
 
 
@@ -71,7 +72,7 @@ def unpack(spans: bytes) -> list[tuple[int, int]]:
     return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
-def find(folder: str, key: str | None, after_seq: int, since: str) -> Found:
+def find(folder: str, key: str | None, after_seq: int, since: str) -> IndexLookup:
     """Narrow a query down. With no usable index, the answer is to read the whole log."""
     address = f"file:{quote(os.path.abspath(os.path.join(folder, FILE)))}?mode=ro"
     try:
@@ -84,19 +85,19 @@ def find(folder: str, key: str | None, after_seq: int, since: str) -> Found:
                     " ORDER BY segment, start LIMIT 1",
                     (after_seq, since),
                 ).fetchone()
-                return Found([], Position(*first) if first else end)
+                return IndexLookup([], Position(*first) if first else end)
             rows = db.execute(
                 "SELECT segment, spans FROM spans WHERE key = ? AND last_seq > ? AND latest_ts >= ?"
                 " ORDER BY segment, start",
                 (_stored(key), after_seq, since),
             )
-            return Found(rows.fetchall(), end)
+            return IndexLookup(rows.fetchall(), end)
     except sqlite3.Error:
-        return Found([], segments.START)
+        return IndexLookup([], segments.START)
 
 
 def _checked_end(db: sqlite3.Connection, folder: str) -> Position:
-    """Where the index stops, provided that the log has the record there that the index saw."""
+    """Give where the index stops, provided that the log has the record there that the index saw."""
     if db.execute("PRAGMA user_version").fetchone()[0] != _VERSION:
         raise sqlite3.DatabaseError("another version")
     row = db.execute(
@@ -112,7 +113,7 @@ def _checked_end(db: sqlite3.Connection, folder: str) -> Position:
     raise sqlite3.DatabaseError("out of step with the log")
 
 
-class _Batch:
+class _IndexBatch:
     def __init__(self, segment: int, start: int) -> None:
         self.segment, self.start, self.stop = segment, start, start
         self.count = self.last_seq = 0
@@ -128,33 +129,33 @@ class Indexer:
         self.path = os.path.join(folder, name)
         self._db: sqlite3.Connection | None = None
         self._inode = 0
-        self._batches: list[_Batch] = []
+        self._batches: list[_IndexBatch] = []
         self._end = segments.START
 
     def note(self, record: Event, segment: int, offset: int, length: int) -> None:
-        """Take a record as it is written, to save reading it back. Ignored while we are behind."""
+        """Take a record as it is written, to save reading it back. It is ignored if the index lags."""
         if self._end == (segment, offset):
             self._add(record, segment, offset, length)
 
     def update(self, limit: int) -> bool:
-        """Store what was noted and up to `limit` records more. True once level with the log."""
+        """Store what was noted and up to `limit` records more. Give True if none is left."""
         try:
             db = self._open()
-            level = self._read_on(limit)
+            caught_up = self._read_on(limit)
             self._store(db)
         except (sqlite3.OperationalError, OSError):
-            self.close()  # Locked by a reader, or the disk is full: the next call reads these again.
+            self.close()  # A reader has the lock, or the disk is full. The next call reads these again.
             return False
         except sqlite3.DatabaseError:
             self.close()
             _remove(self.path)
             return False
-        return level
+        return caught_up
 
     def build(self) -> None:
-        db, level = self._open(), False
-        while not level:
-            level = self._read_on(_BATCH_RECORDS)
+        db, caught_up = self._open(), False
+        while not caught_up:
+            caught_up = self._read_on(_BATCH_RECORDS)
             self._store(db)
 
     def forget_before(self, segment: int) -> None:
@@ -193,20 +194,20 @@ class Indexer:
         for segment, offset, line in segments.lines(self._folder, self._end):
             if not limit:
                 return False
-            if record := records.parse(line):
+            if record := records.parse_header(line):
                 limit -= 1
                 self._add(record, segment, offset, len(line))
         return True
 
-    def _add(self, record: Event, segment: int, offset: int, length: int) -> None:
+    def _add(self, record: Event | RecordHeader, segment: int, offset: int, length: int) -> None:
         batch = self._batches[-1] if self._batches else None
         if batch is None or batch.segment != segment or batch.count == _BATCH_RECORDS:
-            batch = _Batch(segment, offset)
+            batch = _IndexBatch(segment, offset)
             self._batches.append(batch)
         batch.count += 1
         batch.stop = offset + length
-        batch.last_seq, batch.last_hash = record["seq"], record["hash"]
-        batch.latest_ts = max(batch.latest_ts, record["ts"])
+        batch.last_seq, batch.last_hash = record.seq, record.hash
+        batch.latest_ts = max(batch.latest_ts, record.ts)
         for key in _keys(record):
             batch.spans[key].extend((offset, length))
         self._end = Position(segment, batch.stop)
@@ -229,7 +230,7 @@ class Indexer:
 
 
 def rebuild(folder: str) -> None:
-    """Safe beside a running daemon, which notices the new file and reads on from where it stops."""
+    """Build the index again. A running daemon notices the new file, and reads on from where it stops."""
     draft = Indexer(folder, name=f"index-{os.getpid()}.db")
     try:
         draft.build()

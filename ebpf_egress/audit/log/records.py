@@ -1,4 +1,4 @@
-"""One event as one line of the log, sealed to the line before it.
+"""The format of a line of the log, which holds one event and is sealed to the line before it.
 
 A line is a JSON object in ASCII that ends with `"prev":"...","hash":"..."}`. `hash` is the SHA-256 of the
 line's bytes before `,"hash"`, so checking it needs no canonical form of JSON.
@@ -7,18 +7,23 @@ line's bytes before `,"hash"`, so checking it needs no canonical form of JSON.
 import hashlib
 import json
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import orjson
+import msgspec
 
-Event = dict[str, Any]
+from ebpf_egress.errors import EgressError
+from ebpf_egress.model.audit_record import AuditRecord
+from ebpf_egress.model.dimensions import BYTES_OUT, DESTINATIONS
+from ebpf_egress.model.events import EVENT_TYPES, AnyEvent, Event, TotalsEvent
 
 VERSION = 1
+# msgspec raises the last two for bytes that are not UTF-8, and for JSON that is nested too deeply.
+NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _SEAL_BYTES = len(b',"hash":""}\n') + 64
 
 
-class Head(NamedTuple):
-    """The last record of a chain."""
+class ChainHead(NamedTuple):
+    """Identifies the last record of a chain."""
 
     seq: int
     hash: str
@@ -27,11 +32,42 @@ class Head(NamedTuple):
         return f"{self.seq}:{self.hash}"
 
 
-GENESIS = Head(0, "0" * 64)
+GENESIS = ChainHead(0, "0" * 64)
+
+
+class RecordHeader(msgspec.Struct, gc=False):
+    """Holds the fields by which a record of any kind is verified, indexed and filtered.
+
+    A kind of event that a later release adds may give other types to those that are typed `object`.
+    """
+
+    seq: int
+    ts: str
+    hash: str
+    v: object = None
+    prev: str = ""
+    name: str = msgspec.field(default="", name="event")
+    run_id: object = None
+    agent: object = None
+    decision: object = None
+    reason: object = None
+    class_: object = msgspec.field(default=None, name="class")
+    rule: object = None
+    nearest_rule: object = None
+    destination: object = None
+
+
+class UnreadableRecord(EgressError):
+    """A record is of a kind that this release knows, but does not fit that kind's type."""
+
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+_decode_header = msgspec.json.Decoder(RecordHeader).decode
+_decode_event = msgspec.json.Decoder(AnyEvent).decode
 
 
 def timestamp(seconds: float) -> str:
-    """Fixed width, so that timestamps sort as text."""
+    """Give a time in UTC at a fixed width, so that timestamps sort as text."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
@@ -39,36 +75,40 @@ def seconds(stamp: str) -> float:
     return datetime.fromisoformat(stamp).timestamp()
 
 
-def encode(event: Event) -> bytes:
-    """JSON in ASCII, so that not even `cat` hands an agent's control characters to a terminal."""
+def encode(value: object) -> bytes:
+    """Give JSON in ASCII, so that not even `cat` hands an agent's control characters to a terminal."""
     try:
-        data = orjson.dumps(event)
-        if data.isascii():
-            return data
-    except orjson.JSONEncodeError:
-        pass
-    return json.dumps(_well_formed(event), separators=(",", ":"), default=str).encode()
+        data = _encode(value)
+    except UnicodeEncodeError:
+        data = _encode(_without_surrogates(msgspec.to_builtins(value, enc_hook=str)))
+    return data if data.isascii() else json.dumps(json.loads(data), separators=(",", ":")).encode()
 
 
-def _well_formed(value: Any) -> Any:
-    """Spell out the lone surrogates that undecodable bytes leave in a str: JSON readers refuse them."""
+def _without_surrogates(value: object) -> object:
+    """Spell out the lone surrogates that undecodable bytes leave in a str, since JSON readers refuse them."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
-        return {_well_formed(key): _well_formed(item) for key, item in value.items()}
+        return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_well_formed(item) for item in value]
+        return [_without_surrogates(item) for item in value]
     return value
 
 
-def seal(event: Event, after: Head, node: str, now: str) -> tuple[Event, bytes]:
-    """Give the record that follows `after`, and its line."""
-    record = {"v": VERSION, "seq": 0, "ts": now, "node": node, **event}
-    record.pop("hash", None)
-    record["seq"] = after.seq + 1
-    record["prev"] = after.hash
-    body = encode(record)[:-1]
-    record["hash"] = digest = hashlib.sha256(body).hexdigest()
+def opening(seq: int) -> bytes:
+    """Give the bytes with which the line of that record starts."""
+    return b'{"v":%d,"seq":%d,' % (VERSION, seq)
+
+
+def seal(event: Event, seq: int, prev: str, node: str, now: str) -> tuple[Event, bytes]:
+    """Give a copy of the event as record `seq`, after the record whose hash is `prev`, and its line."""
+    # These fields have fixed places in a line. msgspec leaves them out while they have their defaults.
+    record = msgspec.structs.replace(event, seq=0, ts="", node="", prev="", hash="")
+    fields = encode(record)[1:-1]
+    record.seq, record.ts, record.node, record.prev = seq, event.ts or now, node, prev
+    parts = (VERSION, seq, _encode(record.ts), encode(node), fields, _encode(prev))
+    body = b'{"v":%d,"seq":%d,"ts":%b,"node":%b,%b,"prev":%b' % parts
+    record.hash = digest = hashlib.sha256(body).hexdigest()
     return record, b'%b,"hash":"%b"}\n' % (body, digest.encode())
 
 
@@ -77,16 +117,43 @@ def is_intact(line: bytes) -> bool:
     return line[-_SEAL_BYTES:] == b',"hash":"%b"}\n' % digest.encode()
 
 
-def parse(line: bytes) -> Event | None:
-    """The record on this line, or None if there is none."""
+def parse_header(line: bytes) -> RecordHeader | None:
+    """Give the header of the record on this line, or None if the line holds no record."""
     try:
-        record = orjson.loads(line)
-        well_formed = type(record["seq"]) is int and type(record["ts"]) is str and type(record["hash"]) is str
-    except (orjson.JSONDecodeError, KeyError, TypeError):
+        return _decode_header(line)
+    except NOT_JSON:
         return None
-    return record if well_formed else None
 
 
-def is_denial(event: Event) -> bool:
-    """Denied, or let through only because its run is observed."""
-    return event.get("decision") == "deny" or bool(event.get("would_deny"))
+def parse(line: bytes) -> AuditRecord:
+    """Give the whole record on a line that has a header, with the fields that this release does not know."""
+    record: AuditRecord = msgspec.json.decode(line)
+    return record
+
+
+def parse_event(line: bytes, header: RecordHeader) -> AnyEvent | None:
+    """Give the event on a line, or None if it is of a kind that a later release added."""
+    if header.name not in EVENT_TYPES:
+        return None
+    try:
+        event: AnyEvent = _decode_event(line)
+        datetime.fromisoformat(event.ts)
+        if isinstance(event, TotalsEvent):
+            _check_budget(event)
+    except (msgspec.ValidationError, ValueError) as error:
+        remedy = (
+            "A later release wrote it, and the field may be a limit; upgrade to read it"
+            if "unknown field" in str(error)
+            else "`ebpf-egress log verify` shows whether it was changed"
+        )
+        raise UnreadableRecord(
+            f"cannot read record {header.seq} ({header.name}) of the audit log: {error}. {remedy}"
+        ) from None
+    return event
+
+
+def _check_budget(event: TotalsEvent) -> None:
+    """Every release has these dimensions in a run's totals, so readers count on them."""
+    for dimension in (BYTES_OUT, DESTINATIONS):
+        if dimension.name not in event.budget:
+            raise ValueError(f"`budget` lacks `{dimension.name}`")

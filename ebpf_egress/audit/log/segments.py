@@ -29,7 +29,7 @@ def listed(folder: str) -> list[int]:
 
 
 def lines(folder: str, start: Position = START) -> Iterator[tuple[int, int, bytes]]:
-    """Each whole line from `start` on, as (segment, offset, line).
+    """Give each whole line from `start` on, as (segment, offset, line).
 
     A last line with no newline is being written, or is torn and will be repaired, so it is left out. In an
     earlier segment it is damage, which the caller must see.
@@ -50,7 +50,7 @@ def lines(folder: str, start: Position = START) -> Iterator[tuple[int, int, byte
 
 
 def lines_backwards(folder: str, segment: int) -> Iterator[bytes]:
-    """A segment's lines, last first. The first one given may lack its newline."""
+    """Give a segment's lines, last first. The first one given may lack its newline."""
     with open(path(folder, segment), "rb") as file:
         unread = file.seek(0, os.SEEK_END)
         held = b""

@@ -3,19 +3,20 @@
 import contextlib
 import fcntl
 import os
-import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ebpf_egress.audit.log import records, segments
 from ebpf_egress.audit.log.index import Indexer
-from ebpf_egress.audit.log.records import Event, Head
+from ebpf_egress.audit.log.records import ChainHead
+from ebpf_egress.audit.log.segments import Position
 from ebpf_egress.errors import EgressError
+from ebpf_egress.model.events import Event, LogPruned, LogRepaired, LogResumed
 
 SEGMENT_BYTES = 64 << 20
 SEGMENT_SECONDS = 24 * 3600
-_CATCH_UP_RECORDS = 5_000  # For each `maintain`, which holds up the daemon's loop.
+_CATCH_UP_RECORDS = 5_000  # One `maintain` indexes at most this many, since it holds up the daemon's loop.
 _FRAGMENT_BYTES = 4096
 
 
@@ -31,33 +32,36 @@ class AuditLog:
         folder: str,
         node: str,
         retention: float | None,
-        stdout: bool = False,
         group: int | None = None,
         segment_bytes: int = SEGMENT_BYTES,
     ) -> None:
-        self._folder, self._node, self._retention = folder, node, retention
+        self.folder, self.node, self._retention = folder, node, retention
         self._group = -1 if group is None else group
         self._segment_bytes = segment_bytes
         self._file: int | None = None
         self._begun: str | None = None
-        self._outage: Event | None = None
-        self._owed: list[Event] = []
+        self._outage: LogResumed | None = None
+        self._own_events: list[Event] = []
         self._syncer = ThreadPoolExecutor(1, "audit-sync")
         self._sync: Future[None] | None = None
         self._unsynced = False
         try:
-            self._lock = _claim(folder, self._group)
+            self._lock = _lock_folder(folder, self._group)
             self._recover()
         except OSError as error:
             raise LogUnwritable(f"cannot open the audit log in {folder}: {error.strerror}") from error
         self._index = Indexer(folder)
         self._index.update(_CATCH_UP_RECORDS)
-        self._mirror = _Mirror(folder, segments.Position(self._segment, self._size)) if stdout else None
-        self._settle()
+        self.opened_at = self._end = Position(self._segment, self._size)
+        self._write_own_events()
 
     @property
-    def head(self) -> Head:
+    def head(self) -> ChainHead:
         return self._head
+
+    def end(self) -> Position:
+        """Give the position after the last record that was written whole. Any thread may call this."""
+        return self._end
 
     @property
     def writable(self) -> bool:
@@ -67,26 +71,25 @@ class AuditLog:
     def problem(self) -> str | None:
         if self._outage is None:
             return None
-        return f"cannot write the audit log in {self._folder}: {self._outage['cause']}"
+        return f"cannot write the audit log in {self.folder}: {self._outage.cause}"
 
     def append(self, event: Event) -> Event:
         return self.extend([event])[0]
 
-    def extend(self, events: Iterable[Event]) -> list[Event]:
+    def extend(self, events: Sequence[Event]) -> list[Event]:
         """Record all of the events or none, and give them as recorded."""
-        events = list(events)
         if self._outage is None:
             try:
                 return self._write(events)
             except OSError as error:
                 self._fail(error)
         assert self._outage is not None
-        self._outage["refused"] += len(events)
+        self._outage.refused += len(events)
         raise LogUnwritable(self.problem)
 
     def maintain(self) -> None:
-        """Call about once a second."""
-        self._settle()
+        """Index, sync, rotate and prune the log. Call this about once a second."""
+        self._write_own_events()
         self._index.update(_CATCH_UP_RECORDS)
         if self._outage is None:
             try:
@@ -97,59 +100,58 @@ class AuditLog:
                 self._fail(error)
 
     def close(self) -> None:
-        self._settle()
+        self._write_own_events()
         self._index.update(_CATCH_UP_RECORDS)
         self._index.close()
         self._release_file()
         self._syncer.shutdown()
-        if self._mirror:
-            self._mirror.close()
         os.close(self._lock)
 
     def _recover(self) -> None:
         """Find the head. Whole lines that are no record stay where they are, for `log verify` to name."""
-        known = segments.listed(self._folder)
+        known = segments.listed(self.folder)
         self._segment = known[-1] if known else 1
         self._size = os.path.getsize(self._path()) if known else 0
         self._head = records.GENESIS
         for segment in reversed(known):
-            for line in segments.lines_backwards(self._folder, segment):
+            for line in segments.lines_backwards(self.folder, segment):
                 if segment == self._segment and not line.endswith(b"\n"):
                     self._size -= len(line)
                     fragment = line[:_FRAGMENT_BYTES].decode(errors="backslashreplace")
-                    self._owed.append({"event": "log_repaired", "bytes": len(line), "fragment": fragment})
-                elif record := records.parse(line):
-                    self._head = Head(max(record["seq"], self._segment - 1), record["hash"])
+                    self._own_events.append(LogRepaired(bytes=len(line), fragment=fragment))
+                elif record := records.parse_header(line):
+                    self._head = ChainHead(max(record.seq, self._segment - 1), record.hash)
                     return
 
-    def _settle(self) -> None:
-        """Write what the log owes about itself. After a failure, this is also the probe."""
-        owed = self._owed + ([self._outage] if self._outage else [])
-        if owed:
+    def _write_own_events(self) -> None:
+        """Write the events about the log itself. After a failure, this also finds out if it is over."""
+        events = self._own_events + ([self._outage] if self._outage else [])
+        if events:
             try:
-                self._write(owed)
+                self._write(events)
             except OSError as error:
                 self._fail(error)
             else:
-                self._owed, self._outage = [], None
+                self._own_events, self._outage = [], None
 
     def _fail(self, error: OSError) -> None:
         self._release_file()
         if self._outage is None:
             since = records.timestamp(time.time())
-            self._outage = {"event": "log_resumed", "since": since, "cause": error.strerror, "refused": 0}
+            self._outage = LogResumed(since=since, cause=error.strerror, refused=0)
 
-    def _write(self, events: list[Event]) -> list[Event]:
+    def _write(self, events: Sequence[Event]) -> list[Event]:
         if self._size >= self._segment_bytes:
             self._rotate()
         file = self._open()
-        now, head = records.timestamp(time.time()), self._head
-        sealed = []
+        now, (seq, digest) = records.timestamp(time.time()), self._head
+        sealed, lines = [], []
         for event in events:
-            record, line = records.seal(event, head, self._node, now)
-            head = Head(record["seq"], record["hash"])
-            sealed.append((record, line))
-        data = b"".join(line for _, line in sealed)
+            record, line = records.seal(event, seq + 1, digest, self.node, now)
+            seq, digest = record.seq, record.hash
+            sealed.append(record)
+            lines.append(line)
+        data = b"".join(lines)
         try:
             while data:
                 data = data[os.write(file, data) :]
@@ -157,14 +159,15 @@ class AuditLog:
             with contextlib.suppress(OSError):  # `_open` cuts it off if this cannot.
                 os.ftruncate(file, self._size)
             raise
-        for record, line in sealed:
+        for record, line in zip(sealed, lines, strict=True):
             self._index.note(record, self._segment, self._size, len(line))
             self._size += len(line)
-        self._head, self._unsynced = head, True
-        return [record for record, _ in sealed]
+        self._head, self._unsynced = ChainHead(seq, digest), True
+        self._end = Position(self._segment, self._size)
+        return sealed
 
     def _path(self) -> str:
-        return segments.path(self._folder, self._segment)
+        return segments.path(self.folder, self._segment)
 
     def _open(self) -> int:
         if self._file is None:
@@ -207,8 +210,8 @@ class AuditLog:
             return
         if self._begun is None:
             with open(self._path(), "rb") as file:
-                first = records.parse(file.readline())
-            self._begun = first["ts"] if first else ""
+                first = records.parse_header(file.readline())
+            self._begun = first.ts if first else ""
         longest = min(SEGMENT_SECONDS, self._retention or SEGMENT_SECONDS)
         if self._begun < records.timestamp(time.time() - longest):
             self._rotate()
@@ -223,20 +226,20 @@ class AuditLog:
         return named.st_ino != held.st_ino or named.st_size != self._size
 
     def _prune(self) -> None:
-        """Remove the oldest segment if it is past retention. The chain says so first: a gap must be ours."""
-        known = sorted({*segments.listed(self._folder), self._segment})
+        """Remove the oldest segment if it is past retention. That is logged first, to explain the gap."""
+        known = sorted({*segments.listed(self.folder), self._segment})
         if not self._retention or len(known) < 2:
             return
-        oldest = segments.path(self._folder, known[0])
+        oldest = segments.path(self.folder, known[0])
         if time.time() - os.path.getmtime(oldest) > self._retention:
-            self._write([{"event": "log_pruned", "from_seq": known[0], "through_seq": known[1] - 1}])
+            self._write([LogPruned(from_seq=known[0], through_seq=known[1] - 1)])
             os.fdatasync(self._open())
             os.unlink(oldest)
             self._index.forget_before(known[1])
 
 
-def _claim(folder: str, group: int) -> int:
-    """Two writers would fork the chain."""
+def _lock_folder(folder: str, group: int) -> int:
+    """Make the folder and lock it, since two writers would fork the chain."""
     os.makedirs(folder, 0o750, exist_ok=True)
     os.chown(folder, -1, group)
     os.chmod(folder, 0o750)
@@ -247,26 +250,3 @@ def _claim(folder: str, group: int) -> int:
         os.close(lock)
         raise LogUnwritable(f"another daemon is writing the audit log in {folder}") from None
     return lock
-
-
-class _Mirror:
-    """Copies new lines to standard output. The log is its buffer, so a stalled reader stalls only this."""
-
-    def __init__(self, folder: str, start: segments.Position) -> None:
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._copy, args=(folder, start), daemon=True)
-        self._thread.start()
-
-    def _copy(self, folder: str, position: segments.Position) -> None:
-        closing = False
-        with contextlib.suppress(OSError):
-            while not closing:
-                closing = self._closing.wait(0.2)
-                for segment, offset, line in segments.lines(folder, position):
-                    position = segments.Position(segment, offset + len(line))
-                    while line:
-                        line = line[os.write(1, line) :]
-
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join(1)

@@ -1,4 +1,4 @@
-"""Notifications, kept on disk until each target has taken them: delivery is at least once.
+"""Keeps notifications on disk until each target has taken them, so delivery is at least once.
 
 Each target has a folder, with a file for each notification that it is owed.
 """
@@ -9,14 +9,15 @@ import hashlib
 import os
 import time
 from collections import deque
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import orjson
+import msgspec
 
 from ebpf_egress.audit.log import records
-from ebpf_egress.audit.notify.targets import NotDelivered, Target, from_setting
+from ebpf_egress.audit.notify.targets import NotDelivered, NotifyTarget, from_setting
+from ebpf_egress.config.settings import NotifySetting, WebhookSetting
 
 MAX_PENDING = 10_000
 FIRST_RETRY_SECONDS = 1.0
@@ -26,13 +27,13 @@ _SUFFIX = ".v1.json"
 
 
 class Outbox:
-    def __init__(self, folder: str, targets: list[dict[str, Any]], ca: str | None) -> None:
+    def __init__(self, folder: str, targets: Sequence[NotifySetting], ca: str | None) -> None:
         root = Path(folder)
         root.mkdir(0o700, parents=True, exist_ok=True)
-        settings = {root / hashlib.sha256(orjson.dumps(t)).hexdigest()[:16]: t for t in targets}
+        settings = {root / _folder_name(target): target for target in targets}
         _readdress(root, list(settings))
         syncer = ThreadPoolExecutor(1, "outbox-sync")
-        self._queues = [_Queue(path, from_setting(t, ca), syncer) for path, t in settings.items()]
+        self._queues = [_TargetQueue(path, from_setting(t, ca), syncer) for path, t in settings.items()]
 
     @property
     def pending(self) -> int:
@@ -42,20 +43,26 @@ class Outbox:
     def problems(self) -> list[str]:
         return [problem for queue in self._queues for problem in queue.problems()]
 
-    def put(self, payload: dict[str, Any]) -> None:
+    def put(self, payload: Mapping[str, object]) -> None:
         key = f"{time.time_ns():020d}-{os.urandom(4).hex()}"
         body = records.encode({**payload, "notification_id": key})
         for queue in self._queues:
             queue.put(key, body)
 
     async def deliver(self) -> None:
-        """Runs until cancelled."""
+        """Deliver notifications until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             for queue in self._queues:
                 tasks.create_task(queue.retry())
                 for _ in range(_FIRST_ATTEMPTS_AT_ONCE):
                     tasks.create_task(queue.send_fresh())
             await asyncio.Future()
+
+
+def _folder_name(target: NotifySetting) -> str:
+    """A target's folder is named after its setting. The name must stay the same from release to release."""
+    stated = {"webhook": target.url} if isinstance(target, WebhookSetting) else {"exec": target.argv}
+    return hashlib.sha256(msgspec.json.encode(stated)).hexdigest()[:16]
 
 
 def _readdress(root: Path, folders: list[Path]) -> None:
@@ -68,15 +75,15 @@ def _readdress(root: Path, folders: list[Path]) -> None:
     for folder in removed if added else ():
         with contextlib.suppress(OSError):
             for file in folder.iterdir():
-                for heir in added:
+                for successor in added:
                     with contextlib.suppress(FileExistsError):
-                        os.link(file, heir / file.name)
+                        os.link(file, successor / file.name)
                 file.unlink()
             folder.rmdir()
 
 
 def _sync(*paths: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):  # Delivered already.
+    with contextlib.suppress(FileNotFoundError):  # It has been delivered already.
         for path in paths:
             file = os.open(path, os.O_RDONLY)
             try:
@@ -85,10 +92,10 @@ def _sync(*paths: Path) -> None:
                 os.close(file)
 
 
-class _Queue:
-    """What one target is owed. A first attempt never waits behind the back-off of earlier failures."""
+class _TargetQueue:
+    """Holds what one target is owed. A first attempt never waits behind the back-off of earlier failures."""
 
-    def __init__(self, folder: Path, target: Target, syncer: ThreadPoolExecutor) -> None:
+    def __init__(self, folder: Path, target: NotifyTarget, syncer: ThreadPoolExecutor) -> None:
         self._folder, self._target, self._syncer = folder, target, syncer
         self._fresh: asyncio.Queue[str] = asyncio.Queue()
         self._failed: deque[str] = deque()
@@ -149,10 +156,10 @@ class _Queue:
     async def _attempt(self, key: str) -> bool:
         try:
             body = self._unsaved.get(key) or self._path(key).read_bytes()
-            orjson.loads(body)
+            msgspec.json.decode(body)
             await self._target.send(body, key)
-        except (FileNotFoundError, orjson.JSONDecodeError):
-            self._dropped += 1  # Removed by hand, or torn by a power cut.
+        except (FileNotFoundError, *records.NOT_JSON):
+            self._dropped += 1  # It was removed by hand, or torn by a power cut.
         except (NotDelivered, OSError) as error:
             self._cause = str(error)
             self._failed.append(key)

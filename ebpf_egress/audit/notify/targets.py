@@ -1,4 +1,4 @@
-"""One attempt to hand a notification to a webhook or a command."""
+"""Makes one attempt to hand a notification to a webhook or a command."""
 
 import asyncio
 import base64
@@ -8,9 +8,12 @@ import signal
 import socket
 import ssl
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Protocol
 from urllib.parse import unquote, urlsplit
+
+from ebpf_egress.config.settings import NotifySetting, WebhookSetting
 
 WEBHOOK_SECONDS = 10
 COMMAND_SECONDS = 30
@@ -20,17 +23,17 @@ class NotDelivered(Exception):
     """The message is the cause, fit to show an operator."""
 
 
-class Target(Protocol):
+class NotifyTarget(Protocol):
     label: str
 
     async def send(self, body: bytes, key: str) -> None: ...
 
 
-def from_setting(setting: dict[str, Any], ca: str | None) -> Target:
-    return Webhook(setting["webhook"], ca) if "webhook" in setting else Command(setting["exec"])
+def from_setting(setting: NotifySetting, ca: str | None) -> NotifyTarget:
+    return WebhookTarget(setting.url, ca) if isinstance(setting, WebhookSetting) else ExecTarget(setting.argv)
 
 
-class Webhook:
+class WebhookTarget:
     """Only a 2xx is a delivery. Redirects are not followed: they would turn the POST into a GET."""
 
     def __init__(self, url: str, ca: str | None) -> None:
@@ -61,7 +64,7 @@ class Webhook:
             except (OSError, HTTPException, ValueError) as error:
                 answer.set_exception(NotDelivered(getattr(error, "strerror", None) or type(error).__name__))
 
-        # A thread of its own: a pool would let a stalled target hold up the others, and the daemon's exit.
+        # In a pool of threads, a stalled target would hold up the others, and the daemon's exit.
         threading.Thread(target=post, daemon=True).start()
         try:
             async with asyncio.timeout(WEBHOOK_SECONDS):  # 3.11's `wait_for` can swallow a cancellation.
@@ -89,16 +92,16 @@ class Webhook:
         return headers
 
 
-class Command:
+class ExecTarget:
     """The notification goes to standard input, never into arguments. Only exit status 0 is a delivery."""
 
-    def __init__(self, argv: list[str]) -> None:
+    def __init__(self, argv: Sequence[str]) -> None:
         self._argv = argv
         self.label = f"command {argv[0]}"
 
     async def send(self, body: bytes, key: str) -> None:
         try:
-            # A file, not a pipe: a command that exits without reading it has not failed.
+            # With a file in place of a pipe, a command that exits without reading it has not failed.
             with open(os.memfd_create("notification"), "w+b") as message:
                 message.write(body + b"\n")
                 message.seek(0)

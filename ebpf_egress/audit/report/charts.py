@@ -1,4 +1,4 @@
-"""The report's charts, as inline SVG. Time is in seconds from the run's start."""
+"""Draws the report's charts as inline SVG. Time is in seconds from the run's start."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ _LEFT, _RIGHT, _TOP, _HEIGHT, _FOOT = 70, 20, 20, 110, 22
 _BARS = 90
 
 
-class _Frame:
+class _ChartFrame:
     def __init__(self, width: int, span: float, top: float) -> None:
         self.width, self.span, self.top = width, span, top or 1
 
@@ -38,8 +38,8 @@ class _Frame:
 def steps(
     title: str, points: Sequence[Point], span: float, top: float, spell: Callable[[float], str]
 ) -> Markup:
-    """A figure that holds its value from one point to the next."""
-    frame = _Frame(480, span, top)
+    """Draw a figure that holds its value from one point to the next."""
+    frame = _ChartFrame(480, span, top)
     columns = {round(frame.x(time)): frame.y(value) for time, value in points}
     line = f"M{_LEFT} {frame.y(points[0][1])}" + "".join(f"H{x}V{y}" for x, y in columns.items())
     line += f"H{frame.x(span)}"
@@ -48,12 +48,12 @@ def steps(
 
 
 def timeline(times: dict[str, Sequence[float]], marks: Sequence[tuple[float, str]], span: float) -> Markup:
-    """Decisions over time, stacked by verdict, with a labelled line for each mark."""
+    """Draw decisions over time, stacked by verdict, with a labelled line for each mark."""
     counts = [dict.fromkeys(VERDICTS, 0) for _ in range(_BARS)]
     for verdict, moments in times.items():
         for time in moments:
             counts[min(max(int(time / span * _BARS), 0), _BARS - 1)][verdict] += 1
-    frame = _Frame(1000, span, max(sum(bar.values()) for bar in counts))
+    frame = _ChartFrame(1000, span, max(sum(bar.values()) for bar in counts))
     width = frame.x(span / _BARS) - _LEFT - 2
     shapes = []
     for number, bar in enumerate(counts):

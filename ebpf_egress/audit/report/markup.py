@@ -1,4 +1,4 @@
-"""HTML in which whatever is not already `Markup` is text."""
+"""Builds HTML. Whatever is not already `Markup` is escaped as text."""
 
 from collections.abc import Iterable, Sequence
 from html import escape

@@ -1,0 +1,1 @@
+"""Puts statuses and events into words. The text may be an agent's, so callers must escape it."""

@@ -1,0 +1,99 @@
+"""The words for an event, in `log` and in the report."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from ebpf_egress.audit.describe.status import amount, host_port, state, usage
+from ebpf_egress.model.dimensions import BYTES_OUT
+from ebpf_egress.model.events import (
+    Alert,
+    Authorization,
+    DecisionEvent,
+    Event,
+    Narrowed,
+    Reauthorized,
+    Reconciled,
+    RunStarted,
+    TotalsEvent,
+    Widened,
+)
+from ebpf_egress.text import size
+
+_COMMON_FIELDS = frozenset({"v", "event", *Event.__struct_fields__})
+
+
+def destination(decision: DecisionEvent) -> str:
+    to = decision.destination
+    return host_port(to.host, to.ip, to.port)
+
+
+def verdict(decision: DecisionEvent) -> str:
+    """Give `allow`, `deny` or `would-deny`."""
+    return "would-deny" if decision.would_deny else decision.decision
+
+
+def target(decision: DecisionEvent) -> str:
+    """Say what was asked for, as in `GET example.com:443/index.html`."""
+    how = decision.method or ("lookup" if decision.layer == "dns" else decision.protocol)
+    where = destination(decision) + (decision.path or "")
+    return " ".join(filter(None, ("inbound" if decision.inbound else None, how, where)))
+
+
+def grounds(decision: DecisionEvent) -> str:
+    """Say why it was decided so, and which process asked."""
+    notes = [decision.reason if decision.is_denial else decision.error]
+    if decision.rule:
+        notes.append(f"rule {decision.rule}")
+    elif decision.nearest_rule:
+        notes.append(f"nearest rule {decision.nearest_rule}")
+    if decision.debit.bytes_out:
+        notes.append(size(decision.debit.bytes_out))
+    if decision.count and decision.count > 1:
+        notes.append(f"{decision.count} times")
+    if decision.process:
+        notes.append(f"{decision.process.comm}[{decision.process.pid}]")
+    return ", ".join(filter(None, notes))
+
+
+def details(event: Event) -> str:
+    """Sum an event up in one line. A kind that has no wording of its own has its fields listed."""
+    return summary(event) or listed_fields(msgspec.to_builtins(event))
+
+
+def summary(event: Event) -> str | None:
+    """Give the wording for this kind of event, if it has one."""
+    match event:
+        case DecisionEvent():
+            return f"{target(event)}  {grounds(event)}".rstrip()
+        case RunStarted():
+            identity = f" for {event.identity}" if event.identity else ""
+            mode = ", OBSERVE ONLY" if event.observe else ""
+            return f"{event.agent}{identity}, policy {event.policy_hash[:12]}{mode}"
+        case TotalsEvent():
+            sent = usage(BYTES_OUT.name, event.budget[BYTES_OUT.name])
+            return f"{state(event.state, event.reason)}, sent {sent}, {event.denials} denied"
+        case Narrowed():
+            return f"the {event.by} dropped {', '.join(event.drop)}"
+        case Widened():
+            added = ", ".join(to for rule in event.rules for to in rule.destination)
+            expiries = [rule.expires_at for rule in event.rules if rule.expires_at]
+            until = f" until {min(expiries)[:19]}Z" if expiries else ""
+            return f"{_who(event)}: {added}{until}"
+        case Reauthorized():
+            limit = amount(BYTES_OUT.name, event.policy.budget.bytes_out)
+            return f"{_who(event)}: follows {event.parent}, may send {limit}"
+        case Reconciled():
+            return "; ".join(finding["message"] for finding in event.findings[:3]) or "no findings"
+        case Alert():
+            return f"{event.kind}: {event.message}"
+    return None
+
+
+def listed_fields(record: Mapping[str, object]) -> str:
+    """List a record's fields by name, apart from those that every event has."""
+    return ", ".join(f"{name} {value}" for name, value in record.items() if name not in _COMMON_FIELDS)
+
+
+def _who(event: Authorization) -> str:
+    return f"by {event.by} (uid {event.uid}), ticket {event.ticket}"

@@ -1,0 +1,1 @@
+"""Copies the audit log to other places as it grows."""
