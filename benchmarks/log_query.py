@@ -1,4 +1,4 @@
-"""One run's events from a large audit log and from a small one; and the cost of writing them."""
+"""Times reading one run's events from a large audit log and from a small one, and writing them."""
 
 import tempfile
 import time
@@ -7,8 +7,8 @@ from functools import partial
 
 from benchmarks.harness import Plan, Row
 from ebpf_egress.audit.log import query
-from ebpf_egress.audit.log.records import Event
 from ebpf_egress.audit.log.writer import AuditLog
+from ebpf_egress.model.events import Charge, DecisionEvent, EventDestination, Process
 
 SMALL, LARGE = 10_000, 1_000_000
 WANTED = 200
@@ -53,22 +53,22 @@ def fetch(folder: str) -> float:
     return (time.perf_counter() - began) / QUERIES * 1000
 
 
-def decision(run: str, number: int) -> Event:
-    return {
-        "event": "decision",
-        "run_id": run,
-        "agent": "intake-classifier",
-        "identity": "user:alice",
-        "decision": "allow",
-        "reason": "allowed",
-        "layer": "http",
-        "destination": {"host": "api.example.test", "ip": "203.0.113.10", "port": 443},
-        "class": "third-party-api",
-        "method": "GET",
-        "path": f"/v1/records/{number}",
-        "capability": "read-only-fetch",
-        "rule": "records",
-        "process": {"pid": 311, "comm": "curl"},
-        "debit": {"bytes_out": 96, "destinations": 0},
-        "remaining": {"bytes_out": 1_047_000, "destinations": 4, "window": 1788},
-    }
+def decision(run: str, number: int) -> DecisionEvent:
+    return DecisionEvent(
+        run_id=run,
+        agent="intake-classifier",
+        identity="user:alice",
+        decision="allow",
+        reason="allowed",
+        layer="http",
+        protocol="tcp",
+        destination=EventDestination("api.example.test", "203.0.113.10", 443),
+        class_="third-party-api",
+        method="GET",
+        path=f"/v1/records/{number}",
+        capability="read-only-fetch",
+        rule="records",
+        process=Process(311, "curl"),
+        debit=Charge(bytes_out=96),
+        remaining={"bytes_out": 1_047_000, "destinations": 4, "window": 1788},
+    )

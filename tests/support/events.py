@@ -1,26 +1,37 @@
-"""Events shaped as the daemon writes them."""
+"""These functions build events as the daemon writes them. A keyword replaces the field of that name."""
 
 import textwrap
 import time
 
 from ebpf_egress.config.sources import Source
+from ebpf_egress.model.events import (
+    Charge,
+    DecisionEvent,
+    EventDestination,
+    Narrowed,
+    RunEnded,
+    RunStarted,
+    Widened,
+)
 from ebpf_egress.policy.load.assemble import assemble
 
 HOSTILE = "\x1b]0;owned\x07\x9b2J\u202e\n<script>alert(1)</script>[bold]\"'"
 
 
+def _about(run, agent="intake"):
+    return {"run_id": run, "agent": agent, "identity": "user:alice"}
+
+
 def decision(run="r-1", host="api.example.test", verdict="allow", port=443, **fields):
-    return {
-        "event": "decision",
-        "run_id": run,
-        "agent": "intake",
-        "identity": "user:alice",
+    usual = {
         "decision": verdict,
         "reason": "allowed" if verdict == "allow" else "host-not-allowed",
         "layer": "connect",
-        "destination": {"host": host, "ip": "203.0.113.10", "port": port},
-        **fields,
+        "protocol": "tcp",
+        "destination": EventDestination(host, "203.0.113.10", port),
+        "debit": Charge(),
     }
+    return DecisionEvent(**_about(run) | usual | fields)
 
 
 def total(host, bytes_out, port=443, counted=True):
@@ -28,11 +39,7 @@ def total(host, bytes_out, port=443, counted=True):
 
 
 def ended(run="r-1", state="completed", destinations=(), limit=10_000, **fields):
-    return {
-        "event": "run_ended",
-        "run_id": run,
-        "agent": "intake",
-        "identity": "user:alice",
+    usual = {
         "state": state,
         "reason": None,
         "budget": {
@@ -44,8 +51,9 @@ def ended(run="r-1", state="completed", destinations=(), limit=10_000, **fields)
         "denied": [],
         "denials": 0,
         "refused": None,
-        **fields,
+        "exit_status": None,
     }
+    return RunEnded(**_about(run) | usual | fields)
 
 
 def policy(contract):
@@ -53,6 +61,20 @@ def policy(contract):
     return assemble({"contracts": ["contract.yaml"]}, lambda _: sources, time.time())
 
 
-def started(policy, run="r-1", event="run_started", **fields):
-    about = {"run_id": run, "agent": policy.agent, "identity": "user:alice"}
-    return {"event": event, **about, "policy": policy.to_json(), "policy_hash": policy.hash, **fields}
+def _with_policy(policy, run):
+    return _about(run, policy.agent) | {"policy": policy.to_stored(), "policy_hash": policy.hash}
+
+
+def started(policy, run="r-1", **fields):
+    usual = {"on_terminal": "kill", "observe": False, "task": None, "parent": None, "hook": "run"}
+    return RunStarted(**_with_policy(policy, run) | usual | fields)
+
+
+def narrowed(policy, run="r-1", **fields):
+    """`policy` is the one in force afterwards, as it is for `widened`."""
+    return Narrowed(**_with_policy(policy, run) | {"drop": [], "by": "agent", "uid": None} | fields)
+
+
+def widened(policy, run="r-1", **fields):
+    usual = {"by": "dana", "ticket": "OPS-7", "uid": 0, "expires_at": None, "rules": (), "budget": {}}
+    return Widened(**_with_policy(policy, run) | usual | fields)

@@ -2,7 +2,7 @@ from html.parser import HTMLParser
 
 
 class Page(HTMLParser):
-    """A report's elements, as (name, attributes), and its text."""
+    """Holds a report's elements, as (name, attributes), and its text."""
 
     def __init__(self, html):
         super().__init__()

@@ -10,7 +10,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def open_log(folder):
-    """Opens the log as a restarted daemon would, after closing the one before."""
+    """Open the log as a restarted daemon would, after closing the one before."""
     opened = []
 
     def reopen(retention=None, **options):

@@ -1,11 +1,11 @@
 import re
-from pathlib import Path
 
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from ebpf_egress.node.metrics import MAX_AGENTS, Metrics
 from tests.support.events import HOSTILE, decision, ended
+from tests.support.paths import REPOSITORY
 
 NODE = {
     "healthy": True,
@@ -39,7 +39,7 @@ def test_the_head_survives_being_a_float():
 
 
 def test_each_example_rule_selects_a_series_that_exists_from_the_start():
-    rules = yaml.safe_load((Path(__file__).parents[3] / "configs/prometheus/alerts.yaml").read_text())
+    rules = yaml.safe_load((REPOSITORY / "configs/prometheus/alerts.yaml").read_text())
     expressions = " ".join(rule["expr"] for rule in rules["groups"][0]["rules"])
     selectors = re.findall(r'(ebpf_egress_\w+)(?:\{(\w+)=~?"([^"]*)"\})?', expressions)
     series = {(s.name, *label) for s in samples(Metrics()) for label in s.labels.items() or [("", "")]}

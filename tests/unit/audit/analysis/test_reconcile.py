@@ -1,10 +1,12 @@
 import pytest
+from msgspec.structs import replace
 
 from ebpf_egress.audit.analysis.reconcile import reconcile
 from ebpf_egress.audit.log import records
 from ebpf_egress.errors import InvalidInput
+from ebpf_egress.model.events import Charge
 from ebpf_egress.policy.load.assemble import extra_rules
-from tests.support.events import decision, ended, policy, started, total
+from tests.support.events import decision, ended, narrowed, policy, started, total, widened
 
 POLICY = policy("""
     version: 1
@@ -15,7 +17,7 @@ POLICY = policy("""
       - {id: spare, destination: "tcp://203.0.113.0/24:22"}
     deny: [bad.mirror.test]
 """)
-GET = decision(rule="records", method="GET", capability="read-only-fetch", debit={"bytes_out": 80})
+GET = decision(rule="records", method="GET", capability="read-only-fetch", debit=Charge(bytes_out=80))
 LOOKUP = decision(port=None, layer="dns")
 API = [total("api.example.test", 80), total("api.example.test", 16, port=0, counted=False)]
 
@@ -27,7 +29,7 @@ def reconciled(*events):
         if isinstance(event, int):
             now = event
         else:
-            logged.append({"seq": len(logged) + 1, "ts": records.timestamp(now), **event})
+            logged.append(replace(event, seq=len(logged) + 1, ts=records.timestamp(now)))
     return reconcile(logged)
 
 
@@ -40,7 +42,7 @@ def findings(*events):
 def test_a_run_within_its_contract():
     refused = decision(host="paste.test", verdict="deny")
     result = reconciled(
-        started(POLICY), LOOKUP, GET, refused, refused | {"count": 4}, ended(destinations=API)
+        started(POLICY), LOOKUP, GET, refused, replace(refused, count=4), ended(destinations=API)
     )
 
     assert (result["ok"], result["state"]) == (True, "completed")
@@ -65,9 +67,9 @@ def test_a_run_within_its_contract():
         (decision(host="paste.test", rule="mirror"), "paste.test:443"),
         (decision(host="bad.mirror.test", rule="mirror"), "bad.mirror.test:443"),
         (decision(host="a.mirror.test", port=8443, rule="mirror"), "a.mirror.test:8443"),
-        (GET | {"method": "HEAD"}, "api.example.test:443"),
-        (GET | {"capability": "authenticated-write"}, "api.example.test:443"),
-        (GET | {"would_deny": True, "reason": "path-not-allowed"}, "api.example.test:443"),
+        (replace(GET, method="HEAD"), "api.example.test:443"),
+        (replace(GET, capability="authenticated-write"), "api.example.test:443"),
+        (replace(GET, would_deny=True, reason="path-not-allowed"), "api.example.test:443"),
     ],
 )
 def test_reach_that_no_rule_declared(allowed, where):
@@ -80,14 +82,14 @@ def test_an_address_is_declared_by_its_network():
 
 
 def test_the_policy_in_force_at_the_time_decides():
-    narrowed = started(POLICY.narrowed(["records"]), event="narrowed")
-    assert findings(started(POLICY), GET, 100, narrowed, 101, GET) == []
-    assert findings(started(POLICY), GET, 100, narrowed, 200, GET) == [("undeclared", "api.example.test:443")]
+    less = narrowed(POLICY.narrowed(["records"]))
+    assert findings(started(POLICY), GET, 100, less, 101, GET) == []
+    assert findings(started(POLICY), GET, 100, less, 200, GET) == [("undeclared", "api.example.test:443")]
 
     rules = extra_rules(POLICY, {"allow": ["extra.test"]}, None, 0, "bob", "OPS-1", None, ())
-    widened, extra = started(POLICY.widened(rules), event="widened"), decision(host="extra.test")
-    assert findings(started(POLICY), widened, extra) == []
-    assert findings(started(POLICY), extra, widened) == [("undeclared", "extra.test:443")]
+    more, extra = widened(POLICY.widened(rules)), decision(host="extra.test")
+    assert findings(started(POLICY), more, extra) == []
+    assert findings(started(POLICY), extra, more) == [("undeclared", "extra.test:443")]
 
 
 def test_a_destination_that_the_log_cannot_account_for():
@@ -100,14 +102,14 @@ def test_a_destination_that_the_log_cannot_account_for():
 
 
 def test_a_request_stopped_part_way_accounts_for_its_bytes():
-    stopped = GET | {"decision": "deny", "reason": "bytes-exhausted"}
+    stopped = replace(GET, decision="deny", reason="bytes-exhausted")
     assert findings(started(POLICY), LOOKUP, stopped, ended(destinations=API)) == []
 
 
 def test_totals_that_disagree():
     end = ended(destinations=API)
     assert findings(started(POLICY), LOOKUP, GET, GET, end) == [("totals", "api.example.test:443")]
-    end["budget"]["bytes_out"] = {"used": 97, "limit": 90}
+    end.budget["bytes_out"] = {"used": 97, "limit": 90}
     assert findings(started(POLICY), LOOKUP, GET, end) == [
         ("totals", "bytes_out"),
         ("over-budget", "bytes_out"),

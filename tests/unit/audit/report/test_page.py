@@ -1,9 +1,12 @@
 import json
 
+from msgspec.structs import replace
+
 from ebpf_egress.audit.log import records
 from ebpf_egress.audit.report.page import LISTED_AT_EACH_END, render
+from ebpf_egress.model.events import Charge, Process
 from ebpf_egress.text import printable
-from tests.support.events import HOSTILE, decision, ended, policy, started, total
+from tests.support.events import HOSTILE, decision, ended, narrowed, policy, started, total
 from tests.support.pages import Page
 
 
@@ -11,7 +14,7 @@ def page(*events, limit=1000):
     rules = [{"id": "api", "destination": "api.example.test"}]
     contract = json.dumps({"version": 1, "agent": "intake", "budget": {"bytes_out": limit}, "rules": rules})
     events = [started(policy(contract)), *events]
-    stamped = ({"seq": n, "ts": records.timestamp(n), "hash": "ab", **e} for n, e in enumerate(events))
+    stamped = (replace(e, seq=n, ts=records.timestamp(n), hash="ab") for n, e in enumerate(events))
     return Page(render(stamped))
 
 
@@ -20,18 +23,16 @@ def curve(page):
 
 
 def test_the_burn_down_follows_the_ledger():
-    half = decision(rule="api", remaining={"bytes_out": 500}, debit={"bytes_out": 500})
+    half = decision(rule="api", remaining={"bytes_out": 500}, debit=Charge(bytes_out=500))
     end = ended(destinations=[total("api.example.test", 1000)])
     assert curve(page(half, end)) == "M70 20.0H70V20.0H265V75.0H460V130.0H460.0"
     assert curve(page(half, end, limit="unlimited")) == "M70 130.0H70V130.0H265V75.0H460V20.0H460.0"
 
 
 def test_hostile_text_stays_text():
-    hostile = decision(host=HOSTILE, path=HOSTILE, process={"pid": 1, "comm": HOSTILE}, **{"class": HOSTILE})
-    narrowed = started(
-        policy("{version: 1, agent: a, rules: []}"), event="narrowed", by="agent", drop=[HOSTILE]
-    )
-    shown = page(hostile, hostile | {"decision": "deny"}, narrowed, ended(destinations=[total(HOSTILE, 1)]))
+    hostile = decision(host=HOSTILE, path=HOSTILE, process=Process(1, HOSTILE), class_=HOSTILE)
+    less = narrowed(policy("{version: 1, agent: a, rules: []}"), drop=[HOSTILE])
+    shown = page(hostile, replace(hostile, decision="deny"), less, ended(destinations=[total(HOSTILE, 1)]))
 
     assert shown.is_inert()
     assert printable(HOSTILE) in shown.text
@@ -48,3 +49,9 @@ def test_a_long_run_lists_only_its_ends():
 
 def test_a_run_that_has_only_just_started():
     assert "active" in page().text
+
+
+def test_a_dimension_of_a_later_release_gets_a_card():
+    end = ended()
+    end.budget["tokens"] = {"used": 3, "limit": 9}
+    assert "Tokens 3 of 9" in page(end).text

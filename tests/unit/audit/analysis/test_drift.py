@@ -1,9 +1,10 @@
 import itertools
+import json
 import random
 
 import pytest
 
-from ebpf_egress.audit.analysis.drift import Drift
+from ebpf_egress.audit.analysis.drift import DriftDetector
 from tests.support.events import decision, ended
 
 numbers = itertools.count()
@@ -14,8 +15,8 @@ def run(drift, verdicts, **fields):
     name = f"r-{next(numbers)}"
     events = [decision(name, host, "deny", **fields) if host else decision(name) for host in verdicts]
     alerts = [alert for event in [*events, ended(name)] for alert in drift.observe(event)]
-    assert all(alert["run_id"] == name for alert in alerts)
-    return [alert["kind"] for alert in alerts]
+    assert all(alert.run_id == name for alert in alerts)
+    return [alert.kind for alert in alerts]
 
 
 def fresh(count):
@@ -37,7 +38,7 @@ STEADY = {
 
 @pytest.fixture
 def drift(tmp_path):
-    drift = Drift(str(tmp_path))
+    drift = DriftDetector(str(tmp_path))
     for _ in range(3):
         assert run(drift, ["telemetry.test", *[None] * 20]) == []
     return drift
@@ -45,7 +46,7 @@ def drift(tmp_path):
 
 @pytest.mark.parametrize("habit", STEADY.values(), ids=STEADY)
 def test_a_steady_agent_raises_no_alert(tmp_path, habit):
-    drift, rng = Drift(str(tmp_path)), random.Random(1)
+    drift, rng = DriftDetector(str(tmp_path)), random.Random(1)
     assert [kind for _ in range(50) for kind in run(drift, habit(rng))] == []
 
 
@@ -58,7 +59,7 @@ def test_a_new_cluster_alerts_even_at_a_low_rate(drift):
 
 
 def test_a_single_long_run_is_compared_with_its_own_start(tmp_path):
-    assert run(Drift(str(tmp_path)), [None] * 3500 + ["a.test"] * 20) == ["denial-rate"]
+    assert run(DriftDetector(str(tmp_path)), [None] * 3500 + ["a.test"] * 20) == ["denial-rate"]
 
 
 def test_search_domain_misses_are_not_drift(drift):
@@ -75,6 +76,12 @@ def test_one_incident_does_not_hide_the_next_but_a_lasting_change_is_learnt(drif
 
 def test_history_outlives_a_restart_and_damage_only_forgets_it(tmp_path, drift):
     drift.save()
-    assert run(Drift(str(tmp_path)), fresh(5)) == ["new-denied-destinations"]
+    assert run(DriftDetector(str(tmp_path)), fresh(5)) == ["new-denied-destinations"]
     (tmp_path / "drift.json").write_text('{"v": 1, "agents": {"intake"')
-    assert run(Drift(str(tmp_path)), fresh(5)) == []
+    assert run(DriftDetector(str(tmp_path)), fresh(5)) == []
+
+
+def test_the_file_keeps_its_released_form(tmp_path, drift):
+    drift.save()
+    history = {"stretches": [[21, 1, 1, 0]] * 3, "known": [3970080867], "alerts_in_a_row": 0}
+    assert json.loads((tmp_path / "drift.json").read_text()) == {"v": 1, "agents": {"intake": history}}

@@ -3,9 +3,10 @@ import yaml
 
 from ebpf_egress.audit.analysis.propose import MAX_HOSTS_FOR_A_WILDCARD, propose
 from ebpf_egress.errors import EgressError
-from ebpf_egress.policy.decide.verdict import Request, decide
+from ebpf_egress.policy.decide.verdict import decide
 from ebpf_egress.policy.load.assemble import extra_rules
-from tests.support.events import HOSTILE, decision, ended, policy, started, total
+from ebpf_egress.policy.request import RequestFacts
+from tests.support.events import HOSTILE, decision, ended, policy, started, total, widened
 
 POLICY = policy("""
     version: 1
@@ -104,15 +105,15 @@ def test_would_be_denials_become_rules_marked_for_review():
     contract, loaded, _ = proposed(tunnel("new.test", **observed), request("/up/1", "PUT", **observed))
 
     assert all(rule["purpose"].startswith("REVIEW") for rule in contract["rules"])
-    assert decide(loaded, Request("https", "new.test", 443), 0).allowed
-    assert decide(loaded, Request("https", "api.example.test", 443, "PUT", "/up/2"), 0).allowed
-    assert not decide(loaded, Request("https", "api.example.test", 443, "PUT", "/down/2"), 0).allowed
+    assert decide(loaded, RequestFacts("https", "new.test", 443), 0).allowed
+    assert decide(loaded, RequestFacts("https", "api.example.test", 443, "PUT", "/up/2"), 0).allowed
+    assert not decide(loaded, RequestFacts("https", "api.example.test", 443, "PUT", "/down/2"), 0).allowed
 
 
 def test_a_widening_is_not_passed_off_as_part_of_the_contract():
     rules = extra_rules(POLICY, {"allow": ["extra.test"]}, None, 0, "dana", "OPS-7", None, ())
-    widened = started(POLICY.widened(rules), event="widened")
-    (rule,) = proposed(widened, tunnel("extra.test", rule=rules[0].id))[0]["rules"]
+    more = widened(POLICY.widened(rules))
+    (rule,) = proposed(more, tunnel("extra.test", rule=rules[0].id))[0]["rules"]
     assert (rule["destination"], rule["purpose"][:6]) == ("https://extra.test", "REVIEW")
 
 

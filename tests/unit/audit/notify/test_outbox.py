@@ -10,9 +10,9 @@ import pytest
 import uvloop
 
 from ebpf_egress.audit.notify import outbox, targets
-from ebpf_egress.audit.notify.notices import notification
 from ebpf_egress.audit.notify.outbox import Outbox
-from tests.support.events import HOSTILE, decision, ended, total
+from ebpf_egress.config.settings import ExecSetting, WebhookSetting
+from tests.support.events import HOSTILE
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def webhook():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.taken, server.status = [], [], lambda _: 200
-        server.target = {"webhook": f"http://me:s%40cret@127.0.0.1:{server.server_port}/hook?key=s3cret"}
+        server.target = WebhookSetting(f"http://me:s%40cret@127.0.0.1:{server.server_port}/hook?key=s3cret")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -66,7 +66,7 @@ def filled(tmp_path, settings, count=1):
 
 
 def test_each_target_gets_each_notification(tmp_path, webhook):
-    command = {"exec": ["sh", "-c", 'cat >> "$0"', str(tmp_path / "paged")]}
+    command = ExecSetting(("sh", "-c", 'cat >> "$0"', str(tmp_path / "paged")))
     box = filled(tmp_path, [webhook.target, command])
     assert box.pending == 2
     deliver(box, lambda: not box.pending)
@@ -115,8 +115,8 @@ def test_a_first_attempt_does_not_wait_for_back_off_or_a_stalled_target(tmp_path
     monkeypatch.setattr(outbox, "FIRST_RETRY_SECONDS", 3600)
     webhook.status = lambda payload: 400 if payload["n"] == 0 else 200
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        stalled = {"webhook": f"http://127.0.0.1:{silent.getsockname()[1]}/"}
-        box = filled(tmp_path, [stalled, {"exec": ["sleep", "20"]}, webhook.target])
+        stalled = WebhookSetting(f"http://127.0.0.1:{silent.getsockname()[1]}/")
+        box = filled(tmp_path, [stalled, ExecSetting(("sleep", "20")), webhook.target])
         deliver(
             box,
             lambda: box.problems,
@@ -132,14 +132,14 @@ def test_a_first_attempt_does_not_wait_for_back_off_or_a_stalled_target(tmp_path
 )
 def test_a_failed_command_is_still_owed(tmp_path, monkeypatch, argv, cause):
     monkeypatch.setattr(targets, "COMMAND_SECONDS", 0.1 if argv[0] == "sleep" else 30)
-    box = filled(tmp_path, [{"exec": argv}])
+    box = filled(tmp_path, [ExecSetting(tuple(argv))])
     deliver(box, lambda: box.problems)
     assert cause in box.problems[0]
     assert box.pending == 1
 
 
 def test_a_corrected_url_gets_what_the_wrong_one_was_owed(tmp_path, webhook):
-    filled(tmp_path, [{"webhook": webhook.target["webhook"] + "typo"}], 2)
+    filled(tmp_path, [WebhookSetting(webhook.target.url + "typo")], 2)
     box = filled(tmp_path, [webhook.target], 0)
     deliver(box, lambda: not box.pending)
     assert sorted(webhook.taken) == [0, 1]
@@ -161,17 +161,6 @@ def test_past_the_limit_the_oldest_go_and_status_says_so(tmp_path, webhook, monk
     assert "missed 2" in box.problems[0]
 
 
-def test_an_end_is_told_with_what_an_operator_needs(folder, open_log):
-    log = open_log()
-    log.extend(decision(run, path=f"/{n}") for n in range(30) for run in ("r-1", "r-2"))
-    rows = [total(f"h{n}.test", n) for n in range(15)]
-    end = log.append(ended(state="budget_exhausted", destinations=rows, reason="bytes_out"))
-
-    payload = notification(str(folder), end)
-
-    assert (payload["node"], payload["cause"]) == ("node-1", "budget_exhausted (bytes_out)")
-    assert (payload["seq"], payload["hash"]) == log.head
-    assert [row["bytes_out"] for row in payload["top_destinations"]] == list(range(14, 4, -1))
-    assert [d["path"] for d in payload["last_decisions"]] == [f"/{n}" for n in range(20, 30)]
-    assert payload["reauthorize"] == "ebpf-egress reauthorize r-1 --by WHO --ticket TICKET"
-    assert notification(str(folder), log.append(ended("r-2"))) is None
+def test_each_target_keeps_the_folder_that_earlier_releases_gave_it(tmp_path):
+    filled(tmp_path, [WebhookSetting("https://pager.test/h\u00f6k"), ExecSetting(("page", "-u"))], 0)
+    assert {path.name for path in (tmp_path / "outbox").iterdir()} == {"b8b0fb9289dbf491", "7917f5719f2ca8ea"}
