@@ -1,4 +1,4 @@
-"""The errors that a user is meant to read. Each message says what is wrong and how to mend it."""
+"""Defines the errors that a user is meant to read. Each message says what is wrong and how to mend it."""
 
 
 class EgressError(Exception):
@@ -8,7 +8,7 @@ class EgressError(Exception):
 
 
 class InvalidInput(EgressError):
-    """Bad usage or an invalid file."""
+    """A command was used wrongly, or a file is invalid."""
 
     exit_code = 2
 

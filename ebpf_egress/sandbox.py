@@ -1,4 +1,4 @@
-"""For tools that run inside a sandbox: fetch through the broker, and give up reach.
+"""Lets a tool inside a sandbox fetch through the broker, and give up reach.
 
 This file needs only the standard library, so it can be copied into an image by itself.
 
@@ -24,7 +24,7 @@ __all__ = ["BadCall", "BrokerError", "EgressDenied", "Response", "Unreachable", 
 
 
 class BrokerError(Exception):
-    """`retryable` says whether the same call could succeed later."""
+    """A call to the broker failed. `retryable` says whether the same call could succeed later."""
 
     retryable = False
 
@@ -53,7 +53,7 @@ class Unreachable(BrokerError):
 
 @dataclass(frozen=True)
 class Response:
-    """The origin's response as it is: a redirect is not followed, and an error status raises nothing."""
+    """This is the origin's own response: no redirect is followed, and an error status raises nothing."""
 
     status: int
     headers: Message
@@ -73,7 +73,10 @@ def fetch(
     body: bytes | str | None = None,
     timeout: float = 60,
 ) -> Response:
-    """`agent` is the name in the run's contract. With `payload_class`, the request must also fit it."""
+    """Send one request through the broker.
+
+    `agent` is the name in the run's contract. With `payload_class`, the request must also fit that class.
+    """
     call = {
         "agent": agent,
         "run_id": _variable("EBPF_EGRESS_RUN_ID"),
@@ -90,7 +93,7 @@ def fetch(
 
 
 def narrow(*drop: str, timeout: float = 60) -> None:
-    """Give up each CLASS_OR_RULE[:CAPABILITY] for the rest of the run. Returns once that is in force."""
+    """Give up each CLASS_OR_RULE[:CAPABILITY] for the rest of the run, and wait until that is in force."""
     _post("/v1/narrow", {"drop": drop}, timeout)
 
 

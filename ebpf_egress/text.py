@@ -1,4 +1,4 @@
-"""Untrusted text and figures, made fit for a terminal."""
+"""Makes untrusted text and figures fit to print on a terminal."""
 
 
 def printable(text: object) -> str:

@@ -1,1 +1,1 @@
-"""One file per command group. Parsing and printing only."""
+"""Each group of commands has one file here, which only parses arguments and prints results."""

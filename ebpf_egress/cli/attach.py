@@ -1,4 +1,4 @@
-"""`attach`."""
+"""The `attach` command enforces on a sandbox that something else started."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ def configure_attach(parser: argparse.ArgumentParser) -> None:
 
 
 def attach_command(args: argparse.Namespace) -> int:
-    flags: dict[str, Any] = policy_flags(args)
+    flags: dict[str, Any] = {**policy_flags(args)}
     status = client.attach(cgroup=args.cgroup, interface=args.interface, container=args.container, **flags)
     print(json.dumps(status) if args.json else status["id"])
     return 0

@@ -1,9 +1,8 @@
-"""`ca`: the node's CA certificate, for sandboxes that something else starts."""
+"""The `ca` command prints the node's CA certificate, for sandboxes that something else starts."""
 
 import argparse
 import hashlib
 import json
-import os
 import ssl
 
 from ebpf_egress.config import settings
@@ -15,7 +14,7 @@ def configure_ca(parser: argparse.ArgumentParser) -> None:
 
 
 def ca_command(args: argparse.Namespace) -> int:
-    pem = certificate_pem(os.path.join(settings.load().state_dir, "ca")).decode()
+    pem = certificate_pem(settings.load().ca_dir).decode()
     if args.json:
         fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(pem)).hexdigest()
         print(json.dumps({"certificate": pem, "sha256": fingerprint}))

@@ -1,4 +1,4 @@
-"""Whether this node can enforce. Each check tries the real thing, and each problem comes with its remedy."""
+"""Checks that this node can enforce. Each check tries the real thing, and each problem has its remedy."""
 
 import asyncio
 import contextlib
@@ -10,30 +10,30 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from ebpf_egress.client import offline, transport
+from ebpf_egress import client
 from ebpf_egress.config import settings
 from ebpf_egress.config.settings import Settings
-from ebpf_egress.errors import DaemonDown, EgressError
+from ebpf_egress.errors import EgressError
 from ebpf_egress.kernel import libbpf, mounts, probes, programs
 from ebpf_egress.launcher import seccomp
 from ebpf_egress.resolver import upstream
 
 OLDEST_KERNEL = (6, 1)
 BTF = "/sys/kernel/btf/vmlinux"
-PROBE_NAME = "doctor.ebpf-egress.test"  # reserved, so a server can answer without asking anyone
+PROBE_NAME = "doctor.ebpf-egress.test"  # It is reserved, so a server can answer without asking anyone.
 LOW_DISK = 256 << 20
 
 Level = Literal["ok", "warn", "fail"]
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     level: Level
     detail: str
     remedy: str | None = None
 
 
-def examine(config: str | None = None) -> Iterator[tuple[str, Finding]]:
-    """Leaves nothing behind, and does not start the daemon."""
+def examine(config: str | None = None) -> Iterator[tuple[str, CheckResult]]:
+    """Yield each check's name and result. This leaves nothing behind, and does not start the daemon."""
     yield "root", (root := _root())
     yield "kernel", kernel(os.uname().release)
     yield "btf", _btf()
@@ -45,9 +45,9 @@ def examine(config: str | None = None) -> Iterator[tuple[str, Finding]]:
     try:
         node = settings.load(config)
     except EgressError as error:
-        yield "settings", Finding("fail", str(error), "mend the file; the other checks depend on it")
+        yield "settings", CheckResult("fail", str(error), "mend the file; the other checks depend on it")
         return
-    yield "settings", Finding("ok", node.file or "no file, so the defaults")
+    yield "settings", CheckResult("ok", node.file or "no file, so the defaults")
     yield "upstream-dns", asyncio.run(_upstream_dns(node))
     if root.level == "fail":
         return
@@ -58,39 +58,39 @@ def examine(config: str | None = None) -> Iterator[tuple[str, Finding]]:
     yield "daemon", _tried(lambda: _daemon(node), "see the daemon's output: journalctl -u ebpf-egress")
 
 
-def _tried(check: Callable[[], Finding], remedy: str, level: Level = "fail") -> Finding:
+def _tried(check: Callable[[], CheckResult], remedy: str, level: Level = "fail") -> CheckResult:
     try:
         return check()
     except (EgressError, OSError) as error:
-        return Finding(level, str(error), remedy)
+        return CheckResult(level, str(error), remedy)
 
 
-def _root() -> Finding:
+def _root() -> CheckResult:
     if os.geteuid():
-        return Finding("fail", "not root, so the checks that load programs were left out", "use sudo")
-    return Finding("ok", "running as root")
+        return CheckResult("fail", "not root, so the checks that load programs were left out", "use sudo")
+    return CheckResult("ok", "running as root")
 
 
-def kernel(release: str) -> Finding:
+def kernel(release: str) -> CheckResult:
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
-        return Finding("fail", f"Linux {release} is too old", "boot Linux 6.1 or later")
-    return Finding("ok", f"Linux {release}")
+        return CheckResult("fail", f"Linux {release} is too old", "boot Linux 6.1 or later")
+    return CheckResult("ok", f"Linux {release}")
 
 
-def _btf() -> Finding:
+def _btf() -> CheckResult:
     if os.path.exists(BTF):
-        return Finding("ok", BTF)
-    return Finding("fail", f"there is no {BTF}", "use a kernel with CONFIG_DEBUG_INFO_BTF")
+        return CheckResult("ok", BTF)
+    return CheckResult("fail", f"there is no {BTF}", "use a kernel with CONFIG_DEBUG_INFO_BTF")
 
 
-def _cgroup2() -> Finding:
-    return Finding("ok", mounts.cgroup_root())
+def _cgroup2() -> CheckResult:
+    return CheckResult("ok", mounts.cgroup_root())
 
 
-def _bpffs() -> Finding:
+def _bpffs() -> CheckResult:
     if mounts.SYSTEM_BPFFS in mounts.mount_points("bpf"):
-        return Finding("ok", mounts.SYSTEM_BPFFS)
-    return Finding(
+        return CheckResult("ok", mounts.SYSTEM_BPFFS)
+    return CheckResult(
         "warn",
         f"{mounts.SYSTEM_BPFFS} is not mounted, so the daemon mounts a bpffs under state_dir; "
         "in a private mount namespace that one, and the runs, would not outlive it",
@@ -98,54 +98,54 @@ def _bpffs() -> Finding:
     )
 
 
-def _libbpf() -> Finding:
+def _libbpf() -> CheckResult:
     library = libbpf.library()
-    return Finding("ok", f"{library.libbpf_major_version()}.{library.libbpf_minor_version()}")
+    return CheckResult("ok", f"{library.libbpf_major_version()}.{library.libbpf_minor_version()}")
 
 
-def _libseccomp() -> Finding:
+def _libseccomp() -> CheckResult:
     seccomp.compile_filter()
-    return Finding("ok", "the filter of `run` compiles")
+    return CheckResult("ok", "the filter of `run` compiles")
 
 
-def _proxy() -> Finding:
+def _proxy() -> CheckResult:
     if schemes := sorted(urllib.request.getproxies_environment().keys() & {"http", "https", "all"}):
-        return Finding(
+        return CheckResult(
             "warn",
             f"{schemes[0]}_proxy is set; a network whose only way out is a proxy is not supported",
             "give the node a direct route; a rule for the proxy would allow all that the proxy reaches",
         )
-    return Finding("ok", "no proxy variable is set")
+    return CheckResult("ok", "no proxy variable is set")
 
 
-async def _upstream_dns(node: Settings) -> Finding:
+async def _upstream_dns(node: Settings) -> CheckResult:
     servers = list(node.upstream_dns) or upstream.system_servers()
-    lookups = await asyncio.gather(*(upstream.Upstream([s]).addresses(PROBE_NAME, 4) for s in servers))
+    lookups = await asyncio.gather(*(upstream.UpstreamDns([s]).addresses(PROBE_NAME, 4) for s in servers))
     silent = [s for s, lookup in zip(servers, lookups, strict=True) if lookup.rcode == upstream.SERVFAIL]
     if not silent:
-        return Finding("ok", f"answers from {', '.join(servers)}")
-    return Finding(
+        return CheckResult("ok", f"answers from {', '.join(servers)}")
+    return CheckResult(
         "fail" if silent == servers else "warn",
         f"no usable answer from {', '.join(silent)}",
         "list working servers under upstream_dns in the settings, or mend /etc/resolv.conf",
     )
 
 
-def _state(node: Settings) -> Finding:
+def _state(node: Settings) -> CheckResult:
     folder = _nearest(node.state_dir)
     tempfile.TemporaryFile(dir=folder).close()
     if (free := shutil.disk_usage(folder).free) < LOW_DISK:
         remedy = "free some space: while the log cannot be written, new grants are refused"
-        return Finding("warn", f"{folder} has {free >> 20} MiB free", remedy)
-    return Finding("ok", f"{node.state_dir} can be written")
+        return CheckResult("warn", f"{folder} has {free >> 20} MiB free", remedy)
+    return CheckResult("ok", f"{node.state_dir} can be written")
 
 
-def _reset() -> Finding:
+def _reset() -> CheckResult:
     probes.destroy_a_socket()
-    return Finding("ok", "the kernel can reset a stopped flow")
+    return CheckResult("ok", "the kernel can reset a stopped flow")
 
 
-def _programs_and_hooks(node: Settings) -> Iterator[tuple[str, Finding]]:
+def _programs_and_hooks(node: Settings) -> Iterator[tuple[str, CheckResult]]:
     with contextlib.ExitStack() as trial:
         try:
             pins = mounts.pin_root(trial.enter_context(tempfile.TemporaryDirectory()))
@@ -153,66 +153,63 @@ def _programs_and_hooks(node: Settings) -> Iterator[tuple[str, Finding]]:
             loaded = programs.load(pins, node.programs or programs.OBJECT)
         except (EgressError, OSError) as error:
             remedy = "use a kernel with cgroup and tc BPF, without lockdown=confidentiality"
-            yield "programs", Finding("fail", str(error), remedy)
+            yield "programs", CheckResult("fail", str(error), remedy)
             return
         for program in loaded.by_name.values():
             trial.callback(os.close, program.fd)
-        yield "programs", Finding("ok", f"all {len(loaded.by_name)} pass the verifier")
+        yield "programs", CheckResult("ok", f"all {len(loaded.by_name)} pass the verifier")
         remedy = f"set cgroup_parent to a folder under {mounts.cgroup_root()}"
         yield "cgroup-hooks", _tried(lambda: _cgroup_hooks(node, loaded), remedy)
         remedy = "only containers and microVMs need them: use a kernel with clsact and cls_bpf"
         yield "link-hooks", _tried(lambda: _link_hooks(loaded), remedy, "warn")
 
 
-def _cgroup_hooks(node: Settings, loaded: programs.Programs) -> Finding:
+def _cgroup_hooks(node: Settings, loaded: programs.Programs) -> CheckResult:
     parent = _nearest(node.cgroup_parent or mounts.cgroup_root())
     if not os.path.exists(f"{parent}/cgroup.controllers"):
         raise EgressError(f"cgroup_parent {node.cgroup_parent} is not in cgroup2")
     others = list(probes.neighbours(parent, loaded))
     if exclusive := [other for other in others if other.exclusive]:
-        return Finding(
+        return CheckResult(
             "fail",
             f"{exclusive[0]} holds that hook for itself, so we cannot attach beneath it",
             "have its owner attach with BPF_F_ALLOW_MULTI, or put sandboxes in another cgroup",
         )
     if others:
-        return Finding(
+        return CheckResult(
             "warn",
             f"other programs run after ours: {', '.join(map(str, others))}",
             "they cannot allow what we deny; if one rewrites addresses, check that listed hosts still work",
         )
-    return Finding("ok", f"no other program is on them at or above {parent}")
+    return CheckResult("ok", f"no other program is on them at or above {parent}")
 
 
-def _link_hooks(loaded: programs.Programs) -> Finding:
+def _link_hooks(loaded: programs.Programs) -> CheckResult:
     occupied = probes.occupied_links(loaded)
     if occupied is None:
-        return Finding("ok", "tcx, which puts us before any other program")
+        return CheckResult("ok", "tcx, which puts us before any other program")
     if occupied:
-        return Finding(
+        return CheckResult(
             "warn",
             f"a filter or an ingress qdisc is first on {', '.join(occupied)}, so we cannot attach there",
             "move that filter to clsact at priority 2 or more, or boot Linux 6.6 or later",
         )
-    return Finding("ok", "clsact, with priority 1 free on every veth and tap")
+    return CheckResult("ok", "clsact, with priority 1 free on every veth and tap")
 
 
-def _daemon(node: Settings) -> Finding:
-    try:
-        health = transport.call("status", config=node.file)["node"]
-    except DaemonDown:
-        health = offline.node_status(node.file, None, False)["node"]
+def _daemon(node: Settings) -> CheckResult:
+    health = client.status(config=node.file)["node"]
     if health["daemon"] == "down":
         detail = "; ".join(health["problems"]) or "down; `run` and `attach` start it, but containers do not"
-        return Finding("ok" if health["healthy"] else "fail", detail, "systemctl start ebpf-egress")
+        return CheckResult("ok" if health["healthy"] else "fail", detail, "systemctl start ebpf-egress")
     if health["problems"]:
         remedy = "mend that cause; the daemon recovers by itself"
-        return Finding("warn" if health["healthy"] else "fail", "; ".join(health["problems"]), remedy)
-    return Finding("ok", f"up, as pid {health['pid']}")
+        return CheckResult("warn" if health["healthy"] else "fail", "; ".join(health["problems"]), remedy)
+    return CheckResult("ok", f"up, as pid {health['pid']}")
 
 
 def _nearest(path: str) -> str:
-    """The path, or if it is yet to be made, the folder that it would be made under."""
+    """Give the path or, if it is yet to be made, the folder that it would be made under."""
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return path

@@ -1,4 +1,4 @@
-"""`daemon`."""
+"""The `daemon` command runs the node's daemon in the foreground."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`ebpf-egress demo`."""
+"""The `demo` command shows an agent being enforced in a closed lab."""
 
 import argparse
 

@@ -1,10 +1,10 @@
-"""`doctor` and `uninstall`."""
+"""The `doctor` command checks a node, and `uninstall` clears it."""
 
 import argparse
 import json
 import textwrap
 
-from ebpf_egress.cli import checks as doctor
+from ebpf_egress.cli import checks
 from ebpf_egress.client import uninstall
 from ebpf_egress.text import printable
 
@@ -14,11 +14,11 @@ def configure_doctor(parser: argparse.ArgumentParser) -> None:
 
 
 def doctor_command(args: argparse.Namespace) -> int:
-    findings = dict(doctor.examine())
+    findings = dict(checks.examine())
     healthy = all(finding.level != "fail" for finding in findings.values())
     if args.json:
-        checks = [{"name": name, **finding._asdict()} for name, finding in findings.items()]
-        print(json.dumps({"ok": healthy, "checks": checks}))
+        rows = [{"name": name, **finding._asdict()} for name, finding in findings.items()]
+        print(json.dumps({"ok": healthy, "checks": rows}))
     else:
         for name, (level, detail, remedy) in findings.items():
             first, *more = map(printable, [*detail.split("\n"), *([f"remedy: {remedy}"] if remedy else [])])

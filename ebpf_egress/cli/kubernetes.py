@@ -1,4 +1,4 @@
-"""`kubernetes agent`: the DaemonSet's second container."""
+"""The `kubernetes agent` command runs as the DaemonSet's second container."""
 
 import argparse
 import logging
@@ -44,7 +44,7 @@ def kubernetes_command(args: argparse.Namespace) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ebpf_egress").setLevel(logging.INFO)
     args.server = args.server or _own_cluster()
-    return agent.serve(agent.Options(**vars(args)))
+    return agent.serve(agent.AgentOptions(**vars(args)))
 
 
 def seconds(word: str) -> float:

@@ -1,4 +1,4 @@
-"""The `ebpf-egress` command.
+"""Starts the `ebpf-egress` command.
 
 Only the module of the command that was asked for is imported: `run` and `status` are started so often
 that their start-up time matters. A module gives `configure_NAME(parser)` and `NAME_command(args)`.
@@ -53,9 +53,8 @@ def main(argv: list[str] | None = None) -> int:
         prog=f"ebpf-egress {name}",
         description=summary,
         allow_abbrev=False,
-        formatter_class=lambda prog: argparse.HelpFormatter(
-            prog, width=100
-        ),  # or it imports shutil, for 2 ms
+        # Without a width, argparse imports shutil, which takes 2 ms.
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=100),
     )
     getattr(module, f"configure_{name}")(parser)
     try:
@@ -74,7 +73,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _overview() -> argparse.ArgumentParser:
-    """The parser for everything that is not a command: it prints help, the version or an error, and exits."""
+    """Build the parser for all that is not a command. It prints help, the version or an error, and exits."""
     from importlib.metadata import version
 
     parser = argparse.ArgumentParser(

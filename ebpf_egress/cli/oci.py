@@ -1,4 +1,4 @@
-"""`oci hook` and `oci runtime`: what container engines call."""
+"""Container engines call the commands `oci hook` and `oci runtime`."""
 
 import argparse
 import json

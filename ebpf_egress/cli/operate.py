@@ -1,13 +1,14 @@
-"""`finish`, `revoke`, `detach`, `narrow`, `widen` and `reauthorize`."""
+"""These commands change a run: `finish`, `revoke`, `detach`, `narrow`, `widen` and `reauthorize`."""
 
 import argparse
 import json
 import os
 import sys
-from typing import Any
+from collections.abc import Mapping
 
 from ebpf_egress import client
-from ebpf_egress.cli.policy_flags import add_budget_flags
+from ebpf_egress.cli.policy_flags import add_budget_flags, policy_flags
+from ebpf_egress.client import calls
 from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.text import printable
 
@@ -41,6 +42,7 @@ def configure_narrow(parser: argparse.ArgumentParser) -> None:
 
 
 def narrow_command(args: argparse.Namespace) -> int:
+    status: Mapping[str, object]
     if args.run:
         status = client.narrow(args.run, args.drop)
     elif "EBPF_EGRESS_BROKER" in os.environ:
@@ -90,15 +92,14 @@ def configure_reauthorize(parser: argparse.ArgumentParser) -> None:
 
 
 def reauthorize_command(args: argparse.Namespace) -> int:
-    limits = {key: getattr(args, key) for key in ("max_destinations", "max_bytes", "window")}
-    status = client.reauthorize(args.run, by=args.by, ticket=args.ticket, id=args.id, **limits)
+    status = calls.reauthorize(args.run, policy_flags(args), by=args.by, ticket=args.ticket, start=True)
     print(json.dumps(status) if args.json else status["id"])
     if status["unclaimed"]:
         _say(f"its sandbox is gone; claim this once with: ebpf-egress run --id {status['id']} -- COMMAND")
     return 0
 
 
-def _report(args: argparse.Namespace, status: dict[str, Any], message: str) -> int:
+def _report(args: argparse.Namespace, status: Mapping[str, object], message: str) -> int:
     if args.json:
         print(json.dumps(status))
     else:

@@ -1,22 +1,29 @@
-"""The flags that say which policy a command uses. `run` imports this, so it imports nothing heavy."""
+"""Defines the flags that choose a command's policy. `run` imports this, so it imports nothing heavy."""
+
+from __future__ import annotations
 
 import argparse
 
-_KEYS = (
+from ebpf_egress.model.dimensions import DIMENSIONS, Unit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ebpf_egress.model.flags import PolicyFlags
+
+_LIMITS = {dimension.flag: dimension for dimension in DIMENSIONS.values() if dimension.flag}
+_OTHERS = (
     "contracts",
     "spec",
     "allow",
     "reach",
     "credentials",
     "identity",
-    "max_destinations",
-    "max_bytes",
-    "window",
     "id",
     "task",
     "on_terminal",
     "observe",
 )
+_METAVARS = {Unit.BYTES: "SIZE", Unit.COUNT: "COUNT", Unit.SECONDS: "DURATION"}
 
 
 def add_policy_flags(parser: argparse.ArgumentParser) -> None:
@@ -65,14 +72,14 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_budget_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("budget")
-    group.add_argument("--max-destinations", metavar="COUNT", help="distinct destinations, or unlimited")
-    group.add_argument("--max-bytes", metavar="SIZE", help="bytes out, such as 10MiB, or unlimited")
-    group.add_argument("--window", metavar="DURATION", help="how long the run may last, such as 30m")
+    for flag, dimension in _LIMITS.items():
+        meaning = dimension.help if dimension.unit is Unit.SECONDS else f"{dimension.help}, or unlimited"
+        group.add_argument(f"--{flag.replace('_', '-')}", metavar=_METAVARS[dimension.unit], help=meaning)
 
 
-def policy_flags(args: argparse.Namespace) -> dict[str, object]:
-    """The parsed flags as plain JSON values. One that the command does not have is None."""
-    flags = {key: getattr(args, key, None) for key in _KEYS}
+def policy_flags(args: argparse.Namespace) -> PolicyFlags:
+    """Collect the parsed flags as plain JSON values. One that the command does not have is None."""
+    flags: PolicyFlags = {key: getattr(args, key, None) for key in (*_OTHERS, *_LIMITS)}  # type: ignore[assignment]
     if (lists := flags["credentials"]) is not None:
         flags["credentials"] = [name.strip() for text in lists for name in text.split(",") if name.strip()]
-    return dict(flags)
+    return flags

@@ -1,28 +1,35 @@
-"""`run` and `wait`."""
+"""The `run` command starts a command under a contract, and `wait` waits for a run's end."""
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import sys
 
+from ebpf_egress.audit.describe.status import host_port, usage
 from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
-from ebpf_egress.client.transport import call
+from ebpf_egress.client import calls
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
 from ebpf_egress.launcher.inheritance import check_streams
 from ebpf_egress.launcher.init import Launch
 from ebpf_egress.launcher.result import ResultFile
 from ebpf_egress.launcher.supervisor import Supervisor
 from ebpf_egress.launcher.user import User
-from ebpf_egress.text import duration, printable, size
+from ebpf_egress.model.dimensions import DIMENSIONS
+from ebpf_egress.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import NoReturn
+
+    from ebpf_egress.model.status import RunStatus
 
 NEVER_STARTED = 125
 EXIT_CODES = {"revoked": 122, "budget_exhausted": 123, "expired": 124}
 DENIALS_SHOWN = 8
+# The summary calls each other dimension by its label.
+_SUMMARY_WORDS = {"bytes_out": "sent", "window": "time"}
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +50,7 @@ def configure_run(parser: argparse.ArgumentParser) -> None:
 
 
 def run_command(args: argparse.Namespace) -> NoReturn:
-    os._exit(_run(args))  # nothing is buffered, and taking the interpreter apart costs milliseconds
+    os._exit(_run(args))  # Nothing is buffered, and taking the interpreter apart costs milliseconds.
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -58,15 +65,14 @@ def _run(args: argparse.Namespace) -> int:
         check_streams()
         user = User(args.user)
         result_file = None if args.result_file is None else ResultFile(args.result_file)
-        run = call("launch", start=True, flags=policy_flags(args))
+        run = calls.launch(policy_flags(args))
     except (EgressError, OSError) as error:
         _explain(error)
         return NEVER_STARTED
 
     if user.uid == 0:
         _say("warning: the command keeps uid 0, so this is no boundary; use sudo from an account, or --user")
-    view = {key: run[key] for key in ("cgroup", "env", "files", "mounts", "hide")}
-    supervisor = Supervisor(Launch(command, user, seccomp=bytes.fromhex(run["seccomp"]), **view), _say)
+    supervisor = Supervisor(Launch(command, user, run), _say)
     started = True
     try:
         own_status = supervisor.run()
@@ -76,12 +82,12 @@ def _run(args: argparse.Namespace) -> int:
 
     code = own_status
     try:
-        status = call("finish", start=True, run=run["id"], exit_status=own_status, follow=True)
+        status = calls.finish(run["id"], exit_status=own_status, follow=True, start=True)
         if started:
             code = EXIT_CODES.get(status["state"], own_status)
             _summarise(status)
         if result_file:
-            result_file.write(_json(status).encode() + b"\n")
+            result_file.write(json.dumps(status).encode() + b"\n")
     except EgressError as error:
         _explain(error)
         return code or 1
@@ -96,53 +102,38 @@ def configure_wait(parser: argparse.ArgumentParser) -> None:
 
 
 def wait_command(args: argparse.Namespace) -> int:
-    status = call("wait", start=True, run=args.run, follow=True)
+    status = calls.wait(args.run, follow=True)
     if args.json:
-        print(_json(status))
+        print(json.dumps(status))
     else:
         _summarise(status)
     return EXIT_CODES.get(status["state"], status.get("exit_status") or 0)
 
 
-def _json(status: dict[str, Any]) -> str:
-    import json
-
-    return json.dumps(status)
-
-
-def _summarise(status: dict[str, Any]) -> None:
-    """Harnesses feed stderr to the model, so all but the state is for a terminal only."""
+def _summarise(status: RunStatus) -> None:
+    """Say how the run ended. Harnesses feed stderr to the model, so only a terminal gets the figures."""
     headline = f"run {status['id']} {status['state']}"
     if not os.isatty(2):
         _say(headline)
         return
     _say(headline + (f" ({status['reason']})" if status["state"] != "completed" and status["reason"] else ""))
-    budget = status["budget"]
-    _write(
-        f"  sent {_share(budget['bytes_out'], size)}, destinations {_share(budget['destinations'], str)}, "
-        f"time {_share(budget['window'], duration)}"
-    )
+    figures = [
+        f"{_SUMMARY_WORDS.get(name, dimension.label)} {usage(name, status['budget'][name])}"
+        for name, dimension in DIMENSIONS.items()
+        if dimension.flag
+    ]
+    _write(f"  {', '.join(figures)}")
     denied = status["denied"]
     for denial in denied[:DENIALS_SHOWN]:
         times = f", {denial['count']} times" if denial["count"] > 1 else ""
-        _write(f"  denied {_destination(denial)} ({denial['reason']}{times})")
+        where = host_port(denial["host"], denial["ip"] or denial["protocol"], denial["port"])
+        _write(f"  denied {where} ({denial['reason']}{times})")
         if denial.get("suggestion"):
             _write(f"    to allow it: {denial['suggestion']}")
     if len(denied) > DENIALS_SHOWN:
         _write(f"  and more: ebpf-egress log --run {status['id']} --decision deny")
     if status["state"] == "budget_exhausted":
         _write(f"  to go on: ebpf-egress reauthorize {status['id']} --by WHO --ticket TICKET")
-
-
-def _share(figure: dict[str, Any], show: Any) -> str:
-    return f"{show(figure['used'])} of {'unlimited' if figure['limit'] is None else show(figure['limit'])}"
-
-
-def _destination(denial: dict[str, Any]) -> str:
-    host = denial["host"] or denial["ip"] or denial["protocol"]
-    if not denial["port"]:
-        return str(host)
-    return f"[{host}]:{denial['port']}" if ":" in host else f"{host}:{denial['port']}"
 
 
 def _explain(error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""`status`: the node's health, its runs and their budgets."""
+"""The `status` command shows the node's health, its runs and their budgets."""
 
 from __future__ import annotations
 
@@ -8,17 +8,23 @@ import sys
 import time
 
 from ebpf_egress import client
-from ebpf_egress.audit import describe
+from ebpf_egress.audit.describe import status as describe
 from ebpf_egress.cli import tables
 from ebpf_egress.cli.tables import Cell, Table
+from ebpf_egress.model.dimensions import DIMENSIONS
 from ebpf_egress.text import size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ebpf_egress.audit.log.records import Event
+    from collections.abc import Sized
+
+    from ebpf_egress.model.status import DestinationTotal, NodeStatus, RunStatus
 
 _WATCH_SECONDS = 1
 _TOP = 10
+# The list of runs has a column for each dimension that has a flag. Some labels are shortened to fit.
+_COLUMNS = [dimension for dimension in DIMENSIONS.values() if dimension.flag]
+_SHORT_LABELS = {"destinations": "dests"}
 _OBSERVE = "bold reverse yellow"
 _STATE_STYLES = {"active": "green", "completed": "dim"}
 
@@ -52,7 +58,7 @@ def status_command(args: argparse.Namespace) -> int:
         time.sleep(_WATCH_SECONDS)
 
 
-def _parts(status: Event, detailed: bool) -> list[Cell | Table]:
+def _parts(status: NodeStatus, detailed: bool) -> list[Cell | Table]:
     node, runs = status["node"], status["runs"]
     health = "healthy" if node["healthy"] else "NOT HEALTHY"
     counts = "".join(f", {count} {state}" for state, count in node["runs"].items() if count)
@@ -72,24 +78,26 @@ def _parts(status: Event, detailed: bool) -> list[Cell | Table]:
     return [*parts, _list(runs, stacked=sys.stdout.isatty())]
 
 
-def _list(runs: list[Event], stacked: bool) -> Table:
-    """With bars a row takes two lines anyway, so the agent goes under the run, and it fits 80 columns."""
-    rows = []
+def _list(runs: list[RunStatus], stacked: bool) -> Table:
+    """List the runs. Bars take a second line anyway, so `stacked` puts the agent there to fit 80 columns."""
+    rows: list[list[object]] = []
     for run in runs:
         names = [Cell(run["id"], below=run["agent"])] if stacked else [run["id"], run["agent"]]
-        gauges = [_gauge(run, dimension) for dimension in ("bytes_out", "destinations", "window")]
+        gauges = [_gauge(run, dimension.name) for dimension in _COLUMNS]
         rows.append([*names, _state(run), *gauges, run["denials"]])
     headers = ["RUN"] if stacked else ["RUN", "AGENT"]
-    return Table([*headers, "STATE", "BYTES OUT", "DESTS", "WINDOW", "DENIED"], rows)
+    limits = [_SHORT_LABELS.get(dimension.name, dimension.label).upper() for dimension in _COLUMNS]
+    return Table([*headers, "STATE", *limits, "DENIED"], rows)
 
 
-def _state(run: Event) -> Cell:
+def _state(run: RunStatus) -> Cell:
+    state = describe.state(run["state"], run["reason"])
     if run["observe"]:
-        return Cell(f"{describe.state(run)} OBSERVE", _OBSERVE)
-    return Cell(describe.state(run), _STATE_STYLES.get(run["state"], "red"))
+        return Cell(f"{state} OBSERVE", _OBSERVE)
+    return Cell(state, _STATE_STYLES.get(run["state"], "red"))
 
 
-def _gauge(run: Event, dimension: str) -> Cell:
+def _gauge(run: RunStatus, dimension: str) -> Cell:
     figure = run["budget"][dimension]
     if not figure["limit"]:
         return Cell(describe.usage(dimension, figure))
@@ -98,7 +106,7 @@ def _gauge(run: Event, dimension: str) -> Cell:
     return Cell(describe.usage(dimension, figure), style, share)
 
 
-def _details(run: Event) -> list[Cell | Table]:
+def _details(run: RunStatus) -> list[Cell | Table]:
     facts = {
         "state": _state(run),
         "agent": run["agent"],
@@ -117,9 +125,7 @@ def _details(run: Event) -> list[Cell | Table]:
     denied = sorted(run["denied"], key=lambda row: -row["count"])
     return [
         Table(["RUN", ""], [["id", run["id"]], *([name, value] for name, value in facts.items() if value)]),
-        Table(
-            [describe.DIMENSIONS[d].upper() for d in run["budget"]], [[_gauge(run, d) for d in run["budget"]]]
-        ),
+        Table([describe.label(d).upper() for d in run["budget"]], [[_gauge(run, d) for d in run["budget"]]]),
         Table(["DESTINATION", "SENT"], [[_sent_to(row), size(row["bytes_out"])] for row in sent[:_TOP]]),
         *_more(sent),
         Table(
@@ -130,10 +136,10 @@ def _details(run: Event) -> list[Cell | Table]:
     ]
 
 
-def _sent_to(row: Event) -> str:
+def _sent_to(row: DestinationTotal) -> str:
     note = "inbound" if row.get("inbound") else "" if row["port"] else "lookup"
     return describe.place(row) + (f" ({note})" if note else "")
 
 
-def _more(rows: list[Event]) -> list[Cell]:
+def _more(rows: Sized) -> list[Cell]:
     return [Cell(f"and {len(rows) - _TOP} more; --json has them all", "dim")] if len(rows) > _TOP else []

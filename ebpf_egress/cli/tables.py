@@ -1,4 +1,4 @@
-"""Tables and notes: aligned plain text off a terminal, drawn by rich on one. No cell is ever markup."""
+"""Prints tables and notes: with rich on a terminal, and as aligned text elsewhere. No cell is ever markup."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _WIDE_TERMINAL = 100
 
 
 class Cell:
-    """`style` is rich's. On a terminal, a bar for `share` or the text `below` makes a second line."""
+    """`style` is a rich style. On a terminal, a bar for `share` or the text `below` makes a second line."""
 
     def __init__(self, text: object, style: str = "", share: float | None = None, below: str = "") -> None:
         self.text, self.style, self.share, self.below = printable(text), style, share, printable(below)

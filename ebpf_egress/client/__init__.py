@@ -1,4 +1,4 @@
-"""The operations of the `ebpf-egress` command, for orchestrators.
+"""Offers the operations of the `ebpf-egress` command to orchestrators.
 
 Each needs root or the node's `control_group`, and takes `config`, the path of a node's settings file. A
 *status* is the dictionary that `ebpf-egress status --json` prints for one run. Failures raise EgressError.
@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import os
 
-from ebpf_egress.client.transport import call as _call
+from ebpf_egress.client import calls as _calls
 from ebpf_egress.errors import CannotEnforce, DaemonDown, EgressError, InvalidInput, UnknownRun
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping, Sequence
-    from typing import Any
 
-    _Json = dict[str, Any]
+    from ebpf_egress.model.audit_record import AuditRecord
+    from ebpf_egress.model.flags import PolicyFlags
+    from ebpf_egress.model.reconciliation import Reconciliation
+    from ebpf_egress.model.status import Labels, NodeStatus, RunStatus, WidenedStatus
+
     _Path = str | os.PathLike[str]
     _Limit = str | int | float | None
 
@@ -60,22 +63,24 @@ def attach(
     on_terminal: str | None = None,
     observe: bool = False,
     config: str | None = None,
-) -> _Json:
+) -> RunStatus:
     """Enforce on one cgroup, interface or container, and give the new run's status.
 
     `sandbox` labels the run's events. The other arguments are the command's flags.
     """
     if sum(place is not None for place in (cgroup, interface, container)) != 1:
         raise InvalidInput("name one sandbox: a cgroup, an interface or a container")
-    place: _Json = {"cgroup": cgroup and os.path.abspath(cgroup), "interface": interface, "sandbox": sandbox}
+    folder = None if cgroup is None else os.path.abspath(cgroup) if cgroup else ""
+    pid = None
+    labels: Labels | None = None if sandbox is None else {**sandbox}
     if container is not None:
         from ebpf_egress.client import containers
 
         found = containers.find(container)
-        place = {"cgroup": found.cgroup, "pid": found.pid, "sandbox": {**found.sandbox, **(sandbox or {})}}
-    flags = {
+        folder, pid, labels = found.cgroup, found.pid, {**found.sandbox, **(sandbox or {})}
+    flags: PolicyFlags = {
         "contracts": _paths(contracts),
-        "spec": spec and os.fspath(spec),
+        "spec": os.fspath(spec) if spec else None,
         "allow": allow,
         "id": id,
         "identity": identity,
@@ -88,32 +93,34 @@ def attach(
         "on_terminal": on_terminal,
         "observe": observe,
     }
-    return _ask("attach", config, flags=flags, **place)
+    return _calls.attach(
+        flags, cgroup=folder, interface=interface, pid=pid, sandbox=labels, start=True, config=config
+    )
 
 
-def wait(run: str, timeout: float | None = None, *, config: str | None = None) -> _Json:
-    """The run's status once it has ended, or after `timeout` seconds, when its state is still `active`."""
-    return _ask("wait", config, run=run, timeout=timeout)
+def wait(run: str, timeout: float | None = None, *, config: str | None = None) -> RunStatus:
+    """Give the run's status once it has ended, or after `timeout` seconds with its state still `active`."""
+    return _calls.wait(run, timeout=timeout, config=config)
 
 
-def finish(run: str, *, config: str | None = None) -> _Json:
+def finish(run: str, *, config: str | None = None) -> RunStatus:
     """End a run as completed. Its sandbox stays closed until it is gone or detached."""
-    return _ask("finish", config, run=run)
+    return _calls.finish(run, start=True, config=config)
 
 
-def revoke(run: str, *, config: str | None = None) -> _Json:
+def revoke(run: str, *, config: str | None = None) -> RunStatus:
     """End a run as revoked."""
-    return _ask("revoke", config, run=run)
+    return _calls.revoke(run, config=config)
 
 
-def detach(run: str, *, config: str | None = None) -> _Json:
+def detach(run: str, *, config: str | None = None) -> RunStatus:
     """Stop enforcing on the sandbox of a run that has ended."""
-    return _ask("detach", config, run=run)
+    return _calls.detach(run, config=config)
 
 
-def narrow(run: str, drop: Sequence[str], *, config: str | None = None) -> _Json:
+def narrow(run: str, drop: Sequence[str], *, config: str | None = None) -> RunStatus:
     """Drop each CLASS_OR_RULE[:CAPABILITY], for good. Open flows have been cut when this returns."""
-    return _ask("narrow", config, run=run, drop=[drop] if isinstance(drop, str) else drop)
+    return _calls.narrow(run, [drop] if isinstance(drop, str) else drop, config=config)
 
 
 def widen(
@@ -125,11 +132,11 @@ def widen(
     contracts: Sequence[_Path] | _Path = (),
     duration: _Limit = None,
     config: str | None = None,
-) -> _Json:
+) -> WidenedStatus:
     """Add reach, but no budget, for `duration` or else the rest of the run."""
-    flags = {"allow": allow, "contracts": _paths(contracts)}
+    flags: PolicyFlags = {"allow": allow, "contracts": _paths(contracts)}
     lasts = None if duration is None else str(duration)
-    return _ask("widen", config, run=run, flags=flags, by=by, ticket=ticket, duration=lasts)
+    return _calls.widen(run, flags, by=by, ticket=ticket, duration=lasts, config=config)
 
 
 def reauthorize(
@@ -142,26 +149,30 @@ def reauthorize(
     max_bytes: _Limit = None,
     window: _Limit = None,
     config: str | None = None,
-) -> _Json:
-    """Open a new run, with a fresh budget, after one that has ended. Gives the new run's status."""
-    flags = {"id": id, "max_destinations": max_destinations, "max_bytes": max_bytes, "window": window}
-    return _ask("reauthorize", config, run=run, by=by, ticket=ticket, flags=flags)
+) -> RunStatus:
+    """Open a new run, with a fresh budget, after one that has ended, and give the new run's status."""
+    flags: PolicyFlags = {
+        "id": id,
+        "max_destinations": max_destinations,
+        "max_bytes": max_bytes,
+        "window": window,
+    }
+    return _calls.reauthorize(run, flags, by=by, ticket=ticket, start=True, config=config)
 
 
-def reconcile(run: str, *, config: str | None = None) -> _Json:
+def reconcile(run: str, *, config: str | None = None) -> Reconciliation:
     """Compare what a run did with what it declared. `ok` is false if there are `findings`."""
-    return _ask("reconcile", config, run=run)
+    return _calls.reconcile(run, start=True, config=config)
 
 
-def status(run: str | None = None, all: bool = False, *, config: str | None = None) -> _Json:
-    """`{"node": ..., "runs": [...]}`: one run in detail, the open ones, or with `all` the ended ones too."""
+def status(run: str | None = None, all: bool = False, *, config: str | None = None) -> NodeStatus:
+    """Give the node's health and its runs: one in detail, the open ones, or with `all` the ended too."""
     try:
-        answer: _Json = _call("status", config=config, run=run, all=all)
+        return _calls.node_status(run, all, config=config)
     except DaemonDown:
         from ebpf_egress.client.offline import node_status
 
         return node_status(config, run, all)
-    return answer
 
 
 def events(
@@ -178,12 +189,12 @@ def events(
     reason: str | None = None,
     follow: bool = False,
     config: str | None = None,
-) -> Iterator[_Json]:
-    """The audit events that match, in order. With `follow` it does not end."""
+) -> Iterator[AuditRecord]:
+    """Yield the audit events that match, in order and as they are stored. With `follow` it does not end."""
     from ebpf_egress.audit.log import query
     from ebpf_egress.config import settings
 
-    return query.events(
+    return query.records(
         settings.load(config).audit_dir,
         run=run,
         agent=agent,
@@ -201,8 +212,3 @@ def events(
 
 def _paths(paths: Sequence[_Path] | _Path) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
-
-
-def _ask(op: str, config: str | None, **args: Any) -> _Json:
-    answer: _Json = _call(op, start=True, config=config, **args)
-    return answer

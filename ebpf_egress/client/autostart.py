@@ -1,81 +1,28 @@
-"""Starting the daemon on demand, and the locks that make it the only one."""
+"""Starts the daemon when a command needs one and none is running."""
 
 import _socket
-import contextlib
-import fcntl
-import grp
 import os
-import stat
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 
-from ebpf_egress.client import transport
+from ebpf_egress.client.connection import connect
 from ebpf_egress.config import paths, settings
 from ebpf_egress.config.settings import Settings
+from ebpf_egress.config.state_dir import POLL_SECONDS, START_SECONDS, locked, prepare_state_dir
 from ebpf_egress.errors import CannotEnforce, DaemonDown
 
-START_SECONDS = 180  # adopting thousands of runs, on a slow machine
-POLL_SECONDS = 0.01
 OUTPUT_LIMIT = 1 << 20
 
 
 def autostart(config: str | None) -> _socket.socket:
-    """A connection to the node's daemon, which is started if there is none."""
+    """Connect to the node's daemon, starting it first if there is none."""
     node = settings.load(config)
     if os.geteuid():
         raise DaemonDown(f"no daemon is running for {node.state_dir}, and starting one needs root; use sudo")
     prepare_state_dir(node)
     with locked(node, paths.START_LOCK, START_SECONDS):
-        return transport.connect(node.state_dir) or _start(node)
-
-
-def control_gid(node: Settings) -> int | None:
-    try:
-        return grp.getgrnam(node.control_group).gr_gid if node.control_group else None
-    except KeyError:
-        raise CannotEnforce(f'{node.file}: control_group: there is no group "{node.control_group}"') from None
-
-
-def prepare_state_dir(node: Settings) -> None:
-    group = control_gid(node)
-    try:
-        os.makedirs(node.state_dir, mode=0o700, exist_ok=True)
-        folder = os.stat(node.state_dir)
-        if folder.st_uid != 0 or folder.st_mode & stat.S_IWOTH:
-            raise CannotEnforce(
-                f"state_dir {node.state_dir} must be a folder of root's that others cannot write"
-            )
-        if group is not None:
-            os.chown(node.state_dir, -1, group)
-            os.chmod(node.state_dir, 0o750)
-    except OSError as error:
-        raise CannotEnforce(f"cannot make state_dir {node.state_dir}: {error.strerror}") from None
-
-
-@contextlib.contextmanager
-def locked(node: Settings, name: str, seconds: float) -> Iterator[None]:
-    try:
-        fd = os.open(os.path.join(node.state_dir, name), os.O_CREAT | os.O_RDWR, 0o600)
-    except OSError as error:
-        raise CannotEnforce(f"cannot write in state_dir {node.state_dir}: {error.strerror}") from None
-    try:
-        deadline = time.monotonic() + seconds
-        while not _take(fd):
-            if time.monotonic() > deadline:
-                raise CannotEnforce(f"another daemon is starting or running for {node.state_dir}")
-            time.sleep(POLL_SECONDS)
-        yield
-    finally:
-        os.close(fd)
-
-
-def _take(fd: int) -> bool:
-    with contextlib.suppress(BlockingIOError):
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
+        return connect(node.state_dir) or _start(node)
 
 
 def _start(node: Settings) -> _socket.socket:
@@ -98,8 +45,8 @@ def _start(node: Settings) -> _socket.socket:
         )
         deadline = time.monotonic() + START_SECONDS
         while time.monotonic() < deadline:
-            if link := transport.connect(node.state_dir):
-                daemon.returncode = 0  # it is meant to outlive us, so Popen need not warn of that
+            if link := connect(node.state_dir):
+                daemon.returncode = 0  # It is meant to outlive us, so Popen need not warn of that.
                 return link
             if daemon.poll() is not None:
                 output.seek(begins)

@@ -1,4 +1,4 @@
-"""Find a running container of Docker, Podman or containerd."""
+"""Finds a running container of Docker, Podman or containerd."""
 
 import glob
 import json
@@ -27,7 +27,7 @@ class Container(NamedTuple):
     sandbox: dict[str, str]
 
 
-class _Task(NamedTuple):
+class _EngineTask(NamedTuple):
     engine: str
     id: str
     name: str
@@ -35,7 +35,7 @@ class _Task(NamedTuple):
 
 
 def find(container_id: str) -> Container:
-    """`container_id` is an id or a name, or `ENGINE://` and one of those to ask only that engine."""
+    """Find a container by its id or name. With `ENGINE://` before that, only that engine is asked."""
     engine, _, name = container_id.strip().rpartition("://")
     if not _NAME.fullmatch(name) or engine not in ("", *ENGINES):
         raise InvalidInput(
@@ -66,8 +66,8 @@ def cgroup_of(pid: int) -> PurePosixPath:
     return PurePosixPath(Cgroup.path_of(pid, mounts.cgroup_root()))
 
 
-def _whole_cgroup(task: _Task) -> str:
-    """The cgroup named after the container. Its first process may have moved down, as systemd does."""
+def _whole_cgroup(task: _EngineTask) -> str:
+    """Give the cgroup named after the container. Its first process may have moved down, as systemd does."""
     own = cgroup_of(task.pid)
     named = re.compile(rf"(.*[-:])?{re.escape(task.id)}(\.scope)?")
     folders = [folder for folder in (own, *own.parents) if named.fullmatch(folder.name)]
@@ -79,8 +79,8 @@ def _whole_cgroup(task: _Task) -> str:
     return str(folders[-1])
 
 
-def _running(name: str, engines: tuple[str, ...]) -> _Task:
-    tasks: list[_Task] = []
+def _running(name: str, engines: tuple[str, ...]) -> _EngineTask:
+    tasks: list[_EngineTask] = []
     answers = []
     for engine in engines:
         try:
@@ -99,7 +99,7 @@ def _running(name: str, engines: tuple[str, ...]) -> _Task:
     raise EgressError("\n".join([f'no container "{name}" was found', *answers]))
 
 
-def _inspect(engine: str, name: str) -> _Task:
+def _inspect(engine: str, name: str) -> _EngineTask:
     if not shutil.which(engine):
         raise LookupError("not installed")
     command = [engine, "container", "inspect", name]
@@ -110,14 +110,14 @@ def _inspect(engine: str, name: str) -> _Task:
     if done.returncode:
         raise LookupError(done.stderr.strip().rpartition("\n")[2])
     found = json.loads(done.stdout)[0]
-    return _Task(engine, found["Id"], found["Name"].removeprefix("/"), found["State"]["Pid"])
+    return _EngineTask(engine, found["Id"], found["Name"].removeprefix("/"), found["State"]["Pid"])
 
 
-def _containerd(name: str) -> Iterator[_Task]:
-    """Its shims keep the pid of each task in a file. A short id, as crictl prints it, serves too."""
+def _containerd(name: str) -> Iterator[_EngineTask]:
+    """Read the pids that containerd's shims keep in files. A short id, as crictl prints it, serves too."""
     pattern = name + "*" if re.fullmatch(r"[0-9a-f]{12,}", name) else name
     files = glob.glob(f"{CONTAINERD_TASKS}/*/{pattern}/init.pid")
     if not files:
         raise LookupError("no such task")
     for file in map(Path, files):
-        yield _Task("containerd", file.parent.name, file.parent.name, int(file.read_text()))
+        yield _EngineTask("containerd", file.parent.name, file.parent.name, int(file.read_text()))

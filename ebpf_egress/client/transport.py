@@ -1,13 +1,12 @@
-"""Calling the daemon: one JSON line each way on its control socket. Every command pays for these imports."""
+"""Exchanges one JSON line each way with the daemon. Every command imports this, so it stays light."""
 
 from __future__ import annotations
 
-import _socket
 import json
 import os
 
 from ebpf_egress import errors
-from ebpf_egress.config import paths
+from ebpf_egress.client.connection import connect, find_state_dir
 from ebpf_egress.config.files import read_sources
 from ebpf_egress.errors import DaemonDown, EgressError
 
@@ -18,17 +17,29 @@ if TYPE_CHECKING:
 VERSION = 1
 MESSAGE_LIMIT = 64 << 20
 ANSWER_SECONDS = 120
-# A daemon may die, or retire for being idle, before it answers. These can be asked again any number of times.
-REPEATABLE = {"wait": 1000, "finish": 10}
+# A daemon may die, or exit for being idle, before it answers. A call that may start one is then sent again.
+USUAL_ATTEMPTS = 3
+ATTEMPTS = {"wait": 1000, "finish": 10}
 
 
 def call(op: str, *, start: bool = False, config: str | None = None, **args: Any) -> Any:
-    """With `start`, a daemon is started if none is up. The files that it asks for are read and sent."""
-    state_dir = paths.state_dir(config)
-    request: dict[str, Any] = {"v": VERSION, "op": op, "args": args, "files": {}}
+    """Send one call and give its result. Other packages use the typed functions of `calls` instead.
+
+    With `start`, a daemon is started if none is up. The files that it asks for are read and sent.
+    Every attempt carries the same `call_id`, by which the daemon knows a call that it has already applied.
+    """
+    state_dir = find_state_dir(config)
+    # `call_id` is outside `args`, because older daemons refuse an argument that they do not know.
+    request: dict[str, Any] = {
+        "v": VERSION,
+        "op": op,
+        "args": args,
+        "files": {},
+        "call_id": os.urandom(16).hex(),
+    }
     flags = args.get("flags") or {}
     needed = [*(flags.get("contracts") or ()), *filter(None, [flags.get("spec")])]
-    attempts = REPEATABLE.get(op, 3) if start else 1
+    attempts = ATTEMPTS.get(op, USUAL_ATTEMPTS) if start else 1
     while True:
         for path in map(str, needed):
             request["files"][path] = [(name, data.decode("latin-1")) for name, data in read_sources(path)]
@@ -45,25 +56,6 @@ def call(op: str, *, start: bool = False, config: str | None = None, **args: Any
     if "error" in answer:
         raise getattr(errors, answer["error"], EgressError)(answer["message"])
     return answer["result"]
-
-
-def connect(state_dir: str) -> _socket.socket | None:
-    """None if no daemon is up."""
-    link = _socket.socket(_socket.AF_UNIX)
-    try:
-        folder = os.open(state_dir, os.O_PATH)
-        try:
-            link.connect(f"/proc/self/fd/{folder}/{paths.CONTROL_SOCKET}")  # a socket's path must be short
-        finally:
-            os.close(folder)
-    except OSError as error:
-        link.close()
-        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-            return None
-        raise EgressError(
-            f"cannot reach the daemon in {state_dir}: {error.strerror}; use sudo, or join its control_group"
-        ) from None
-    return link
 
 
 def _exchange(state_dir: str, request: dict[str, Any], config: str | None, start: bool) -> Any:
@@ -87,7 +79,7 @@ def _exchange(state_dir: str, request: dict[str, Any], config: str | None, start
     except TimeoutError:
         raise EgressError(f"the daemon did not answer within {ANSWER_SECONDS} s") from None
     except ConnectionError:
-        pass  # an answer may have come first
+        pass  # An answer may have come first.
     finally:
         link.close()
     if not pieces or not pieces[-1].endswith(b"\n"):

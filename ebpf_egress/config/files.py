@@ -1,15 +1,15 @@
-"""Reading policy files. The caller does it, with its own rights: the daemon reads none for it."""
+"""Reads policy files. A command does this with its own rights: the daemon reads no file for a caller."""
 
 import os
 
 from ebpf_egress.errors import InvalidInput
 
-READ_LIMIT = (4 << 20) + 1  # one byte past what the parser takes, so that it can say so
+READ_LIMIT = (4 << 20) + 1  # This is one byte more than the parser takes, so that it can report the excess.
 FOLDER_LIMIT = 2000
 
 
 def read_sources(path: str) -> list[tuple[str, bytes]]:
-    """A file, or a folder's YAML files in order of name."""
+    """Give the name and contents of a file, or of each of a folder's YAML files in order of name."""
     try:
         names = [path]
         if os.path.isdir(path):

@@ -1,4 +1,4 @@
-"""Where a node's files are. Every command imports this, so it imports nothing heavy."""
+"""Says where a node's files are. Every command imports this, so it imports nothing heavy."""
 
 import os
 
@@ -13,7 +13,7 @@ RUN_RECORDS = "runs.db"
 
 
 def config_file(chosen: str | None = None) -> str | None:
-    """The settings file in use. Only the default one may be absent."""
+    """Give the path of the settings file in use. Only the default one may be absent."""
     named = chosen or os.environ.get("EBPF_EGRESS_CONFIG")
     if named:
         return os.path.abspath(named)
@@ -21,21 +21,10 @@ def config_file(chosen: str | None = None) -> str | None:
 
 
 def state_dir_link(config: str) -> str:
-    """A running daemon keeps a link here to its `state_dir`, for this very version of the settings file.
+    """Give the path of the state-dir link for this very version of the settings file.
 
-    It saves each command importing a YAML parser, which would take longer than all else that it does.
+    A running daemon keeps a symbolic link there to its `state_dir`. That saves each command from importing
+    a YAML parser, which would take longer than all else that the command does.
     """
     file = os.stat(config)
     return f"{STATE_DIR_LINKS}/{file.st_dev}-{file.st_ino}-{file.st_ctime_ns}"
-
-
-def state_dir(chosen: str | None = None) -> str:
-    config = config_file(chosen)
-    if config is None:
-        return DEFAULT_STATE_DIR
-    try:
-        return os.readlink(state_dir_link(config))
-    except OSError:
-        from ebpf_egress.config import settings
-
-        return settings.load(config).state_dir

@@ -1,4 +1,4 @@
-"""The node's settings file."""
+"""Reads the node's settings file."""
 
 import os
 import re
@@ -11,23 +11,40 @@ from urllib.parse import urlsplit
 from ebpf_egress.config import document, paths, scalars
 from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.files import read_sources
+from ebpf_egress.config.servers import parse_server
 from ebpf_egress.config.sources import PolicyError, Problem, Source, refusal
-from ebpf_egress.errors import InvalidInput
 
 REQUIREMENTS = ("justification", "expires_at", "identity")
 
 
 @dataclass(frozen=True)
+class WebhookSetting:
+    """Each notification is posted to this URL."""
+
+    url: str
+
+
+@dataclass(frozen=True)
+class ExecSetting:
+    """Each notification is given to this command on its standard input."""
+
+    argv: tuple[str, ...]
+
+
+NotifySetting = WebhookSetting | ExecSetting
+
+
+@dataclass(frozen=True)
 class Settings:
     file: str | None = None
-    state_dir_link: str | None = None  # see paths.signpost
+    state_dir_link: str | None = None  # See paths.state_dir_link.
     state_dir: str = paths.DEFAULT_STATE_DIR
-    cgroup_parent: str | None = None  # default: ebpf-egress, under the cgroup2 mount
+    cgroup_parent: str | None = None  # The default is ebpf-egress, under the cgroup2 mount.
     upstream_dns: tuple[str, ...] = ()
     upstream_ca: str | None = None
     contracts_dir: str = "/etc/ebpf-egress/contracts"
     credentials_dir: str = "/etc/ebpf-egress/credentials"
-    notify: list[dict[str, Any]] = field(default_factory=list)
+    notify: tuple[NotifySetting, ...] = ()
     require: tuple[str, ...] = ()
     control_group: str | None = None
     metrics: str | None = None
@@ -68,7 +85,7 @@ def load(path: str | None = None) -> Settings:
     return Settings(file, state_dir_link, **values)
 
 
-def _read(file: str, node: document.Node, problems: list[Problem]) -> dict[str, Any]:
+def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[str, Any]:
     def path(text: str) -> str:
         return os.path.normpath(os.path.join(os.path.dirname(os.path.realpath(file)), _no_tilde(text)))
 
@@ -92,19 +109,21 @@ def _read(file: str, node: document.Node, problems: list[Problem]) -> dict[str, 
     return {key: fields.get(key, parse) for key, parse in single.items() if key in fields} | {
         "upstream_dns": fields.each("upstream_dns", _dns_server),
         "require": fields.each("require", scalars.one_of(REQUIREMENTS), may_be_empty=True),
-        "notify": [_target(fields.within(n, ("webhook", "exec"), "notify")) for n in fields.items("notify")],
+        "notify": tuple(
+            _target(fields.within(n, ("webhook", "exec"), "notify")) for n in fields.items("notify")
+        ),
     }
 
 
-def _target(fields: Fields) -> dict[str, Any]:
+def _target(fields: Fields) -> NotifySetting:
     if ("webhook" in fields) == ("exec" in fields):
         fields.complain("give either webhook: URL or exec: [COMMAND, ARGUMENT...]")
     if "webhook" in fields:
-        return {"webhook": fields.get("webhook", _url)}
+        return WebhookSetting(fields.get("webhook", _url) or "")
     words = [word.value for word in fields.items("exec")]
     if "exec" in fields and not (words and all(isinstance(word, str) for word in words)):
         fields.complain("exec: write a list of words, such as [/usr/local/bin/page, --urgent]")
-    return {"exec": words}
+    return ExecSetting(tuple(map(str, words)))
 
 
 def _no_tilde(text: str) -> str:
@@ -121,14 +140,7 @@ def _url(text: str) -> str:
 
 
 def _dns_server(text: str) -> str:
-    from ebpf_egress.resolver.upstream import Upstream
-
-    try:
-        Upstream([text])
-    except InvalidInput:
-        raise ValueError(
-            "write an address, such as 203.0.113.53, 203.0.113.53:5353 or [2001:db8::53]"
-        ) from None
+    parse_server(text)
     return text
 
 

@@ -1,1 +1,1 @@
-"""Container engines, OCI, CNI and Kubernetes."""
+"""This package connects the daemon to container engines, OCI runtimes, CNI and Kubernetes."""

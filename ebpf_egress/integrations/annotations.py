@@ -1,17 +1,20 @@
-"""The annotations by which a container or pod opts in, read as the flags of `attach`."""
+"""Reads the annotations by which a container or pod opts in, as the flags of `attach`."""
 
 import difflib
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 from ebpf_egress.errors import InvalidInput
+from ebpf_egress.model.dimensions import DIMENSIONS
+from ebpf_egress.model.flags import PolicyFlags
 
 PREFIX = "ebpf-egress/"
 CONTRACT = PREFIX + "contract"
 _LISTS = ("reach", "credentials")
-_VALUES = ("id", "identity", "task", "max-bytes", "max-destinations", "window", "on-terminal")
+_LIMITS = [dimension.flag.replace("_", "-") for dimension in DIMENSIONS.values() if dimension.flag]
+_VALUES = ("id", "identity", "task", *_LIMITS, "on-terminal")
 _ACTIONS = ("kill", "freeze", "isolate")
 _STEM = re.compile(r"\w[\w.-]{0,199}")
 
@@ -21,9 +24,9 @@ def opts_in(annotations: Mapping[str, str]) -> bool:
     return any(_is_ours(key) for key in annotations)
 
 
-def attach_flags(annotations: Mapping[str, str], contracts_dir: str) -> dict[str, Any]:
-    """The flags for a sandbox that opts in, under the names that `client.attach` takes."""
-    flags: dict[str, Any] = {}
+def attach_flags(annotations: Mapping[str, str], contracts_dir: str) -> PolicyFlags:
+    """Give the flags for a sandbox that opts in, under the names that `client.attach` takes."""
+    flags: dict[str, str | list[str]] = {}
     for key, value in annotations.items():
         if not _is_ours(key) or key == CONTRACT:
             continue
@@ -42,7 +45,8 @@ def attach_flags(annotations: Mapping[str, str], contracts_dir: str) -> dict[str
         )
     if CONTRACT not in annotations:
         raise InvalidInput(f'annotations under "{PREFIX}" narrow a contract; name one with "{CONTRACT}"')
-    return {"contracts": [_contract_path(annotations[CONTRACT].strip(), contracts_dir)], **flags}
+    flags["contracts"] = [_contract_path(annotations[CONTRACT].strip(), contracts_dir)]
+    return cast(PolicyFlags, flags)
 
 
 def _is_ours(key: str) -> bool:

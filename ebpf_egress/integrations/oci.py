@@ -1,4 +1,4 @@
-"""The two steps that put a container under its contract, shared by the hook and the runtime.
+"""Puts a container under its contract in two steps, which the hook and the runtime share.
 
 `prepare` edits its configuration before it exists. `enforce` attaches while its first process still waits.
 """
@@ -8,15 +8,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ebpf_egress.client import containers, transport
+from ebpf_egress.client import calls, containers
 from ebpf_egress.config import settings
 from ebpf_egress.errors import CannotEnforce, InvalidInput
 from ebpf_egress.integrations.annotations import attach_flags, opts_in
+from ebpf_egress.model.flags import PolicyFlags
 
+# An OCI configuration or state stays as JSON, so that the fields which we do not know are passed on.
 Document = dict[str, Any]
 
 TRUST_FOLDER = "/run/ebpf-egress"
-# Left by `prepare` for the later steps. They are outside the prefix by which a container opts in.
+# `prepare` leaves these annotations for the later steps. They are outside the prefix that opts in.
 RUN_ID = "ebpf-egress.run-id"
 VARIABLES = "ebpf-egress.variables"
 # The kernel puts these in every new network namespace once their modules are loaded.
@@ -58,7 +60,7 @@ def is_ours(spec: Document) -> bool:
 def prepare(spec: Document, bundle: str, config: str | None) -> Document:
     """Make the container trust the node's CA and know its run."""
     run_id = _flags(spec, config).get("id") or f"r-{os.urandom(6).hex()}"
-    trust = transport.call("trust", config=config)
+    trust = calls.trust(config=config)
     variables = {name: value.replace("{dir}", TRUST_FOLDER) for name, value in trust["env"].items()}
     variables["EBPF_EGRESS_RUN_ID"] = run_id
     image = os.path.join(bundle, spec["root"]["path"])
@@ -92,8 +94,8 @@ def enforce(state: Document, spec: Document, config: str | None) -> None:
             f"the container shares {cgroup} with other processes; give it a cgroup of its own"
         )
     # With the container as its task, a restart policy cannot refill a budget that ran out.
-    flags = {"id": spec["annotations"].get(RUN_ID), "task": state["id"]} | _flags(spec, config)
-    transport.call("attach", config=config, flags=flags, pid=pid, sandbox={"container": state["id"]})
+    flags: PolicyFlags = {"id": spec["annotations"].get(RUN_ID), "task": state["id"], **_flags(spec, config)}
+    calls.attach(flags, pid=pid, sandbox={"container": state["id"]}, config=config)
 
 
 def read_spec(bundle: str) -> Document:
@@ -117,7 +119,7 @@ def parse_document(data: bytes, origin: str) -> Document:
     return document
 
 
-def _flags(spec: Document, config: str | None) -> dict[str, Any]:
+def _flags(spec: Document, config: str | None) -> PolicyFlags:
     return attach_flags(spec["annotations"], settings.load(config).contracts_dir)
 
 

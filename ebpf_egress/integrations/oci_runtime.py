@@ -1,4 +1,4 @@
-"""A wrapper around runc or crun, for engines that take no hooks.
+"""Wraps runc or crun, for engines that take no hooks.
 
 It attaches at `start`: Docker 28 makes a container's network only after `create` has returned.
 """
@@ -79,7 +79,7 @@ def _state(runtime: list[str], container: str) -> oci.Document:
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
-    """The runtime's global options, and its command with all that follows."""
+    """Separate the runtime's global options from its command and all that follows."""
     at = 0
     while at < len(words) and words[at].startswith("-"):
         at += 2 if "--" + words[at].lstrip("-") in _VALUED_OPTIONS else 1
@@ -87,7 +87,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _value(words: list[str], *names: str) -> str | None:
-    """An option's value, in any spelling that Go's flag parser takes."""
+    """Find an option's value, in any spelling that Go's flag parser takes."""
     for word, following in itertools.pairwise([*words, ""]):
         name, equals, value = word.partition("=")
         if name.startswith("-") and name.lstrip("-") in [known.lstrip("-") for known in names]:

@@ -1,4 +1,4 @@
-"""What the command gets of its caller's environment and descriptors."""
+"""Decides what the command gets of its caller's environment and descriptors."""
 
 import os
 import stat
@@ -6,14 +6,14 @@ import stat
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.launcher.user import User
 
-# SUDO_COMMAND spells out the budget's flags. The others name deputies that the command cannot reach.
+# SUDO_COMMAND spells out the budget's flags. The others name local services that the command cannot reach.
 _DROPPED = {b"SUDO_COMMAND", b"DBUS_SESSION_BUS_ADDRESS", b"TMUX", b"TMUX_PANE", b"STY"}
 _STREAMS = ("input", "output", "error")
-_MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/zero and /dev/urandom
+_MEMORY_DEVICES = 1  # This is the major number of /dev/null, /dev/zero and /dev/urandom.
 
 
 def environment(user: User, added: dict[str, str]) -> dict[bytes, bytes]:
-    # Not os.environ, to which Python adds LC_CTYPE under the C locale.
+    # os.environ would not do, because Python adds LC_CTYPE to it under the C locale.
     with open("/proc/self/environ", "rb") as file:
         entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
     kept = {
@@ -27,7 +27,7 @@ def environment(user: User, added: dict[str, str]) -> dict[bytes, bytes]:
 
 
 def check_streams() -> None:
-    """Refuse a standard stream that is a way out. A closed one is filled, lest a file of ours land there.
+    """Refuse a standard stream that is a way out. Fill a closed one, so that no file of ours lands there.
 
     Python itself refuses to start with a folder as one.
     """
@@ -51,7 +51,7 @@ def close_descriptors(ours: set[int], hidden: list[str]) -> None:
         try:
             target = os.readlink(f"/proc/self/fd/{descriptor}")
         except FileNotFoundError:
-            continue  # the listing's own
+            continue  # This was the listing's own descriptor.
         if descriptor < len(_STREAMS) or descriptor in ours:
             continue
         if f"{target}/".startswith(closed_off) or not _may_pass(descriptor, target):
@@ -59,7 +59,7 @@ def close_descriptors(ours: set[int], hidden: list[str]) -> None:
 
 
 def _may_pass(descriptor: int, target: str) -> bool:
-    """Pipes, files, terminals and socket pairs. Not folders, other sockets, taps, namespaces or maps."""
+    """Pass pipes, files, terminals and socket pairs, not folders, other sockets, taps, namespaces or maps."""
     if not os.get_inheritable(descriptor):
         return False
     found = os.fstat(descriptor)
@@ -71,7 +71,7 @@ def _may_pass(descriptor: int, target: str) -> bool:
 
 
 def _unix_peer(descriptor: int) -> str | None:
-    """The name at the far end: empty for a socket pair, None unless this is a connected Unix socket."""
+    """Give the peer's name: empty for a socket pair, and None unless this is a connected Unix socket."""
     import socket
 
     with socket.socket(fileno=os.dup(descriptor)) as sock:

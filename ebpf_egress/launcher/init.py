@@ -1,8 +1,10 @@
-"""Process 1 of the run. It starts the command, reaps orphans, and takes everything with it when it exits.
+"""Runs as process 1 of the run: it starts the command, reaps orphans, and ends all the others as it exits.
 
-The supervisor sends it *orders* down one pipe, two bytes each: what to do, and with which signal.
-It sends *reports* up another, each ending in a zero byte: a letter, then the detail.
+The supervisor sends it requests down one pipe, two bytes each: whom to signal, and with which signal.
+It sends reports up another, each ending in a zero byte: a letter, then the detail.
 """
+
+from __future__ import annotations
 
 import os
 import select
@@ -11,6 +13,10 @@ import signal
 from ebpf_egress.errors import EgressError
 from ebpf_egress.launcher import inheritance, syscalls, view
 from ebpf_egress.launcher.user import User
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ebpf_egress.model.replies import LaunchReply
 
 SIGNAL_COMMAND, SIGNAL_JOB, SIGNAL_IN_FOREGROUND = range(3)
 STOPPED, EXITED, CANNOT_ENFORCE, CANNOT_EXECUTE = "S", "X", "E", "C"
@@ -23,37 +29,27 @@ RELAYED: set[int] = {
 
 
 class Launch:
-    """What to start, and how."""
+    """This holds the command to start, its user, and the daemon's terms for confining it."""
 
-    def __init__(
-        self,
-        command: list[str],
-        user: User,
-        *,
-        cgroup: str,
-        env: dict[str, str],
-        files: dict[str, str],
-        mounts: list[list[str]],
-        hide: list[str],
-        seccomp: bytes,
-    ) -> None:
-        self.command, self.user, self.cgroup = command, user, cgroup
-        self.environment = inheritance.environment(user, env)
-        self.files, self.mounts, self.hide, self.seccomp = files, mounts, hide, seccomp
+    def __init__(self, command: list[str], user: User, reply: LaunchReply) -> None:
+        self.command, self.user, self.cgroup = command, user, reply["cgroup"]
+        self.environment = inheritance.environment(user, reply["env"])
+        self.files, self.mounts, self.hide = reply["files"], reply["mounts"], reply["hide"]
+        self.seccomp = bytes.fromhex(reply["seccomp"])
 
 
 class Init:
     """`own_job` gives the command a process group; `foreground` gives that the terminal on standard input."""
 
     def __init__(
-        self, launch: Launch, orders: int, reports: int, mask: set[int], own_job: bool, foreground: bool
+        self, launch: Launch, requests: int, reports: int, mask: set[int], own_job: bool, foreground: bool
     ) -> None:
-        self._launch, self._orders, self._reports = launch, orders, reports
+        self._launch, self._requests, self._reports = launch, requests, reports
         self._mask, self._own_job, self._foreground = mask, own_job, foreground
         self._command = 0
 
     def main(self) -> None:
-        """Runs in the new process, with RELAYED blocked, and never returns."""
+        """Call this in the new process, with RELAYED blocked. It never returns."""
         try:
             self._prepare()
             self._command = os.fork()
@@ -72,10 +68,10 @@ class Init:
         os.write(self._reports, os.fsencode(f"{kind}{detail}")[: select.PIPE_BUF - 1] + b"\0")
 
     def _prepare(self) -> None:
-        # Had the supervisor died before this line, the end of the orders would tell.
+        # Had the supervisor died before this line, the end of the request pipe would show that.
         syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
         launch = self._launch
-        inheritance.close_descriptors({self._orders, self._reports}, launch.hide)
+        inheritance.close_descriptors({self._requests, self._reports}, launch.hide)
         view.build(launch.user, launch.hide, launch.files, launch.mounts)
         # Our arguments hold the budget. And a signal sent to `run` by name must not come here too,
         # where it would pass for one sent to the whole process group.
@@ -111,20 +107,20 @@ class Init:
 
     def _serve(self) -> None:
         while signal.sigtimedwait(RELAYED, 0):
-            pass  # sent before there was a command to get them
+            pass  # These were sent before there was a command to get them.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
         events = select.poll()
         events.register(syscalls.signal_descriptor({signal.SIGCHLD}), select.POLLIN)
-        events.register(self._orders, select.POLLIN)
+        events.register(self._requests, select.POLLIN)
         while self._reap():
-            if self._orders in dict(events.poll()):
-                order = os.read(self._orders, 2)
-                if not order:
+            if self._requests in dict(events.poll()):
+                request = os.read(self._requests, 2)
+                if not request:
                     return
-                self._obey(*order)
+                self._deliver_signal(*request)
 
     def _reap(self) -> bool:
-        """Is the command still there?"""
+        """Collect the children that have exited or stopped, and say whether the command is still there."""
         signal.sigtimedwait({signal.SIGCHLD}, 0)
         while True:
             pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
@@ -136,7 +132,7 @@ class Init:
                 self._report(EXITED, os.waitstatus_to_exitcode(status))
                 return False
 
-    def _obey(self, order: int, number: int) -> None:
+    def _deliver_signal(self, request: int, number: int) -> None:
         # We stay in the supervisor's process group, so a copy here means that the signal went to all of
         # that group. The kernel signals a group's newest members first: ours came before the supervisor's.
         sent_to_group = signal.sigtimedwait({number}, 0) is not None
@@ -145,19 +141,19 @@ class Init:
             if not sent_to_group and not _overtaken(number):
                 os.kill(self._command, number)
             return
-        if order == SIGNAL_IN_FOREGROUND:
+        if request == SIGNAL_IN_FOREGROUND:
             try:  # noqa: SIM105 (contextlib is too slow to import)
                 os.tcsetpgrp(0, job)
             except OSError:
-                pass  # the terminal hung up, or the command left its session
-        if sent_to_group or order != SIGNAL_COMMAND:
+                pass  # The terminal hung up, or the command left its session.
+        if sent_to_group or request != SIGNAL_COMMAND:
             os.killpg(job, number)
         else:
             os.kill(self._command, number)
 
 
 def _overtaken(number: int) -> bool:
-    """Has the group since got this signal's opposite? SIGCONT and the stops erase each other's copies."""
+    """Say whether the group has since got this signal's opposite. SIGCONT and the stops erase each other."""
     pending = signal.sigpending()
     if number == signal.SIGCONT:
         return not _STOPS.isdisjoint(pending)

@@ -1,4 +1,4 @@
-"""`--result-file`. Root writes it, often in a folder where the command could leave a link or a forgery."""
+"""Writes `--result-file` as root, often in a folder where the command could leave a link or a forgery."""
 
 import os
 
@@ -6,7 +6,7 @@ from ebpf_egress.errors import EgressError
 
 
 class ResultFile:
-    """Made before the command starts, so that a bad path costs nothing and no stale result stays."""
+    """Make this before the command starts, so that a bad path costs nothing and no stale result stays."""
 
     def __init__(self, path: str) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""The system calls that would carry data past the cgroup's hooks. The daemon compiles this filter once."""
+"""Refuses the system calls that would carry data past the cgroup's hooks. The daemon compiles this once."""
 
 import errno
 import os
@@ -25,7 +25,7 @@ _REFUSED = {
 
 
 def compile_filter() -> bytes:
-    """The filter as classic BPF. A call through an ABI that it does not cover kills the process."""
+    """Compile the filter to classic BPF. A call through an ABI that it does not cover kills the process."""
     try:
         import pyseccomp as seccomp
     except (OSError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""The part of `run` that stays outside: it relays signals in, and stops and the exit status out."""
+"""This part of `run` stays outside. It relays signals to the command, and its stops and exit status back."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ _WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
 
 class Supervisor:
-    """Runs one command, in a process with one thread. `say` shows a message to the caller.
+    """This runs one command, and needs a process with one thread. `say` shows a message to the caller.
 
     The relayed signals stay blocked afterwards, so that a late one cannot cut short the run's closing.
     """
@@ -25,18 +25,18 @@ class Supervisor:
         self._launch, self._say = launch, say
         self._terminal = Terminal()
         self._frozen = False
-        self._last_interrupt: int | None = None  # its si_code
-        self._outcome = -int(signal.SIGKILL)  # unless init lives to report another
+        self._last_interrupt: int | None = None  # This is the si_code of the last SIGINT.
+        self._outcome = -int(signal.SIGKILL)  # This stands unless init lives to report another.
         self._failure = ""
         self._unread = b""
 
     def run(self) -> int:
-        """The command's status as a shell gives it, once no process of the run is left."""
+        """Run the command, and give its status as a shell does once no process of the run is left."""
         self._start()
         try:
             self._watch()
         finally:
-            self._terminal.stop_listening()
+            self._terminal.stop_forwarding_interrupts()
             os.kill(self._init, signal.SIGKILL)
             os.waitpid(self._init, 0)
             self._terminal.take_back(reset=self._outcome < 0)
@@ -54,11 +54,13 @@ class Supervisor:
             _signal_self(signal.SIGINT, whole_job=kept_from_caller)
 
     def _start(self) -> None:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, there would be no status to wait for
+        signal.signal(
+            signal.SIGCHLD, signal.SIG_DFL
+        )  # If it were ignored, there would be no status to wait for.
         mask: set[int] = set(signal.pthread_sigmask(signal.SIG_BLOCK, init.RELAYED))
-        orders, self._orders = os.pipe()
+        requests, self._requests = os.pipe()
         self._reports, reports = os.pipe()
-        os.set_blocking(self._orders, False)
+        os.set_blocking(self._requests, False)
         own_job, foreground = self._terminal.interactive, self._terminal.ours
         try:
             cgroup = os.open(self._launch.cgroup, os.O_PATH)
@@ -73,8 +75,8 @@ class Supervisor:
                 f"cannot start a process in {self._launch.cgroup}: {error.strerror}{remedy}"
             ) from error
         if self._init == 0:
-            init.Init(self._launch, orders, reports, mask, own_job, foreground).main()
-        for descriptor in (cgroup, orders, reports):
+            init.Init(self._launch, requests, reports, mask, own_job, foreground).main()
+        for descriptor in (cgroup, requests, reports):
             os.close(descriptor)
 
     def _watch(self) -> None:
@@ -86,7 +88,7 @@ class Supervisor:
             ready = dict(events.poll())
             try:
                 self._follow_freezer(b"frozen 1" in os.pread(self._cgroup_events, 256, 0))
-            except OSError:  # the cgroup was removed, so init is gone; its last reports may be unread
+            except OSError:  # The cgroup was removed, so init is gone. Its last reports may be unread.
                 self._frozen = False
             while received := signal.sigtimedwait(init.RELAYED, 0):
                 number = received.si_signo
@@ -101,13 +103,13 @@ class Supervisor:
             return
         self._frozen = frozen
         if frozen:
-            self._terminal.listen(self._launch.cgroup)
+            self._terminal.forward_interrupts(self._launch.cgroup)
             self._say("the command is frozen until an operator reauthorizes its run; interrupt to give up")
         else:
-            self._terminal.stop_listening()
+            self._terminal.stop_forwarding_interrupts()
 
     def _read_reports(self) -> bool:
-        """Is init still there?"""
+        """Act on init's reports, and say whether init is still there."""
         data = os.read(self._reports, select.PIPE_BUF)
         *reports, self._unread = (self._unread + data).split(b"\0")
         for report in map(os.fsdecode, reports):
@@ -128,7 +130,7 @@ class Supervisor:
         if number == signal.SIGCONT:
             self._continue()
         else:
-            self._order(init.SIGNAL_COMMAND, number)
+            self._request(init.SIGNAL_COMMAND, number)
 
     def _stop_with_command(self, pid: int, number: int) -> None:
         """Stop too, so that the caller's shell gets its prompt back."""
@@ -136,7 +138,7 @@ class Supervisor:
         if not terminal.present or not self._is_stopped(pid) or signal.SIGCONT in signal.sigpending():
             return
         if number in _WANTS_TERMINAL and terminal.interactive and terminal.ours:
-            self._continue()  # `fg` on a running job hands over the terminal with no signal
+            self._continue()  # `fg` on a running job hands over the terminal with no signal.
             return
         _signal_self(number if number in _WANTS_TERMINAL else signal.SIGTSTP, whole_job=terminal.interactive)
         # With no shell to continue us, the kernel discards our stop. Then undo the command's.
@@ -144,7 +146,7 @@ class Supervisor:
             self._continue()
 
     def _is_stopped(self, pid: int) -> bool:
-        """A report can be older than the `fg` that undid it. `pid` is the number inside the run."""
+        """Check in /proc, since a report can be older than the `fg` that undid it. `pid` is the run's own."""
         try:
             with open(f"/proc/{self._init}/root/proc/{pid}/stat", "rb") as file:
                 return file.read().rpartition(b")")[2].startswith(b" T")
@@ -153,13 +155,13 @@ class Supervisor:
 
     def _continue(self) -> None:
         foreground = self._terminal.interactive and self._terminal.ours
-        self._order(init.SIGNAL_IN_FOREGROUND if foreground else init.SIGNAL_JOB, signal.SIGCONT)
+        self._request(init.SIGNAL_IN_FOREGROUND if foreground else init.SIGNAL_JOB, signal.SIGCONT)
 
-    def _order(self, order: int, number: int) -> None:
+    def _request(self, request: int, number: int) -> None:
         try:
-            os.write(self._orders, bytes((order, number)))
+            os.write(self._requests, bytes((request, number)))
         except (BrokenPipeError, BlockingIOError):
-            return  # init is gone, or frozen with thousands of signals waiting
+            return  # Init is gone, or frozen with thousands of signals waiting.
 
 
 def _signal_self(number: int, whole_job: bool) -> None:

@@ -1,4 +1,4 @@
-"""The system calls that `os` lacks. Each raises OSError."""
+"""Wraps the system calls that `os` lacks. Each raises OSError."""
 
 import ctypes
 import errno
@@ -36,7 +36,7 @@ def _checked(result: int, path: str | None = None) -> int:
 
 
 def _words(*values: int | bytes) -> list[object]:
-    """Variadic arguments: ctypes would pass a bare integer as 32 bits."""
+    """Widen variadic arguments, since ctypes would pass a bare integer as 32 bits."""
     return [ctypes.c_long(value) if isinstance(value, int) else value for value in values]
 
 
@@ -92,7 +92,7 @@ def scope_abstract_sockets() -> None:
 
 
 def signal_descriptor(numbers: set[int]) -> int:
-    """A descriptor that polls readable while one of these blocked signals is pending."""
+    """Open a descriptor that polls readable while one of these blocked signals is pending."""
     mask = struct.pack("Q120x", sum(1 << (number - 1) for number in numbers))
     return _checked(_libc.signalfd(-1, mask, os.O_CLOEXEC))
 

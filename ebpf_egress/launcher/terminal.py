@@ -1,4 +1,4 @@
-"""The controlling terminal, which `run` shares with its command.
+"""Manages the controlling terminal, which `run` shares with its command.
 
 The command normally stays in our process group, so that a pipeline or a script is one job, as it would be
 without us. But that group has no number inside the PID namespace, and a shell needs one for job control.
@@ -25,15 +25,15 @@ class Terminal:
         self.present = self._descriptor >= 0
         self.interactive = _foreground_job(0) is not None and os.isatty(1)
         self._modes_at_start = self._modes() if self.ours else None
-        self._listener = 0
-        self._muted = False
+        self._forwarder = 0
+        self._restore_raw_keys = False
 
     @property
     def ours(self) -> bool:
         return _foreground_job(self._descriptor) == os.getpgrp()
 
     def take_back(self, reset: bool) -> None:
-        """Once the sandbox is gone. `reset` undoes the modes that a killed program left behind."""
+        """Take the terminal once the sandbox is gone. `reset` undoes the modes that a killed program left."""
         job = _foreground_job(self._descriptor)
         try:
             if job and not _exists(job):
@@ -43,7 +43,7 @@ class Terminal:
         except (OSError, termios.error):
             return
 
-    def listen(self, cgroup: str) -> None:
+    def forward_interrupts(self, cgroup: str) -> None:
         """While a frozen job has the terminal, have its Ctrl-C sent to us as well.
 
         Taking the terminal instead would fail the read that a thawed shell resumes before we could give it
@@ -52,12 +52,12 @@ class Terminal:
         job = _foreground_job(self._descriptor)
         if not job or not (self.ours or _has_member(cgroup, job)):
             return
-        self._muted = self._switch_signal_keys(True)
+        self._restore_raw_keys = self._switch_signal_keys(True)
         if self.ours:
             return
         supervisor = os.getpid()
-        self._listener = os.fork()
-        if self._listener == 0:
+        self._forwarder = os.fork()
+        if self._forwarder == 0:
             try:
                 syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
                 os.setpgid(0, job)
@@ -66,14 +66,14 @@ class Terminal:
             finally:
                 os._exit(0)
 
-    def stop_listening(self) -> None:
-        """The PID namespace cannot end while the listener is in one of its process groups."""
-        if self._listener:
-            os.kill(self._listener, signal.SIGKILL)
-            os.waitpid(self._listener, 0)
-        if self._muted:
+    def stop_forwarding_interrupts(self) -> None:
+        """End the forwarder. The PID namespace cannot end while that is in one of its process groups."""
+        if self._forwarder:
+            os.kill(self._forwarder, signal.SIGKILL)
+            os.waitpid(self._forwarder, 0)
+        if self._restore_raw_keys:
             self._switch_signal_keys(False)
-        self._listener, self._muted = 0, False
+        self._forwarder, self._restore_raw_keys = 0, False
 
     def _modes(self) -> "termios._AttrReturn | None":
         try:
@@ -82,7 +82,7 @@ class Terminal:
             return None
 
     def _switch_signal_keys(self, on: bool) -> bool:
-        """Did that change anything? A full-screen program reads Ctrl-C as a byte."""
+        """Set ISIG, which a full-screen program clears to read Ctrl-C, and say whether that changed it."""
         modes = self._modes()
         if modes is None or bool(modes[_LOCAL_MODES] & termios.ISIG) == on:
             return False
@@ -111,4 +111,4 @@ def _has_member(cgroup: str, job: int) -> bool:
         with open(f"{cgroup}/cgroup.procs", "rb") as members:
             return any(os.getpgid(int(pid)) == job for pid in members)
     except OSError:
-        return False  # it is being killed
+        return False  # The cgroup is being killed.

@@ -1,4 +1,4 @@
-"""Who the command runs as."""
+"""Decides which user the command runs as."""
 
 import errno
 import grp
@@ -13,7 +13,7 @@ _HIGHEST_ID = 2**32 - 2
 
 
 class User:
-    """`--user NAME_OR_UID[:GROUP]`, or else whoever called sudo, or else root."""
+    """The user is `--user NAME_OR_UID[:GROUP]`, or else whoever called sudo, or else root."""
 
     def __init__(self, wanted: str | None) -> None:
         if wanted is None:
@@ -38,7 +38,7 @@ class User:
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
-                break  # past the last one that this kernel has
+                break  # This is past the last capability that this kernel has.
         os.setgroups(self.groups)
         os.setresgid(self.gid, self.gid, self.gid)
         os.setresuid(self.uid, self.uid, self.uid)

@@ -1,6 +1,6 @@
-"""The command's view of the file system: the node's, without enforcement state and without deputies.
+"""Builds the command's view of the file system, which is the node's without the enforcement state.
 
-A deputy is a local service that would act for the command from outside its cgroup.
+It also hides each local service that would act for the command from outside its cgroup, such as Docker.
 """
 
 import os
@@ -14,13 +14,13 @@ from ebpf_egress.launcher.user import User
 
 FILES = "/run/ebpf-egress"
 
-_DEPUTIES_IN_RUN = {
+_SERVICES_IN_RUN = {
     *("nscd", "avahi-daemon", "dbus", "systemd", "user", "cups", "screen", "tmux", "tailscale"),
     *("docker", "containerd", "podman", "crio", "buildkit", "k0s", "k3s", "lxc", "lxd", "incus", "libvirt"),
     *("netns", "cilium", "calico", "ebpf-egress"),
 }
 _KEPT_OF_SYSTEMD = ("resolve/resolv.conf", "resolve/stub-resolv.conf", "journal", "userdb")
-_DEPUTIES_ELSEWHERE = (
+_SERVICES_ELSEWHERE = (
     "/var/lib/incus/unix.socket",
     "/var/lib/lxd/unix.socket",
     "/var/snap/lxd/common/lxd/unix.socket",
@@ -33,7 +33,7 @@ _INERT = MS_NOSUID | MS_NODEV | MS_NOEXEC
 _SCRATCH_SIZE = "64m"
 
 
-def build(user: User, hide: list[str], files: dict[str, str], mounts: list[list[str]]) -> None:
+def build(user: User, hide: list[str], files: dict[str, str], mounts: list[tuple[str, str]]) -> None:
     """Rearrange this process's mounts, which must be in a namespace of its own."""
     folder = _working_folder()
     mask = os.umask(0o022)
@@ -47,8 +47,8 @@ def build(user: User, hide: list[str], files: dict[str, str], mounts: list[list[
             _bind_read_only(source, target)
 
     _rebuild_run(user)
-    deputies = [path.format(home=user.home) for path in _DEPUTIES_ELSEWHERE]
-    for path in ("/sys/fs/cgroup", "/sys/fs/bpf", *hide, *deputies):
+    services = [path.format(home=user.home) for path in _SERVICES_ELSEWHERE]
+    for path in ("/sys/fs/cgroup", "/sys/fs/bpf", *hide, *services):
         _cover(path)
     _cover_file_systems()
     _publish(contents)
@@ -67,7 +67,7 @@ def build(user: User, hide: list[str], files: dict[str, str], mounts: list[list[
 
     os.umask(mask)
     try:
-        os.chdir(folder)  # the old working folder still leads under the covers
+        os.chdir(folder)  # The old working folder still leads to what the new mounts hide.
     except OSError:
         raise CannotEnforce(f"the working folder {folder} is hidden from runs; start elsewhere") from None
 
@@ -80,14 +80,14 @@ def _working_folder() -> str:
 
 
 def _rebuild_run(user: User) -> None:
-    """Make a new /run of the node's entries, less the deputies and every socket directly in it.
+    """Make a new /run of the node's entries, less the local services and every socket directly in it.
 
     Covering the sockets would not do: a service that starts or restarts later makes a new, uncovered one.
     """
     descriptor = os.open("/run", os.O_PATH)
     old = f"/proc/self/fd/{descriptor}"
     _scratch("/run", "mode=755")
-    names = [name for name in os.listdir(old) if name not in _DEPUTIES_IN_RUN]
+    names = [name for name in os.listdir(old) if name not in _SERVICES_IN_RUN]
     for name in (*names, *(f"systemd/{name}" for name in _KEPT_OF_SYSTEMD)):
         try:
             _carry_over(f"{old}/{name}", f"/run/{name}")

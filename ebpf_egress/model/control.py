@@ -1,4 +1,4 @@
-"""The calls of the control protocol, as the daemon reads them.
+"""Defines the calls of the control protocol, as the daemon reads them.
 
 On the socket, a call is one line: `{"v": 1, "op": TAG, "args": {FIELDS}, "files": {...}, "call_id": ...}`.
 Commands write it without these types, since importing msgspec would take a third of `run -- true`.
@@ -11,7 +11,7 @@ from ebpf_egress.model.status import Labels
 
 
 class Call(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="op"):
-    pass
+    """Each call is a subclass of this, tagged with the name of its operation."""
 
 
 class LaunchCall(Call, frozen=True, tag="launch"):
@@ -19,7 +19,7 @@ class LaunchCall(Call, frozen=True, tag="launch"):
 
 
 class RemoteAuthorization(Struct, frozen=True):
-    """A `reauthorize` that a person did elsewhere, such as on a Kubernetes object."""
+    """A person has reauthorized a run elsewhere, such as on a Kubernetes object."""
 
     by: str | None = None
     ticket: str | None = None
@@ -28,11 +28,16 @@ class RemoteAuthorization(Struct, frozen=True):
 
 
 class AttachCall(Call, frozen=True, tag="attach"):
+    """The sandbox is named by its cgroup, its interface or one of its processes, and `sandbox` labels it.
+
+    `reauthorize_command` is what a notification tells a person to type, with {run} for the run's id.
+    """
+
     flags: PolicyFlags
     cgroup: str | None = None
     interface: str | None = None
     pid: int | None = None
-    processes: str | None = None  # a cgroup to kill or freeze, beside an interface
+    processes: str | None = None  # Beside an interface, this names a cgroup to kill or freeze.
     sandbox: Labels | None = None
     reauthorize_command: str | None = None
     authorization: RemoteAuthorization | None = None

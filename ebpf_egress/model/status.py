@@ -1,4 +1,4 @@
-"""What `status --json` and `ebpf_egress.client` give. At run time each of these is a plain dictionary.
+"""Defines what `status --json` and `ebpf_egress.client` give. At run time each is a plain dictionary.
 
 They are released, so a field may be added but never changed. Events use the same types for a run's totals.
 """
@@ -8,22 +8,22 @@ from typing import Literal, NotRequired, TypedDict
 State = Literal["active", "completed", "budget_exhausted", "expired", "revoked"]
 Hook = Literal["run", "cgroup", "interface", "container"]
 OnTerminal = Literal["kill", "freeze", "isolate"]
-# What the caller of `attach` says that the sandbox is, such as a container's id or a pod's name.
+# The caller of `attach` says in these what the sandbox is, such as a container's id or a pod's name.
 Labels = dict[str, object]
 
 
 class Usage(TypedDict):
-    """The use of one dimension. A limit of None is unlimited."""
+    """This is the use of one dimension. A limit of None is unlimited."""
 
     used: int | float
     limit: int | float | None
 
 
-BudgetUsage = dict[str, Usage]  # by the dimension's name
+BudgetUsage = dict[str, Usage]  # The key is the dimension's name.
 
 
 class Endpoint(TypedDict):
-    """A destination, as far as it is known."""
+    """This is a destination, as far as it is known."""
 
     host: str | None
     ip: str | None
@@ -31,7 +31,7 @@ class Endpoint(TypedDict):
 
 
 class DestinationTotal(Endpoint):
-    """The kernel's total for one destination. Port 0 is the lookup of a name."""
+    """This is the kernel's total for one destination. Port 0 is the lookup of a name."""
 
     inbound: NotRequired[bool]
     bytes_out: int
@@ -39,7 +39,7 @@ class DestinationTotal(Endpoint):
 
 
 class DenialTotal(Endpoint):
-    """One distinct denial, and how often it happened."""
+    """This is one distinct denial, with how often it happened."""
 
     protocol: str | None
     layer: str
@@ -49,11 +49,11 @@ class DenialTotal(Endpoint):
     path: NotRequired[str]
     search_domain: NotRequired[str]
     count: int
-    suggestion: NotRequired[str | None]  # only in a status: the rule that would allow it
+    suggestion: NotRequired[str | None]  # Only a status has this: the rule that would allow it.
 
 
 class RefusedDebit(Endpoint):
-    """The debit that did not fit, and so ended the run."""
+    """This debit did not fit, and so ended the run."""
 
     inbound: NotRequired[bool]
     bytes_out: int
@@ -62,7 +62,7 @@ class RefusedDebit(Endpoint):
 
 
 class Totals(TypedDict):
-    """A run's figures. The destinations' bytes add up to the budget's."""
+    """These are a run's figures. The destinations' bytes add up to the budget's."""
 
     budget: BudgetUsage
     denials: int
@@ -81,7 +81,7 @@ class RunStatus(TypedDict):
     denials: int
     hook: Hook | None
     attached: bool
-    unclaimed: bool  # a pending reauthorization
+    unclaimed: bool  # The run is a pending reauthorization, which no sandbox has taken up yet.
     observe: bool
     on_terminal: OnTerminal
     task: str | None
@@ -99,7 +99,7 @@ class RunStatus(TypedDict):
 
 
 class WidenedStatus(RunStatus):
-    added: list[str]  # the ids of the new rules
+    added: list[str]  # These are the ids of the new rules.
     warnings: list[str]
 
 

@@ -1,114 +1,172 @@
-"""The control socket: who may call, and how a request becomes a call."""
+"""Serves the control socket: decides who may call, and turns each request into a typed call."""
 
 import asyncio
 import contextlib
-import inspect
 import json
+import logging
 import os
+import re
 import socket
 import struct
-import types
-import typing
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, get_args
 
+import msgspec
 import orjson
 
 from ebpf_egress import errors
 from ebpf_egress.client.transport import MESSAGE_LIMIT, VERSION
 from ebpf_egress.config import paths
 from ebpf_egress.errors import EgressError, InvalidInput
-from ebpf_egress.runs.registry import logger
+from ebpf_egress.model.control import AnyCall, WaitCall
+from ebpf_egress.model.dimensions import DIMENSIONS
 
 REQUEST_SECONDS = 10
-MOST_CALLERS = 8192  # each `wait` is one
+MOST_CALLERS = 8192  # Each `wait` counts as one for as long as it waits.
+TEXT_LIMIT = 256
 _KINDS = (errors.UnknownRun, InvalidInput, errors.CannotEnforce, EgressError)
+_CALLS: dict[str, type[AnyCall]] = {call.__struct_config__.tag: call for call in get_args(AnyCall)}
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_LIMIT_FLAGS = {dimension.flag for dimension in DIMENSIONS.values()}
+
+# For each path that a caller has read, this holds the name and contents of each file found there.
+SentFiles = Mapping[str, list[tuple[str, bytes]]]
+
+logger = logging.getLogger(__name__)
 
 
 class NeedFile(Exception):
-    """The caller has not sent this yet."""
+    """The caller has not sent this file yet, and is asked to repeat the call with it."""
 
 
+@dataclass(frozen=True)
 class Caller:
-    def __init__(self, pid: int, uid: int, files: dict[str, Any]) -> None:
-        self.pid, self.uid, self._files = pid, uid, files
+    """The kernel gives `pid` and `uid`. The caller itself sends `files` and `call_id`."""
+
+    pid: int
+    uid: int
+    files: SentFiles = field(default_factory=dict)
+    call_id: str | None = None  # Every attempt of one call has the same id. Older commands send none.
 
     def read(self, path: str) -> list[tuple[str, bytes]]:
-        if path not in self._files:
+        """Give what the caller read at `path`. The daemon never reads its own disk for a caller."""
+        if path not in self.files:
             raise NeedFile(path)
-        try:
-            return [(_plain(name), data.encode("latin-1")) for name, data in self._files[path]]
-        except (AttributeError, TypeError, ValueError):
-            raise InvalidInput("the request's files are not a list of names and contents") from None
+        return self.files[path]
 
     @property
     def size(self) -> int:
-        return sum(len(data) for path in self._files for _, data in self.read(path))
+        """Count the bytes of all the files that the caller sent."""
+        return sum(len(data) for files in self.files.values() for _, data in files)
 
-    def fields(self) -> dict[str, Any]:
-        """Who the kernel says is calling, and whom sudo says that it was called by."""
-        found: dict[str, Any] = {"uid": self.uid}
-        with (
-            contextlib.suppress(OSError, StopIteration, ValueError),
-            open(f"/proc/{self.pid}/environ", "rb") as f,
-        ):
-            if self.uid == 0:
-                found["sudo_uid"] = int(
-                    next(v[9:] for v in f.read().split(b"\0") if v.startswith(b"SUDO_UID="))
-                )
-        return found
-
-
-def _plain(name: str) -> str:
-    """A file name need not be UTF-8, but the log is."""
-    return name.encode(errors="backslashreplace").decode()
+    @cached_property
+    def sudo_uid(self) -> int | None:
+        """Give the user who called sudo, as the environment of a caller with uid 0 states it."""
+        if self.uid != 0:
+            return None
+        try:
+            with open(f"/proc/{self.pid}/environ", "rb") as file:
+                variables = file.read().split(b"\0")
+            return next((int(v.partition(b"=")[2]) for v in variables if v.startswith(b"SUDO_UID=")), None)
+        except (OSError, ValueError):
+            return None
 
 
-Operation = Callable[..., Awaitable[Any]]
+class ControlRequest(NamedTuple):
+    call: AnyCall
+    files: SentFiles
+    call_id: str | None
 
 
-def parse_request(
-    line: bytes, operations: dict[str, Operation]
-) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The operation, its arguments and the files. Raises InvalidInput for anything but a call that fits."""
+def parse_request(line: bytes) -> ControlRequest:
+    """Read one line of the control protocol. Anything but a well-formed call raises InvalidInput."""
     try:
-        request = json.loads(line)
-        orjson.dumps(request["args"])  # refuses what the log could not hold: half a character, deep nesting
+        request = json.loads(line)  # Unlike msgspec's parser, this takes a file name that is not UTF-8.
+        orjson.dumps(request["args"])  # This refuses what the log cannot hold: lone surrogates, deep nesting.
     except (ValueError, TypeError, LookupError, RecursionError):
         raise InvalidInput("the request is not a JSON object with `args` of well-formed text") from None
     if request.get("v") != VERSION:
         raise InvalidInput(
             f"this daemon speaks version {VERSION} of the control protocol; restart or upgrade it"
         )
-    name, args, files = request.get("op"), request["args"], request.get("files", {})
-    if not (
-        isinstance(name, str) and name in operations and isinstance(args, dict) and isinstance(files, dict)
-    ):
+    name, args, call_id = request.get("op"), request["args"], request.get("call_id")
+    if not (isinstance(name, str) and name in _CALLS and isinstance(args, dict)):
         raise InvalidInput("the request names no operation that this daemon has")
-    parameters = dict(inspect.signature(operations[name]).parameters)
-    del parameters["caller"]
-    for key in sorted(args.keys() | {key for key, p in parameters.items() if p.default is p.empty}):
-        if key not in parameters or key not in args or not _fits(args[key], parameters[key].annotation):
-            raise InvalidInput(f'{name}: the argument "{key[:64]}" is unknown, missing or of the wrong type')
-    return name, args, files
+    if call_id is not None and not (isinstance(call_id, str) and _CALL_ID.fullmatch(call_id)):
+        raise InvalidInput("the request's call_id is not 1 to 64 letters, digits, hyphens and underscores")
+    return ControlRequest(_call(name, args), _files(request.get("files", {})), call_id)
 
 
-def _fits(value: object, wanted: Any) -> bool:
-    origin, within = typing.get_origin(wanted), typing.get_args(wanted)
-    if origin is types.UnionType:
-        return any(_fits(value, option) for option in within)
-    if origin is list:
-        return isinstance(value, list) and all(_fits(item, within[0]) for item in value)
-    return isinstance(value, origin or wanted) and not (isinstance(value, str) and "\0" in value)
+def _call(name: str, args: dict[str, object]) -> AnyCall:
+    def refusal(key: str) -> InvalidInput:
+        return InvalidInput(f'{name}: the argument "{key[:64]}" is unknown, missing or of the wrong type')
+
+    for key, value in args.items():
+        if any(isinstance(item, str) and "\0" in item for item in _items(value)):
+            raise refusal(key)
+    authorization = args.get("authorization")
+    for flags in (args.get("flags"), isinstance(authorization, dict) and authorization.get("budget")):
+        if isinstance(flags, dict):
+            flags.update({key: _flag(key, value) for key, value in flags.items() if value is not None})
+    try:
+        return msgspec.convert(args, _CALLS[name])
+    except msgspec.ValidationError as error:
+        named = re.search(r"(?:at `\$\.|field `)([^`\[]*)", str(error))
+        raise refusal(named[1] if named else "args") from None
+
+
+def _flag(key: str, value: object) -> object:
+    """Give a flag's value the type that PolicyFlags states.
+
+    `ebpf_egress.client` passes on whatever it is given, such as one string for a list or a number for a
+    name. A value that makes no sense becomes text, so that the flag's own parser says what to write.
+    """
+    if key in ("contracts", "allow", "reach", "credentials"):
+        return [str(item) for item in _items(value)]
+    if key == "observe":
+        return bool(value)
+    if key in ("id", "task", "on_terminal") and not isinstance(value, str):
+        raise InvalidInput(f"--{key.replace('_', '-')} takes 1 to {TEXT_LIMIT} characters")
+    if key == "spec":
+        return str(value) if value else None
+    if not (items := _items(value)):
+        return None
+    if key in _LIMIT_FLAGS:
+        return items[-1] if type(items[-1]) in (int, float) else str(items[-1])
+    return str(items[0])
+
+
+def _items(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _files(sent: object) -> SentFiles:
+    """Decode the files, whose bytes travel as Latin-1. Names are escaped to UTF-8, which the log needs."""
+    try:
+        return {
+            path: [
+                (name.encode(errors="backslashreplace").decode(), data.encode("latin-1"))
+                for name, data in files
+            ]
+            for path, files in msgspec.convert(sent, dict[str, list[tuple[str, str]]]).items()
+        }
+    except (msgspec.ValidationError, ValueError):
+        raise InvalidInput("the request's files are not a list of names and contents") from None
 
 
 class ControlServer:
-    def __init__(self, operations: dict[str, Operation], inside_run: Callable[[int], bool]) -> None:
+    """`perform` carries out a call. `inside_run` says whether a process is in a sandbox, and so refused."""
+
+    def __init__(
+        self, perform: Callable[[Caller, AnyCall], Awaitable[object]], inside_run: Callable[[int], bool]
+    ) -> None:
         self.callers = 0
-        self._operations, self._inside_run = operations, inside_run
+        self._perform, self._inside_run = perform, inside_run
 
     async def open(self, state_dir: str, group: int | None) -> None:
-        """The socket's mode says who may call. It appears under its name only once it has that mode."""
+        """Start listening. The socket's mode says who may call, so it gets its name only after its mode."""
         self._path = os.path.join(state_dir, paths.CONTROL_SOCKET)
         folder = os.open(state_dir, os.O_PATH)
         staged = f"/proc/self/fd/{folder}/{paths.CONTROL_SOCKET}.new"
@@ -144,7 +202,7 @@ class ControlServer:
         finally:
             self.callers -= 1
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> dict[str, Any]:
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> dict[str, object]:
         credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, uid, _ = struct.unpack("iII", credentials)
         try:
@@ -152,9 +210,9 @@ class ControlServer:
                 raise EgressError("the daemon takes no orders from inside a sandbox")
             if self.callers > MOST_CALLERS:
                 raise EgressError(f"the daemon has {MOST_CALLERS} callers, which is the limit")
-            name, args, files = parse_request(await _read_line(reader), self._operations)
-            work = asyncio.ensure_future(self._operations[name](Caller(pid, uid, files), **args))
-            if name == "wait":  # the others are short, and must not be left half done
+            call, files, call_id = parse_request(await _read_line(reader))
+            work = asyncio.ensure_future(self._perform(Caller(pid, uid, files, call_id), call))
+            if isinstance(call, WaitCall):  # The other calls are short, and must not be left half done.
                 hung_up = asyncio.ensure_future(reader.read(1))
                 hung_up.add_done_callback(lambda done: (done.cancelled() or done.exception(), work.cancel()))
                 work.add_done_callback(lambda _: hung_up.cancel())

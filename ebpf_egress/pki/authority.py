@@ -1,4 +1,4 @@
-"""The node's certificate authority, and the leaf certificates that it signs."""
+"""Makes and opens the node's certificate authority, and signs leaf certificates with it."""
 
 import datetime
 import fcntl
@@ -31,8 +31,8 @@ def write_atomically(path: str, data: bytes, mode: int) -> None:
     os.replace(draft, path)
 
 
-class Authority:
-    """Opens the CA in a folder, making it first if there is none."""
+class CertificateAuthority:
+    """This opens the CA in a folder, making it first if there is none."""
 
     def __init__(self, folder: str) -> None:
         key_path, certificate_path = os.path.join(folder, KEY_FILE), os.path.join(folder, CERTIFICATE_FILE)
@@ -66,7 +66,7 @@ class Authority:
         self._leaf_key = ec.generate_private_key(ec.SECP256R1())
 
     def leaf_pem(self, host: str) -> bytes:
-        """A key and a certificate for a name or an address, with all that strict X.509 checks ask for."""
+        """Give a key and a certificate for a name or an address, with all that strict X.509 checks need."""
         name: x509.GeneralName
         try:
             name = x509.IPAddress(ipaddress.ip_address(host))

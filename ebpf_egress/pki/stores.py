@@ -14,14 +14,14 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from ebpf_egress.errors import EgressError
-from ebpf_egress.pki.authority import CERTIFICATE_FILE, Authority, write_atomically
+from ebpf_egress.pki.authority import CERTIFICATE_FILE, CertificateAuthority, write_atomically
 from ebpf_egress.pki.trust import stamp
 
 JKS_TRUSTED = 2
 
 
 def write_stores(ca_dir: str, system_bundle: str, upstream_ca: str, browsers: list[str]) -> None:
-    added = [Authority(ca_dir).certificate, *_certificates(upstream_ca)]
+    added = [CertificateAuthority(ca_dir).certificate, *_certificates(upstream_ca)]
     everything = added + _certificates(system_bundle)
     folder = Path(ca_dir, "stores")
     folder.mkdir(exist_ok=True)
@@ -48,7 +48,7 @@ def write_stores(ca_dir: str, system_bundle: str, upstream_ca: str, browsers: li
 
 
 def _java_store(roots: list[x509.Certificate]) -> bytes:
-    """A JKS file: unlike PKCS #12, it opens both with no password and with the customary one."""
+    """Build a JKS file. Unlike PKCS #12, it opens both with no password and with the customary one."""
     store = struct.pack(">III", 0xFEEDFEED, 2, len(roots))
     for number, root in enumerate(roots):
         der = root.public_bytes(Encoding.DER)

@@ -1,4 +1,4 @@
-"""What makes a sandbox's clients trust the node's CA: files, variables and mounts, all private to it."""
+"""Gives the files, variables and mounts, private to a sandbox, that make its clients trust the node's CA."""
 
 import glob
 import os
@@ -72,7 +72,7 @@ class Trust:
         return TrustFiles(files, dict.fromkeys(BUNDLE_VARIABLES, "{dir}/bundle.pem"), mounts)
 
     def _write_stores(self, bundle: str, browsers: list[str]) -> None:
-        # In a child, so that the daemon never carries the X.509 library's memory.
+        # A child does this, so that the daemon never carries the X.509 library's memory.
         command = [sys.executable, "-P", "-m", "ebpf_egress.pki.stores"]
         command += [self._ca_dir, bundle, self._upstream_ca or "", *browsers]
         done = subprocess.run(
@@ -83,13 +83,13 @@ class Trust:
 
 
 def certificate_pem(ca_dir: str) -> bytes:
-    """The CA's certificate. The CA is made if this node has none yet."""
+    """Give the CA's certificate, making the CA first if this node has none yet."""
     path = os.path.join(ca_dir, "ca.pem")
     try:
         if not os.path.exists(path):
-            from ebpf_egress.pki.authority import Authority
+            from ebpf_egress.pki.authority import CertificateAuthority
 
-            Authority(ca_dir)
+            CertificateAuthority(ca_dir)
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
@@ -99,7 +99,7 @@ def certificate_pem(ca_dir: str) -> bytes:
 
 
 def stamp(paths: list[str]) -> bytes:
-    """Changes when one of the files does."""
+    """Give a value that changes when one of the files does."""
     lines = [f"{path} {os.stat(path).st_mtime_ns if os.path.exists(path) else None}" for path in paths]
     return os.fsencode("\n".join(["version 1", *lines]))
 

@@ -1,1 +1,1 @@
-"""A client of the daemon that makes each annotated pod a run, and each run an EgressRun object."""
+"""This client of the daemon makes each annotated pod a run, and each run an EgressRun object."""

@@ -1,50 +1,54 @@
-"""Starting and ending a pod's run, as the runtime sets up and tears down its network."""
+"""Starts and ends a pod's run, as the runtime sets up and tears down its network."""
 
 import time
 from dataclasses import dataclass, replace
+from typing import cast
 from urllib.parse import quote
 
-from ebpf_egress.client.transport import call
+from ebpf_egress.client import calls
 from ebpf_egress.config.files import read_sources
 from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.integrations import annotations
 from ebpf_egress.integrations.kubernetes import objects, sandboxes, tasks
 from ebpf_egress.integrations.kubernetes.api import Api, Json
-from ebpf_egress.integrations.kubernetes.cni import Request
-from ebpf_egress.integrations.kubernetes.journal import Entry, Journal
+from ebpf_egress.integrations.kubernetes.cni import CniRequest
+from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
+from ebpf_egress.integrations.kubernetes.objects import EgressRunStatus
 from ebpf_egress.integrations.kubernetes.pods import Pod, check_namespace
-from ebpf_egress.integrations.kubernetes.runs import Runs
-from ebpf_egress.policy.effective import Budget
+from ebpf_egress.integrations.kubernetes.runs import RunTracker
+from ebpf_egress.model.dimensions import Unit
+from ebpf_egress.model.flags import PolicyFlags
 from ebpf_egress.policy.load.assemble import assemble, budget_from
+from ebpf_egress.policy.rules import Budget
 
 
 @dataclass(frozen=True)
 class Admission:
     api: Api
-    journal: Journal
-    runs: Runs
+    journal: PodRunJournal
+    runs: RunTracker
     node: str
     contracts_dir: str
     pods_dir: str
     cgroup_root: str
 
-    def handle(self, request: Request) -> None:
+    def handle(self, request: CniRequest) -> None:
         with self.journal.holding(request.pod_uid):
             earlier = self.runs.latest(request.pod_uid)
             is_current = bool(earlier and earlier.container == request.container)
             if earlier and not earlier.end and is_current == (request.command == "DEL"):
                 # This sandbox is going, or a new one has taken its place with no DEL in between.
-                call("finish", run=earlier.id)
+                calls.finish(earlier.id)
                 earlier = self.runs.latest(request.pod_uid)
             if request.command == "ADD" and not (earlier and not earlier.end and is_current):
                 self._add(request, earlier)
 
-    def _add(self, request: Request, earlier: Entry | None) -> None:
+    def _add(self, request: CniRequest, earlier: PodRun | None) -> None:
         pod = self._pod(request)
         if not annotations.opts_in(pod.annotations):
             return
         flags = annotations.attach_flags(pod.annotations, self.contracts_dir)
-        flags.pop("task", None)  # the cluster keeps tasks; the daemon's own record would never be cleared
+        flags.pop("task", None)  # The cluster keeps tasks. The daemon's own record would never be cleared.
         namespace = self.api.get(f"/api/v1/namespaces/{pod.namespace}", metadata_only=True)
         check_namespace(pod, namespace["metadata"].get("annotations", {}) if namespace else {})
         budget = assemble(flags, read_sources, time.time()).budget
@@ -53,12 +57,14 @@ class Admission:
         if earlier and earlier.end and _may_continue(earlier.end):
             flags |= _remainder(earlier.end, budget)
         else:
-            parent = self._reauthorized(earlier) if earlier else tasks.clearance(self.api, pod)
+            parent = self._reauthorized(earlier) if earlier else tasks.check_task(self.api, pod)
         authorization = objects.authorization(parent) if parent else None
         if authorization:
-            budget_from(budget, authorization["budget"])  # a bad limit must not use up the reauthorization
+            budget_from(
+                budget, authorization.budget or {}
+            )  # A bad limit must not use up the reauthorization.
         before = parent or (earlier.run if earlier else None)
-        name = objects.next_name(before) if before else flags.get("id", objects.first_name(pod))
+        name = objects.next_name(before) if before else flags.get("id") or objects.first_name(pod)
         if not objects.NAME.fullmatch(name):
             raise InvalidInput(
                 f'the run id "{name}" must be at most 63 lower-case letters, digits and hyphens'
@@ -67,21 +73,20 @@ class Admission:
         interface = sandboxes.host_interface(request.interfaces)
         only_isolates = flags.get("on_terminal", "isolate") == "isolate"
         processes = None if only_isolates else sandboxes.cgroup_of(pod, self.cgroup_root)
-        sandboxes.share_trust(pod, self.pods_dir, call("trust"), name)
+        sandboxes.share_trust(pod, self.pods_dir, calls.trust(), name)
         run = objects.new_run(name, pod, self.node, parent["metadata"]["name"] if parent else None)
         self.runs.claim(run, request.container, earlier.order + 1 if earlier else 0)
-        status = call(
-            "attach",
-            flags=flags | {"id": name},
+        status = calls.attach(
+            flags | {"id": name},
             interface=interface,
             processes=processes,
             sandbox={"namespace": pod.namespace, "pod": pod.name, "pod_uid": pod.uid},
             reauthorize_command=objects.reauthorize_command(pod.namespace, "{run}"),
             authorization=authorization,
         )
-        self.runs.note(name, status)
+        self.runs.note(status)
 
-    def _pod(self, request: Request) -> Pod:
+    def _pod(self, request: CniRequest) -> Pod:
         path = f"/api/v1/namespaces/{quote(request.namespace, '')}/pods/{quote(request.pod, '')}"
         if not (found := self.api.get(path, metadata_only=True)):
             raise EgressError(f"the API server has no pod {request.namespace}/{request.pod}")
@@ -92,7 +97,7 @@ class Admission:
             raise EgressError(f"pod {pod.namespace}/{pod.name} has been replaced, or is a static pod")
         return pod
 
-    def _reauthorized(self, earlier: Entry) -> Json:
+    def _reauthorized(self, earlier: PodRun) -> Json:
         if not (run := self.api.get(objects.path_of(earlier.run))):
             raise EgressError(
                 f"this pod's run {earlier.id} has ended, and its EgressRun is gone; delete the pod"
@@ -101,21 +106,17 @@ class Admission:
         return run
 
 
-def _may_continue(end: Json) -> bool:
-    return bool(end["state"] == "completed" or end["reason"] == "interrupted")
+def _may_continue(end: EgressRunStatus) -> bool:
+    return end["state"] == "completed" or end["reason"] == "interrupted"
 
 
-def _remainder(end: Json, budget: Budget) -> Json:
+def _remainder(end: EgressRunStatus, budget: Budget) -> PolicyFlags:
     """A pod's new sandbox, as after a reboot, gets only what its last one left."""
-    dimensions = {
-        "bytesOut": ("max_bytes", budget.bytes_out),
-        "destinations": ("max_destinations", budget.destinations),
-        "window": ("window", budget.window),
-    }
     flags = {}
-    for field, (flag, ceiling) in dimensions.items():
+    for field, dimension in objects.BUDGET_FIELDS.items():
         used, limit = end["budget"][field]["used"], end["budget"][field]["limit"]
         if limit is not None:
-            left = max(limit - used, 1 if field == "window" else 0)
-            flags[flag] = left if ceiling is None else min(left, int(ceiling))
-    return flags
+            left = max(limit - used, 1 if dimension.unit is Unit.SECONDS else 0)
+            ceiling = budget.limit(dimension)
+            flags[dimension.flag] = left if ceiling is None else min(left, int(ceiling))
+    return cast(PolicyFlags, flags)

@@ -1,4 +1,4 @@
-"""The process beside the daemon. Each of its duties is a loop, and none of them stands in a packet's way."""
+"""Runs the Kubernetes agent beside the daemon. Each duty is a loop, and none stands in a packet's way."""
 
 import fcntl
 import logging
@@ -15,11 +15,11 @@ from ebpf_egress.errors import EgressError
 from ebpf_egress.integrations.kubernetes import chain, cni
 from ebpf_egress.integrations.kubernetes.admission import Admission
 from ebpf_egress.integrations.kubernetes.api import Api
-from ebpf_egress.integrations.kubernetes.contracts import Contracts
-from ebpf_egress.integrations.kubernetes.journal import Journal
+from ebpf_egress.integrations.kubernetes.contracts import ContractCache
+from ebpf_egress.integrations.kubernetes.journal import PodRunJournal
 from ebpf_egress.integrations.kubernetes.reauthorizer import Reauthorizer
 from ebpf_egress.integrations.kubernetes.reporter import Reporter
-from ebpf_egress.integrations.kubernetes.runs import Runs
+from ebpf_egress.integrations.kubernetes.runs import RunTracker
 from ebpf_egress.integrations.kubernetes.sweeper import Sweeper
 from ebpf_egress.text import printable
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Options:
+class AgentOptions:
     server: str
     account_dir: str
     plugin: str
@@ -44,7 +44,7 @@ class Options:
 
 
 class Duty:
-    """Work that is repeated. A failure is logged once, however long it lasts."""
+    """This is work that is repeated. A failure is logged once, however long it lasts."""
 
     def __init__(self, name: str, work: Callable[[], None], interval: float) -> None:
         self._name, self._work, self._interval = name, work, interval
@@ -70,21 +70,21 @@ class Duty:
 
 
 class ApiDuty(Duty):
-    """Backs off with jitter, so that a fleet does not return to a recovering API server all at once."""
+    """This backs off with jitter, so that a fleet does not return to a recovering API server all at once."""
 
     def _pause_after_failure(self) -> float:
         return min(2.0**self._failures / 2, LONGEST_BACKOFF) * random.uniform(0.5, 1)
 
 
-def serve(options: Options) -> int:
-    """Runs until SIGTERM. Everything is on disk already, so there is nothing to finish."""
+def serve(options: AgentOptions) -> int:
+    """Run until SIGTERM. Everything is on disk already, so there is nothing to finish."""
     node = settings.load()
     folder = os.path.join(node.state_dir, "kubernetes")
     os.makedirs(folder, 0o700, exist_ok=True)
     _lock(folder)
     socket_path, kept_contracts = os.path.join(folder, "cni.sock"), os.path.join(folder, "contracts")
-    api, journal = Api(options.server, options.account_dir), Journal(folder)
-    runs, contracts = Runs(api, journal), Contracts(node.contracts_dir, kept_contracts)
+    api, journal = Api(options.server, options.account_dir), PodRunJournal(folder)
+    runs, contracts = RunTracker(api, journal), ContractCache(node.contracts_dir, kept_contracts)
     reporter = Reporter(api, journal, runs, node.audit_dir, options.status_interval)
     admission = Admission(
         api, journal, runs, node.node_name, kept_contracts, options.pods_dir, options.cgroup_root

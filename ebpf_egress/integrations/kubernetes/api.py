@@ -1,4 +1,4 @@
-"""The few calls that we make to the Kubernetes API server."""
+"""Makes the few calls to the Kubernetes API server that the agent needs."""
 
 import http.client
 import json
@@ -10,6 +10,7 @@ from urllib.parse import urlencode, urlsplit
 
 from ebpf_egress.errors import EgressError, InvalidInput
 
+# The API server's objects stay as JSON. They never leave this package.
 Json = dict[str, Any]
 
 WAIT_SECONDS = 10
@@ -61,7 +62,7 @@ class Api:
         return self._request("GET", f"{path}?{urlencode(query)}", accept=accept)["items"] or []
 
     def create(self, path: str, body: Json) -> bool:
-        """False if an object has that name already."""
+        """Create an object, or give False if one has that name already."""
         try:
             self._request("POST", path, body)
         except ApiRefusal as refusal:
@@ -71,7 +72,7 @@ class Api:
         return True
 
     def patch(self, path: str, body: Json) -> bool:
-        """False if there is no such object."""
+        """Patch an object, or give False if there is no such object."""
         try:
             self._request("PATCH", path, body)
         except ApiRefusal as refusal:
@@ -84,7 +85,7 @@ class Api:
         self._request("DELETE", path, {"preconditions": {"uid": uid}})
 
     def _request(self, method: str, path: str, body: Json | None = None, accept: str | None = None) -> Json:
-        with open(self._token_path) as token:  # the kubelet rotates it
+        with open(self._token_path) as token:  # The kubelet rotates it.
             headers = {"Authorization": f"Bearer {token.read().strip()}"}
         headers["Accept"] = accept or "application/json"
         headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -133,6 +134,6 @@ class Api:
 
 
 def selector(fields: dict[str, str], *more: str) -> str:
-    """A field selector for these values, whatever characters they hold."""
+    """Build a field selector for these values, whatever characters they hold."""
     escapes = str.maketrans({"\\": "\\\\", ",": "\\,", "=": "\\="})
     return ",".join([*(f"{name}={value.translate(escapes)}" for name, value in fields.items()), *more])

@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 
 def install_plugin(source: str, bin_dir: str) -> None:
     if (program := files.read(source)) is None:
-        raise CannotEnforce(f"{source} is missing: the Containerfile builds it from plugin.c")
+        raise CannotEnforce(f"{source} is missing: the Containerfile builds it from cni/plugin.c")
     if program != files.read(target := os.path.join(bin_dir, PLUGIN)):
         files.replace(target, program, 0o755)
 
 
 def update(conf_dir: str, chained_dir: str, socket_path: str) -> None:
-    """If the original is missing or broken, the last chained copy stays."""
+    """Write the chained copy. If the original is missing or broken, the last copy stays."""
     originals = [name for name in _configurations(conf_dir) if name != CHAINED]
     if not originals:
         raise CannotEnforce(f"{conf_dir} has no pod network to chain to yet")

@@ -1,4 +1,4 @@
-"""The socket that the CNI plugin calls. plugin.c describes the protocol."""
+"""Serves the socket that the CNI plugin calls. cni/plugin.c describes the protocol."""
 
 import contextlib
 import json
@@ -24,17 +24,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
+class CniRequest:
     command: str
     container: str
     namespace: str
     pod: str
     pod_uid: str
-    annotations: Mapping[str, str] | None  # None if the runtime does not pass them
+    annotations: Mapping[str, str] | None  # This is None if the runtime does not pass them.
     interfaces: list[Json]
 
 
-def parse(data: bytes) -> Request:
+def parse(data: bytes) -> CniRequest:
     try:
         protocol, command, container, arguments, config, _ = data.decode().split("\0")
         if protocol != PROTOCOL:
@@ -43,7 +43,7 @@ def parse(data: bytes) -> Request:
         pod = named["K8S_POD_NAMESPACE"], named["K8S_POD_NAME"], named["K8S_POD_UID"]
         network = json.loads(config)
         annotations = network.get("runtimeConfig", {}).get(ANNOTATIONS)
-        return Request(
+        return CniRequest(
             command, container, *pod, annotations, network.get("prevResult", {}).get("interfaces", [])
         )
     except KeyError as missing:
@@ -62,7 +62,7 @@ def listen(path: str) -> socket.socket:
     return listener
 
 
-def answer_next(listener: socket.socket, handle: Callable[[Request], None]) -> None:
+def answer_next(listener: socket.socket, handle: Callable[[CniRequest], None]) -> None:
     with listener.accept()[0] as connection, connection.makefile("rb") as stream:
         connection.settimeout(READ_SECONDS)
         try:

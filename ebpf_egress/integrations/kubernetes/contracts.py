@@ -1,10 +1,10 @@
-"""The last good copy of each contract in the mounted ConfigMap."""
+"""Keeps the last good copy of each contract in the mounted ConfigMap."""
 
 import logging
 import os
 import time
 
-from ebpf_egress.client.transport import call
+from ebpf_egress.client import calls
 from ebpf_egress.config.sources import Source
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.integrations.kubernetes import files
@@ -13,7 +13,7 @@ from ebpf_egress.policy.load.assemble import assemble
 log = logging.getLogger(__name__)
 
 
-class Contracts:
+class ContractCache:
     """Each file stands alone, so one team's typing error does not hold back another's change."""
 
     def __init__(self, offered_dir: str, kept_dir: str) -> None:
@@ -36,9 +36,9 @@ class Contracts:
                 self._seen[name] = data
 
     def raise_alerts(self) -> None:
-        """Apart from `update`, since the daemon may be down when a bad file arrives."""
+        """This is separate from `update`, since the daemon may be down when a bad file arrives."""
         for name, message in list(self._alerts.items()):
-            call("alert", kind="bad-contract", message=message)
+            calls.alert("bad-contract", message)
             del self._alerts[name]
 
     def _take(self, name: str, data: bytes) -> None:

@@ -1,11 +1,11 @@
-"""Replacing a file so that no reader sees half of it."""
+"""Replaces a file so that no reader sees half of it."""
 
 import os
 import secrets
 
 
 def replace(path: str, data: bytes, mode: int = 0o644) -> None:
-    """Follows no link at `path`, which may lie in a folder that a pod can write."""
+    """This follows no link at `path`, which may lie in a folder that a pod can write."""
     folder = os.path.dirname(path)
     draft = os.path.join(folder, f".draft-{secrets.token_hex(8)}")
     with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

@@ -1,4 +1,4 @@
-"""This node's record of its pods' runs, and of what the API server has yet to be told. One file a run."""
+"""Records this node's pods' runs, and what the API server has yet to be told, in one file for each run."""
 
 import dataclasses
 import glob
@@ -11,6 +11,7 @@ from typing import Any
 from ebpf_egress.errors import EgressError
 from ebpf_egress.integrations.kubernetes import files
 from ebpf_egress.integrations.kubernetes.api import Json
+from ebpf_egress.integrations.kubernetes.objects import EgressRunStatus
 
 VERSION = 1
 MAX_ENTRIES = 20_000
@@ -18,16 +19,16 @@ POD_LOCKS = 64
 
 
 @dataclass(frozen=True)
-class Entry:
-    """Written before the run's object is, and kept until its end is reported and its pod is gone."""
+class PodRun:
+    """This is written before the run's object is, and kept until its end is reported and its pod is gone."""
 
     id: str
-    run: Json  # the EgressRun as it is created
-    container: str  # the pod's sandbox, as the runtime names it
-    order: int  # among the runs of its pod
+    run: Json  # This is the EgressRun as it is created.
+    container: str  # This is the pod's sandbox, as the runtime names it.
+    order: int  # This is its position among the runs of its pod.
     made_at: float
     started: bool = False
-    end: Json | None = None  # the final status of the EgressRun
+    end: EgressRunStatus | None = None  # This is the final status of the EgressRun.
     ended_at: float = 0
     reported: bool = False
 
@@ -40,8 +41,8 @@ class Entry:
         return str(self.run["spec"]["pod"]["uid"])
 
 
-class Journal:
-    """Safe to share between threads. A change is on disk before it is seen."""
+class PodRunJournal:
+    """This is safe to share between threads. A change is on disk before it is seen."""
 
     def __init__(self, folder: str) -> None:
         self._folder = os.path.join(folder, "runs")
@@ -49,27 +50,27 @@ class Journal:
         self.changing = threading.RLock()
         self._pod_locks = [threading.RLock() for _ in range(POD_LOCKS)]
         os.makedirs(self._folder, 0o700, exist_ok=True)
-        entries = [Entry(**_load(path)) for path in glob.glob(f"{glob.escape(self._folder)}/*.json")]
+        entries = [PodRun(**_load(path)) for path in glob.glob(f"{glob.escape(self._folder)}/*.json")]
         self._entries = {entry.id: entry for entry in entries}
         self.cursor: int = _load(self._cursor_path)["seq"] if os.path.exists(self._cursor_path) else 0
 
     def holding(self, pod_uid: str) -> threading.RLock:
-        """Held while a run of this pod is being opened or withdrawn."""
+        """Give the lock to hold while a run of this pod is being opened or withdrawn."""
         return self._pod_locks[hash(pod_uid) % POD_LOCKS]
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[PodRun]:
         with self.changing:
             return list(self._entries.values())
 
-    def get(self, run_id: str) -> Entry | None:
+    def get(self, run_id: str) -> PodRun | None:
         return self._entries.get(run_id)
 
-    def latest(self, pod_uid: str) -> Entry | None:
-        """The last run that this pod has had."""
+    def latest(self, pod_uid: str) -> PodRun | None:
+        """Give the last run that this pod has had."""
         runs = [entry for entry in self.entries() if entry.pod_uid == pod_uid and entry.started]
         return max(runs, key=lambda entry: entry.order, default=None)
 
-    def put(self, entry: Entry) -> Entry:
+    def put(self, entry: PodRun) -> PodRun:
         with self.changing:
             if entry.id not in self._entries and len(self._entries) >= MAX_ENTRIES:
                 raise EgressError(
@@ -79,11 +80,11 @@ class Journal:
             self._entries[entry.id] = entry
         return entry
 
-    def change(self, entry: Entry, **fields: Any) -> Entry:
+    def change(self, entry: PodRun, **fields: Any) -> PodRun:
         with self.changing:
             return self.put(dataclasses.replace(self._entries[entry.id], **fields))
 
-    def drop(self, entry: Entry) -> None:
+    def drop(self, entry: PodRun) -> None:
         with self.changing:
             os.unlink(self._path(entry))
             del self._entries[entry.id]
@@ -93,7 +94,7 @@ class Journal:
         _save(self._cursor_path, {"seq": seq})
         self.cursor = seq
 
-    def _path(self, entry: Entry) -> str:
+    def _path(self, entry: PodRun) -> str:
         return os.path.join(self._folder, f"{entry.run['metadata']['name']}.json")
 
 

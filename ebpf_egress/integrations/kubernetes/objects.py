@@ -1,16 +1,61 @@
-"""EgressRun objects and Events, made from pods and from the daemon's statuses. Pure."""
+"""Makes EgressRun objects and Events from pods and from the daemon's statuses. Nothing here does I/O."""
 
 import hashlib
 import re
 from datetime import UTC, datetime
+from typing import NamedTuple, TypedDict, cast
 
 from ebpf_egress import text
+from ebpf_egress.audit.describe.status import amount
 from ebpf_egress.integrations.kubernetes.api import Json
 from ebpf_egress.integrations.kubernetes.pods import Pod
+from ebpf_egress.model.control import RemoteAuthorization
+from ebpf_egress.model.dimensions import DIMENSIONS, Unit
+from ebpf_egress.model.events import RunEnded
+from ebpf_egress.model.flags import PolicyFlags
+from ebpf_egress.model.status import BudgetUsage, RunStatus, State
 
 API_VERSION = "ebpf-egress.internal/v1alpha1"
 NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 MAX_MESSAGE = 1000
+
+
+def _camel_case(name: str) -> str:
+    return re.sub(r"_(.)", lambda match: match[1].upper(), name)
+
+
+# An EgressRun shows each dimension that has a flag. The CRD must list the same fields.
+BUDGET_FIELDS = {_camel_case(name): dimension for name, dimension in DIMENSIONS.items() if dimension.flag}
+REAUTHORIZE_FIELDS = {_camel_case(d.flag): d.flag for d in DIMENSIONS.values() if d.flag}
+
+
+class RunProgress(NamedTuple):
+    """This is what an EgressRun shows of a run, taken from its status or from its `run_ended` event."""
+
+    state: State
+    reason: str | None
+    agent: str
+    identity: str | None
+    denials: int
+    budget: BudgetUsage
+
+
+class EgressRunUsage(TypedDict):
+    used: int
+    limit: int | None
+    display: str
+
+
+class EgressRunStatus(TypedDict):
+    """This is the `status` of an EgressRun object."""
+
+    state: State
+    reason: str | None
+    agent: str
+    identity: str | None
+    denials: int
+    budget: dict[str, EgressRunUsage]  # The keys are those of BUDGET_FIELDS.
+    updatedAt: str
 
 
 def runs_path(namespace: str) -> str:
@@ -50,7 +95,7 @@ def new_run(name: str, pod: Pod, node: str, parent: str | None) -> Json:
 
 
 def successor(earlier: Json, name: str) -> Json:
-    """The run that follows `earlier`, an object of our own making, in the same pod."""
+    """Make the run that follows `earlier`, an object of our own making, in the same pod."""
     parent = earlier["metadata"]["name"]
     return earlier | {
         "metadata": earlier["metadata"] | {"name": name},
@@ -62,13 +107,17 @@ def same_claim(one: Json, other: Json) -> bool:
     return all(one["spec"][key] == other["spec"][key] for key in ("node", "pod"))
 
 
-def authorization(run: Json) -> Json | None:
-    """A person's reauthorization of `run`, in the daemon's terms."""
+def authorization(run: Json) -> RemoteAuthorization | None:
+    """Give a person's reauthorization of `run` in the daemon's terms, if there is one."""
     if not (given := run["spec"].get("reauthorize")):
         return None
-    flags = {"maxBytes": "max_bytes", "maxDestinations": "max_destinations", "window": "window"}
-    budget = {flag: given[field] for field, flag in flags.items() if field in given}
-    return {"parent": run["metadata"]["name"], "by": given["by"], "ticket": given["ticket"], "budget": budget}
+    budget = {flag: given[field] for field, flag in REAUTHORIZE_FIELDS.items() if field in given}
+    return RemoteAuthorization(
+        by=given["by"],
+        ticket=given["ticket"],
+        parent=run["metadata"]["name"],
+        budget=cast(PolicyFlags, budget),
+    )
 
 
 def reauthorize_command(namespace: str, name: str) -> str:
@@ -76,37 +125,52 @@ def reauthorize_command(namespace: str, name: str) -> str:
     return f"kubectl -n {namespace} patch egressrun {name} --type merge -p '{patch}'"
 
 
-def status_of(status: Json, now: float) -> Json:
-    """`status` is the daemon's status of a run, or its `run_ended` event."""
-    dimensions = (("bytesOut", "bytes_out", text.size), ("destinations", "destinations", str))
-    budget = {}
-    for field, name, shown in (*dimensions, ("window", "window", text.duration)):
-        used, limit = status["budget"][name]["used"], status["budget"][name]["limit"]
+def progress_of(run: RunStatus | RunEnded) -> RunProgress:
+    if isinstance(run, RunEnded):
+        return RunProgress(run.state, run.reason, run.agent, run.identity or None, run.denials, run.budget)
+    return RunProgress(
+        run["state"], run["reason"], run["agent"], run["identity"], run["denials"], run["budget"]
+    )
+
+
+def status_of(run: RunProgress, now: float) -> EgressRunStatus:
+    budget: dict[str, EgressRunUsage] = {}
+    for field, dimension in BUDGET_FIELDS.items():
+        used, limit = run.budget[dimension.name]["used"], run.budget[dimension.name]["limit"]
         budget[field] = {
             "used": round(used),
             "limit": None if limit is None else round(limit),
-            "display": f"{shown(used)}/{'unlimited' if limit is None else shown(limit)}",
+            "display": f"{amount(dimension.name, used)}/{amount(dimension.name, limit)}",
         }
-    copied = {key: status.get(key) for key in ("state", "reason", "agent", "identity", "denials")}
-    return copied | {"budget": budget, "updatedAt": _timestamp(now)}
+    return {
+        "state": run.state,
+        "reason": run.reason,
+        "agent": run.agent,
+        "identity": run.identity,
+        "denials": run.denials,
+        "budget": budget,
+        "updatedAt": _timestamp(now),
+    }
 
 
-def ending(run: Json, status: Json) -> tuple[str, str]:
-    """The reason and message of the Event for a run's end."""
+def ending(run: Json, status: EgressRunStatus) -> tuple[str, str]:
+    """Give the reason and message of the Event for a run's end."""
     namespace, name = run["metadata"]["namespace"], run["metadata"]["name"]
-    state, budget = status["state"], status["budget"]
+    state = status["state"]
     cause = f" ({status['reason']})" if status["reason"] else ""
-    message = (
-        f"Run {name} is {state}{cause}: bytes out {budget['bytesOut']['display']}, "
-        f"destinations {budget['destinations']['display']}, denials {status['denials']}."
+    spent = ", ".join(
+        f"{dimension.label} {status['budget'][field]['display']}"
+        for field, dimension in BUDGET_FIELDS.items()
+        if dimension.unit is not Unit.SECONDS
     )
+    message = f"Run {name} is {state}{cause}: {spent}, denials {status['denials']}."
     if state != "completed":
         message += f" To go on: {reauthorize_command(namespace, name)}"
     return "Egress" + state.title().replace("_", ""), message
 
 
 def event(namespace: str, pod: Json, node: str, key: str, reason: str, message: str, now: float) -> Json:
-    """An Event on a pod. Its name comes from `key`, so that a repeated write adds nothing."""
+    """Make an Event on a pod. Its name comes from `key`, so that a repeated write adds nothing."""
     return {
         "apiVersion": "v1",
         "kind": "Event",

@@ -1,4 +1,4 @@
-"""What a pod's metadata means for its run. Pure."""
+"""Says what a pod's metadata means for its run. Nothing here does I/O."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ class Pod:
     name: str
     uid: str
     annotations: Mapping[str, str]
-    job: Json | None = None  # a reference to the Job that made it
+    job: Json | None = None  # This refers to the Job that made it.
 
     @classmethod
     def from_metadata(cls, metadata: Json) -> "Pod":
@@ -38,7 +38,7 @@ class Pod:
 
     @property
     def task(self) -> str | None:
-        """What this pod shares with its retries. The shards of an indexed Job do not hold each other up."""
+        """Name the task that this pod shares with its retries. Each shard of an indexed Job has its own."""
         if self.named_task or not self.job:
             return self.named_task
         index = [self.annotations[JOB_INDEX]] if JOB_INDEX in self.annotations else []
@@ -46,7 +46,7 @@ class Pod:
 
     @property
     def run_owner(self) -> Json | None:
-        """The object that its runs are deleted with. A named task must outlive pods and Jobs alike."""
+        """Give the object that its runs are deleted with. A named task must outlive pods and Jobs alike."""
         if self.named_task:
             return None
         return self.job or {"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": self.uid}

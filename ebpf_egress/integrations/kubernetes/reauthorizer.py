@@ -2,22 +2,24 @@
 
 import time
 
-from ebpf_egress.client.transport import call
+from ebpf_egress.client import calls
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.integrations.kubernetes import objects
-from ebpf_egress.integrations.kubernetes.api import Api, Json
-from ebpf_egress.integrations.kubernetes.journal import Entry, Journal
-from ebpf_egress.integrations.kubernetes.runs import Runs
+from ebpf_egress.integrations.kubernetes.api import Api
+from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
+from ebpf_egress.integrations.kubernetes.runs import RunTracker
+from ebpf_egress.model.control import RemoteAuthorization
 
 
 class Reauthorizer:
-    """Polls one such run a pass. A watch would have the API server weigh every write against every node."""
+    """Each pass polls one run. A watch would have the API server weigh every write against every node."""
 
-    def __init__(self, api: Api, journal: Journal, runs: Runs) -> None:
+    def __init__(self, api: Api, journal: PodRunJournal, runs: RunTracker) -> None:
         self._api, self._journal, self._runs = api, journal, runs
         self._polled: dict[str, float] = {}
-        self._settled: set[str] = set()  # their sandbox is gone, or they have a successor
-        self._rejected: dict[str, int] = {}  # the generation of the object whose reauthorization was invalid
+        self._settled: set[str] = set()  # These runs have lost their sandbox, or have a successor.
+        # For each run, this is the generation of the object whose reauthorization was invalid.
+        self._rejected: dict[str, int] = {}
 
     def poll(self) -> None:
         ended = {e.id: e for e in self._journal.entries() if e.end and e.end["state"] != "completed"}
@@ -36,27 +38,27 @@ class Reauthorizer:
                 self._reopen(entry, authorization, run["metadata"]["generation"])
             return
 
-    def _reopen(self, entry: Entry, authorization: Json, generation: int) -> None:
+    def _reopen(self, entry: PodRun, authorization: RemoteAuthorization, generation: int) -> None:
         name = objects.next_name(entry.run)
         with self._journal.holding(entry.pod_uid):
             holder = self._api.get(f"{objects.runs_path(entry.namespace)}/{name}")
             if holder and not objects.same_claim(holder, entry.run):
-                self._settled.add(entry.id)  # another pod of the task has used the reauthorization
+                self._settled.add(entry.id)  # Another pod of the task has used the reauthorization.
                 return
             claim = self._runs.claim(objects.successor(entry.run, name), entry.container, entry.order + 1)
-            by, ticket, flags = (
-                authorization["by"],
-                authorization["ticket"],
-                authorization["budget"] | {"id": name},
+            by, ticket, limits = (
+                authorization.by or "",
+                authorization.ticket or "",
+                authorization.budget or {},
             )
             try:
-                self._runs.note(name, call("reauthorize", run=entry.id, by=by, ticket=ticket, flags=flags))
+                self._runs.note(calls.reauthorize(entry.id, {**limits, "id": name}, by=by, ticket=ticket))
             except InvalidInput as error:
                 self._runs.withdraw(claim)
                 self._warn(entry, f"Cannot reauthorize run {entry.id}: {error}", generation)
                 self._rejected[entry.id] = generation
 
-    def _warn(self, entry: Entry, message: str, generation: int) -> None:
+    def _warn(self, entry: PodRun, message: str, generation: int) -> None:
         spec, key = entry.run["spec"], f"{entry.id}/{generation}"
         event = objects.event(
             entry.namespace, spec["pod"], spec["node"], key, "EgressNotReauthorized", message, time.time()

@@ -1,4 +1,4 @@
-"""Where a pod's sandbox is on the node: its interface, its cgroup and its CA volume."""
+"""Finds a pod's sandbox on the node: its interface, its cgroup and its CA volume."""
 
 import glob
 import os
@@ -9,13 +9,14 @@ from ebpf_egress.integrations.kubernetes import files
 from ebpf_egress.integrations.kubernetes.api import Json
 from ebpf_egress.integrations.kubernetes.pods import Pod
 from ebpf_egress.kernel.links import devices
+from ebpf_egress.model.replies import TrustReply
 
 VOLUME = "volumes/kubernetes.io~empty-dir/ebpf-egress"
 MOUNT_POINT = "/run/ebpf-egress"
 
 
 def host_interface(interfaces: list[Json]) -> str:
-    """The node's end of the pod's one veth, among the interfaces that earlier plugins reported."""
+    """Find the node's end of the pod's one veth, among the interfaces that earlier plugins reported."""
     inside = [link["name"] for link in interfaces if link.get("sandbox") and link["name"] != "lo"]
     veths = [link["name"] for link in interfaces if not link.get("sandbox") and _is_veth(link["name"])]
     if len(veths) != 1 or len(inside) > 1:
@@ -27,7 +28,7 @@ def host_interface(interfaces: list[Json]) -> str:
 
 
 def cgroup_of(pod: Pod, root: str) -> str:
-    """The kubelet makes it before the sandbox. Its systemd driver spells the uid with underscores."""
+    """Find the pod's cgroup, which is made before its sandbox. systemd spells the uid with underscores."""
     leaf = f"*pod{pod.uid.replace('-', '[-_]')}*"
     for pattern in (f"kubepods*/{leaf}", f"kubepods*/*/{leaf}"):
         if found := glob.glob(os.path.join(glob.escape(root), pattern)):
@@ -35,7 +36,7 @@ def cgroup_of(pod: Pod, root: str) -> str:
     raise CannotEnforce(f"on-terminal kill and freeze need the pod's cgroup2 folder, and {root} has none")
 
 
-def share_trust(pod: Pod, pods_dir: str, trust: Json, run_id: str) -> None:
+def share_trust(pod: Pod, pods_dir: str, trust: TrustReply, run_id: str) -> None:
     """Fill the pod's emptyDir named ebpf-egress, if it has one. Volumes are made before sandboxes."""
     volume = os.path.join(pods_dir, pod.uid, VOLUME)
     if not os.path.isdir(volume):

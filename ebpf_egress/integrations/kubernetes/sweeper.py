@@ -2,17 +2,17 @@
 
 import time
 
-from ebpf_egress.client.transport import call
+from ebpf_egress.client import calls
 from ebpf_egress.integrations import annotations
 from ebpf_egress.integrations.kubernetes import objects
 from ebpf_egress.integrations.kubernetes.api import Api, selector
-from ebpf_egress.integrations.kubernetes.journal import Entry, Journal
+from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
 from ebpf_egress.integrations.kubernetes.pods import Pod
-from ebpf_egress.integrations.kubernetes.runs import Runs
+from ebpf_egress.integrations.kubernetes.runs import RunTracker
 
 
 class Sweeper:
-    def __init__(self, api: Api, journal: Journal, runs: Runs, node: str) -> None:
+    def __init__(self, api: Api, journal: PodRunJournal, runs: RunTracker, node: str) -> None:
         self._api, self._journal, self._runs, self._node = api, journal, runs, node
         self._alerted: set[str] = set()
 
@@ -43,16 +43,17 @@ class Sweeper:
             f"pod {pod.namespace}/{pod.name} names a contract but has no run, so it is not enforced: "
             "it started without the CNI plugin, or uses the node's network; delete it"
         )
-        call("alert", kind="pod-not-enforced", message=message)
+        calls.alert("pod-not-enforced", message)
         reference = {"name": pod.name, "uid": pod.uid}
         event = objects.event(
             pod.namespace, reference, self._node, "", "EgressNotEnforced", message, time.time()
         )
         self._api.create(f"/api/v1/namespaces/{pod.namespace}/events", event)
 
-    def _forget(self, entry: Entry) -> None:
+    def _forget(self, entry: PodRun) -> None:
         """An object goes with its owner. A named task's has none, and stays while it holds the task."""
-        holds_task = (entry.end or {}).get("state") == "budget_exhausted" or "parent" in entry.run["spec"]
+        exhausted = entry.end is not None and entry.end["state"] == "budget_exhausted"
+        holds_task = exhausted or "parent" in entry.run["spec"]
         if entry.run["metadata"]["ownerReferences"] or holds_task:
             self._journal.drop(entry)
         else:

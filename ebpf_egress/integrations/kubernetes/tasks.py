@@ -1,4 +1,4 @@
-"""The fleet-wide rule for a task: once one of its runs is exhausted, the next needs a person's leave."""
+"""Holds a task across the fleet: once one of its runs is exhausted, the next needs a reauthorization."""
 
 from ebpf_egress.errors import EgressError
 from ebpf_egress.integrations.kubernetes import objects
@@ -6,8 +6,8 @@ from ebpf_egress.integrations.kubernetes.api import Api, Json, selector
 from ebpf_egress.integrations.kubernetes.pods import Pod
 
 
-def clearance(api: Api, pod: Pod) -> Json | None:
-    """Refuses the pod, or gives the reauthorized run that it is to succeed, if any."""
+def check_task(api: Api, pod: Pod) -> Json | None:
+    """Refuse the pod, or give the reauthorized run that it is to succeed, if any."""
     if not pod.task:
         return None
     fields = selector({"spec.task": pod.task, "spec.contract": pod.contract}, "status.state!=completed")
@@ -50,7 +50,7 @@ def _check_reported(api: Api, pod: Pod, active: list[Json]) -> None:
 
 
 def _has_successor(api: Api, run: Json, pod: Pod) -> bool:
-    """One that this very pod claimed, and then failed to start, does not count."""
+    """A successor that this very pod claimed, and then failed to start, does not count."""
     fields = selector({"spec.parent": run["metadata"]["name"]})
     found = api.list(objects.runs_path(pod.namespace), fieldSelector=fields)
     return any(successor["spec"]["pod"]["uid"] != pod.uid for successor in found)

@@ -1,22 +1,19 @@
-"""Any bytes as a control message: a call that fits its operation, or InvalidInput."""
+"""Any bytes, read as a control message, give a well-formed call or InvalidInput."""
 
-import inspect
 import json
 
+import msgspec
 import orjson
 
 from ebpf_egress.errors import InvalidInput
-from ebpf_egress.node import run_requests
 from ebpf_egress.node.control import Caller, NeedFile, parse_request
-from ebpf_egress.node.operations import Operations
 from ebpf_egress.policy.load.assemble import assemble
 
 NOW = 1_800_000_000
-OPERATIONS = object.__new__(Operations).table()
 FLAGS = {"allow": ["a.test"], "max_bytes": "1MiB", "window": 60, "reach": ["allow-1:tunnel"], "id": "r"}
 FILES = {"c": [["c.yaml", "{requesting_agent: a, destination: b.test}"]]}
 SEEDS = [
-    json.dumps({"v": 1, "op": op, "args": args, "files": FILES}).encode()
+    json.dumps({"v": 1, "op": op, "args": args, "files": FILES, "call_id": "c1"}).encode()
     for op, args in {
         "status": {"run": "agent", "all": False},
         "launch": {"flags": FLAGS},
@@ -40,14 +37,12 @@ SEEDS = [
 
 def check(data):
     try:
-        name, args, files = parse_request(data, OPERATIONS)
-        caller = Caller(1, 0, files)
-        inspect.signature(OPERATIONS[name]).bind(caller, **args)
-        orjson.dumps(args)
+        call, files, call_id = parse_request(data)
+        caller = Caller(1, 0, files, call_id)
+        orjson.dumps([msgspec.to_builtins(call), call_id])
         assert caller.size >= 0
-        if flags := args.get("flags"):
-            for key in ("id", "task", "on_terminal"):
-                run_requests.text(flags, key)
-            orjson.dumps(assemble(flags, caller.read, NOW).to_json())
+        if flags := getattr(call, "flags", None):
+            assert all(isinstance(flags.get(key), str | None) for key in ("id", "task", "on_terminal"))
+            msgspec.json.encode(assemble(flags, caller.read, NOW).to_stored())
     except (InvalidInput, NeedFile):
         pass

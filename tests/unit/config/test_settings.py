@@ -41,10 +41,10 @@ def test_a_file_means_the_same_however_it_was_saved(load, tmp_path, saved):
     assert load(saved) == settings.Settings(
         state_dir=str(tmp_path / "state"),
         upstream_dns=("203.0.113.53", "[2001:db8::53]:5353"),
-        notify=[
-            {"webhook": "https://hooks.example.test/page"},
-            {"exec": ["/usr/local/bin/page", "--urgent"]},
-        ],
+        notify=(
+            settings.WebhookSetting("https://hooks.example.test/page"),
+            settings.ExecSetting(("/usr/local/bin/page", "--urgent")),
+        ),
         require=("justification", "identity"),
         metrics="127.0.0.1:9464",
         node_name="Zürich",

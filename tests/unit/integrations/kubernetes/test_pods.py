@@ -2,9 +2,9 @@
 
 import pytest
 
-from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
-from ebpf_egress.integrations.kubernetes import cni, objects, sandboxes
-from ebpf_egress.integrations.kubernetes.journal import Entry, Journal
+from ebpf_egress.errors import EgressError, InvalidInput
+from ebpf_egress.integrations.kubernetes import cni, objects
+from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
 from ebpf_egress.integrations.kubernetes.pods import JOB_INDEX, Pod, check_namespace
 
 JOB = {"apiVersion": "batch/v1", "kind": "Job", "name": "job", "uid": "j1"}
@@ -49,21 +49,6 @@ def test_names_stay_valid_and_distinct_down_a_chain(name):
     assert len(names) == 20 and all(map(objects.NAME.fullmatch, names))
 
 
-def test_a_pod_needs_exactly_one_veth(lab):
-    one, two = ({"name": lab.guest(bridged=True).interface} for _ in range(2))
-    bridge, inside = {"name": "br0"}, {"name": "eth0", "sandbox": "/run/netns/pod"}
-    with lab.entered():
-        assert sandboxes.host_interface([bridge, one, inside]) == one["name"]
-        for interfaces in (
-            [inside],
-            [bridge, inside],
-            [one, two, inside],
-            [one, inside, inside | {"name": "net1"}],
-        ):
-            with pytest.raises(CannotEnforce, match="exactly one interface"):
-                sandboxes.host_interface(interfaces)
-
-
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -79,11 +64,11 @@ def test_a_bad_request_is_named(fields, cause):
 
 
 def test_a_journal_of_a_later_release_is_refused_and_kept(tmp_path):
-    entry = Entry("r", objects.new_run("r", pod(), "node", None), "container", 0, 1.0)
-    Journal(str(tmp_path)).put(entry)
-    assert Journal(str(tmp_path)).entries() == [entry]
+    entry = PodRun("r", objects.new_run("r", pod(), "node", None), "container", 0, 1.0)
+    PodRunJournal(str(tmp_path)).put(entry)
+    assert PodRunJournal(str(tmp_path)).entries() == [entry]
     path = tmp_path / "runs/r.json"
     path.write_text(later := path.read_text().replace('"v": 1', '"v": 2'))
     with pytest.raises(EgressError, match=r"r\.json has format 2"):
-        Journal(str(tmp_path))
+        PodRunJournal(str(tmp_path))
     assert path.read_text() == later
