@@ -1,1 +1,1 @@
-"""The broker: judges each HTTP request of an inspected rule, and splices the tunnels that it is given."""
+"""The broker judges each HTTP request of an inspected rule, and splices the tunnels that it is given."""

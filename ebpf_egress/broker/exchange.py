@@ -1,82 +1,88 @@
-"""One request, from its head to the end of its response: judge, debit, send, relay and log."""
+"""Takes one request from its head to the end of its response: it judges, debits, relays and logs it."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from enum import Enum, auto
 from functools import partial
-from typing import Any
 
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.accounting import FlowAccounting
-from ebpf_egress.broker.downstream.connection import Caller
+from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.http import http1
-from ebpf_egress.broker.http.interfaces import AgentSide, OriginSide
+from ebpf_egress.broker.http.interfaces import DownstreamSide, UpstreamSide
 from ebpf_egress.broker.http.messages import (
     CONTINUE,
     Headers,
     Refused,
-    Request,
-    Response,
+    RequestHead,
+    ResponseHead,
     check_trailers,
     refusal,
     response_trailers,
 )
 from ebpf_egress.broker.inspect.body import BodyInspector
 from ebpf_egress.broker.inspect.judge import BufferMode, Verdict
-from ebpf_egress.broker.upstream.dial import Place
-from ebpf_egress.broker.upstream.pool import Origin
+from ebpf_egress.broker.upstream.destination import LedgerDestination
+from ebpf_egress.broker.upstream.pool import UpstreamConnection
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import DOWNLOAD, READ_METHODS
 from ebpf_egress.policy.decide.verdict import Decision, refused
 
 
-class Stage(Enum):
-    HOLDING = auto()  # the verdict waits for the body
-    WAITING = auto()  # for the classifier, or for a connection
+class ExchangeStage(Enum):
+    HOLDING = auto()  # The verdict waits for the body.
+    WAITING = auto()  # The request waits for the body's matchers, or for an upstream connection.
     RELAYING = auto()
     OVER = auto()
 
 
-HOLDING, WAITING, RELAYING, OVER = Stage  # Reading a member from its class is slow, and this is the hot path.
+# Reading a member from its class is slow, and this is the hot path.
+HOLDING, WAITING, RELAYING, OVER = ExchangeStage
 
 
 class Exchange:
     _verdict: Verdict
-    _headers: Headers
+    _outbound: RequestHead
+    """This is the request as the origin gets it, with the rule's credential."""
     _head: bytes
-    _origin: OriginSide | None = None
+    _upstream: UpstreamSide | None = None
     _task: asyncio.Task[None] | None = None
     _body_bytes = _interims = 0
-    _responding = _responded = _downloads = _retried = _agent_congested = False
+    _responding = _responded = _downloads = _retried = _downstream_congested = False
 
     def __init__(
-        self, caller: Caller, agent: AgentSide, request: Request, objection: Reason | None = None
+        self,
+        connection: DownstreamConnection,
+        downstream: DownstreamSide,
+        request: RequestHead,
+        denial: Reason | None = None,
     ) -> None:
-        self._caller = caller
-        self._run = caller.run
-        self._agent = agent
+        """With `denial`, the request is refused and logged for that reason without being judged."""
+        self._connection = connection
+        self._run = connection.run
+        self._downstream = downstream
         self._request = request
-        self._objection = objection
+        self._denial = denial
         self._stage = WAITING
-        self._began = caller.run.tick
-        self._hearing = BodyInspector(caller.run, request)
-        self._receipt = FlowAccounting(
-            caller, "http", request.host or caller.server_name, request.port, request
+        self._began = connection.run.tick
+        self._inspector = BodyInspector(connection.run, request)
+        self._accounting = FlowAccounting(
+            connection, "http", request.host or connection.server_name, request.port, request
         )
 
-    # What the agent's side and the run tell it
+    # The downstream connection and the run call these.
 
     def start(self) -> None:
-        if reason := self._objection or self._run.admit(self):
+        if reason := self._denial or self._run.admit(self):
             self._refuse(reason)
             return
-        verdict = self._hearing.open()
+        verdict = self._inspector.judge_head()
         if verdict.buffering is BufferMode.NOTHING:
-            self._heed(verdict)
+            self._apply_verdict(verdict)
             return
-        self._stage, self._receipt.decision = HOLDING, verdict.decision
-        if not self._resume_hearing() and self._request.take_expectation():
-            self._agent.send_response(CONTINUE)
+        self._stage, self._accounting.decision = HOLDING, verdict.decision
+        if not self._judge_body() and self._request.take_expectation():
+            self._downstream.send_response(CONTINUE)
 
     def request_body(self, piece: bytes) -> None:
         request = self._request
@@ -87,39 +93,39 @@ class Exchange:
             self.request_broken()
         elif self._stage is RELAYING:
             self._relay(piece)
-        elif not self._hearing.hold(piece):
+        elif not self._inspector.hold(piece):
             self._refuse(Reason.RATE_LIMITED)
         elif self._stage is HOLDING:
-            self._resume_hearing()
-        elif self._hearing.held_bytes > limits.BUFFER_BYTES:
-            self._agent.hold(True)
+            self._judge_body()
+        elif self._inspector.held_bytes > limits.BUFFER_BYTES:
+            self._downstream.set_paused(True)
 
     def request_end(self, trailers: Headers) -> None:
         if not check_trailers(trailers) or self._request.length not in (None, 0, self._body_bytes):
             self.request_broken()
             return
-        self._hearing.trailers = trailers
+        self._inspector.trailers = trailers
         if self._stage is HOLDING:
-            self._resume_hearing()
-        elif self._origin and self._debit(self._hearing.end_cost()):
-            self._origin.send_end(trailers)
+            self._judge_body()
+        elif self._upstream and self._debit(self._inspector.end_cost()):
+            self._upstream.send_end(trailers)
             if self._responded:
-                self._origin = None
+                self._upstream = None
                 self._finish()
 
     def request_broken(self) -> None:
         self._refuse(Reason.MALFORMED_REQUEST)
 
-    def agent_congested(self, congested: bool) -> None:
-        self._agent_congested = congested
-        if self._origin:
-            self._origin.hold(congested)
+    def downstream_congested(self, congested: bool) -> None:
+        self._downstream_congested = congested
+        if self._upstream:
+            self._upstream.set_paused(congested)
 
-    def agent_gone(self) -> None:
+    def downstream_closed(self) -> None:
         if self._stage is HOLDING:
-            self._receipt.deny(Reason.PAYLOAD_UNREADABLE)
+            self._accounting.deny(Reason.PAYLOAD_UNREADABLE)
         elif self._stage is WAITING:
-            self._receipt.event["error"] = "abandoned"
+            self._accounting.error = "abandoned"
         self._finish()
 
     def each_second(self) -> None:
@@ -127,97 +133,97 @@ class Exchange:
         if self._stage is HOLDING and age > limits.HELD_BODY_SECONDS:
             self._refuse(Reason.RATE_LIMITED)
         elif self._stage is RELAYING and age > limits.EVENT_SECONDS:
-            self._receipt.log()
+            self._accounting.log()
 
     def reconsider(self) -> None:
-        """What has not left yet is looked at again when it is about to."""
+        """Check a request that is being relayed. Any other is checked again just before it is sent."""
         if self._stage is RELAYING:
             self._still_passes()
 
     def stop(self, reason: Reason) -> None:
         if self._stage is RELAYING:
             self._finish()  # It was allowed, and the run's end has an event of its own.
-            self._agent.cut()
+            self._downstream.abort()
         else:
             self._refuse(reason)
 
-    # What the origin's side tells it
+    # The upstream connection calls these.
 
-    def response_head(self, response: Response) -> None:
+    def response_head(self, response: ResponseHead) -> None:
         if response.status < 200 and response.status != 101:
             self._interims += 1  # HTTP/2 has no back-pressure for these.
             if self._interims <= limits.INTERIM_RESPONSES:
-                self._agent.send_response(response)
+                self._downstream.send_response(response)
             return
         run = self._run
-        self._receipt.event["status"] = response.status
+        self._accounting.status = response.status
         if decision := run.judge.response(self._verdict, response, run.now()):
             self._downloads = True
-            self._receipt.event["response_capability"] = DOWNLOAD
+            self._accounting.response_capability = DOWNLOAD
             if not self._accept(decision):
                 return
         if b"set-cookie" in response.fields:
             run.cookies.note(self._request.host, response.headers)
         self._responding = True
-        if self._hearing.trailers is not None:
-            self._receipt.log()
-        self._agent.send_response(response)
+        if self._inspector.trailers is not None:
+            self._accounting.log()
+        self._downstream.send_response(response)
 
     def response_body(self, piece: bytes) -> None:
-        self._agent.send_body(piece)
+        self._downstream.send_body(piece)
 
     def response_end(self, trailers: Headers) -> None:
         self._responded = True
-        if self._hearing.trailers is not None:
-            self._origin = None
+        if self._inspector.trailers is not None:
+            self._upstream = None
             self._finish()
-        self._agent.send_end(trailers and response_trailers(trailers))
+        self._downstream.send_end(trailers and response_trailers(trailers))
 
-    def origin_congested(self, congested: bool) -> None:
-        self._agent.hold(congested)
+    def upstream_congested(self, congested: bool) -> None:
+        self._downstream.set_paused(congested)
 
-    def origin_gone(self, *, unheard: bool, code: int | None = None) -> None:
-        self._origin = None
+    def upstream_closed(self, *, unanswered: bool, code: int | None = None) -> None:
+        self._upstream = None
         request = self._request
         if self._stage is OVER:
             return
         if self._responded:
             self._finish()
-            self._agent.hold(False)
-        elif unheard and not self._retried and request.length == 0 and request.method in READ_METHODS:
+            self._downstream.set_paused(False)
+        elif unanswered and not self._retried and request.length == 0 and request.method in READ_METHODS:
             self._retried = True
-            self._run.origins.close_idle()  # The others may be as stale.
+            self._run.upstreams.close_idle()  # The other idle connections may be as stale.
             self._wait(self._connect())
         elif self._responding or code is not None:
             self._finish()
-            self._agent.cut(code)
+            self._downstream.abort(code)
         else:
             self._refuse(Reason.ORIGIN_UNREACHABLE)
 
-    # Judging
+    # These reach the verdict, and check it again later.
 
-    def _resume_hearing(self) -> bool:
-        """Says whether enough of the body had come."""
-        outcome = self._hearing.resume()
+    def _judge_body(self) -> bool:
+        """Act on the verdict if enough of the body has come, and say whether it had."""
+        outcome = self._inspector.judge_body()
         if isinstance(outcome, Verdict):
-            self._heed(outcome)
+            self._apply_verdict(outcome)
         elif outcome:
-            self._wait(self._classify(outcome))
+            self._wait(self._judge_in_thread(outcome))
         return outcome is not None
 
-    async def _classify(self, work: Callable[[], Verdict]) -> None:
+    async def _judge_in_thread(self, work: Callable[[], Verdict]) -> None:
         self._verdict = await self._run.in_thread(work)
         self._task = None
         if self._still_passes():
             self._send()
 
-    def _heed(self, verdict: Verdict) -> None:
+    def _apply_verdict(self, verdict: Verdict) -> None:
         self._verdict = verdict
         if self._accept(verdict.decision):
             self._send()
 
     def _accept(self, decision: Decision) -> bool:
-        self._receipt.decision = decision
+        self._accounting.decision = decision
         if decision.allowed or self._run.judge.passes(decision):
             return True
         self._refuse(decision.reason)
@@ -226,95 +232,99 @@ class Exchange:
     def _still_passes(self) -> bool:
         decision = self._run.judge.again(self._verdict, self._downloads, self._run.now())
         if not decision.allowed and self._stage is RELAYING:
-            self._receipt.log()
+            self._accounting.log()
         self._verdict = self._verdict._replace(decision=decision)
         return self._accept(decision)
 
-    def _fits_class(self) -> bool:
+    def _fits_payload_class(self) -> bool:
         rule = self._verdict.decision.rule
         if rule and rule.payload.max_bytes is not None and self._body_bytes > rule.payload.max_bytes:
             return self._accept(refused(Reason.PAYLOAD_TOO_LARGE, rule, self._verdict.decision.capability))
         return True
 
-    # Sending
+    # These send the request upstream.
 
     def _send(self) -> None:
         if not self._prepare():
             return
-        if origin := self._run.origins.take(self._request, self._verdict.decision.rule):
-            self._send_on(origin)
+        if upstream := self._run.upstreams.take(self._request, self._verdict.decision.rule):
+            self._send_on(upstream)
         else:
             self._wait(self._connect())
 
     def _prepare(self) -> bool:
+        """Build the outbound head. If its credential cannot be added, refuse and return False."""
         request, rule = self._request, self._verdict.decision.rule
-        self._headers = request.headers
         if rule and rule.credential:
             try:
-                self._headers = self._run.credentialed(request, rule.credential)
+                request = self._run.credentials.inject(request, rule.credential)
             except Refused as unavailable:
                 self._refuse(unavailable.reason)
                 return False
-        self._head = http1.request_head(request, self._headers)
+        self._outbound, self._head = request, http1.request_head(request)
         return True
 
     async def _connect(self) -> None:
-        """The destination is paid for before it is dialled, and the bytes once they can leave."""
+        """Open an upstream connection. The destination is debited first, and the bytes once it is open."""
         run, request = self._run, self._request
         choices = run.judge.choices(request, self._verdict, run.now())
-        decision, located = await run.locate(request.host, request.port, choices)
+        process = self._connection.destination.process
+        decision, located = await run.locator.locate(request.host, request.port, process, choices)
         self._verdict = self._verdict._replace(decision=decision)
-        self._receipt.place = Place(located.name, located.addresses[0], request.port)
-        cost, room = self._hearing.first_cost(self._head), run.remaining()["bytes_out"]
+        self._accounting.destination = LedgerDestination(
+            located.name_number, located.addresses[0], request.port
+        )
+        cost, room = self._inspector.first_cost(self._head), run.remaining()["bytes_out"]
         if not self._still_passes() or not self._debit(cost if room is not None and cost > room else 0):
             return
-        origin = await run.origins.open(request, decision.rule, located)
+        upstream = await run.upstreams.open(request, decision.rule, located)
         self._task = None
         if self._still_passes() and self._prepare():
-            self._send_on(origin)
+            self._send_on(upstream)
         else:
-            run.origins.spare(origin)
+            run.upstreams.discard(upstream)
 
-    def _send_on(self, origin: Origin) -> None:
-        request, hearing, rule = self._request, self._hearing, self._verdict.decision.rule
-        self._receipt.place = origin.place
-        if (hearing.pieces and not self._fits_class()) or not self._debit(hearing.first_cost(self._head)):
-            self._run.origins.spare(origin)
+    def _send_on(self, upstream: UpstreamConnection) -> None:
+        request, inspector, rule = self._request, self._inspector, self._verdict.decision.rule
+        self._accounting.destination = upstream.destination
+        fits = not inspector.pieces or self._fits_payload_class()
+        if not fits or not self._debit(inspector.first_cost(self._head)):
+            self._run.upstreams.discard(upstream)
             return
         self._stage = RELAYING
         if rule and rule.credential and (rule.credential.name or self._verdict.facts.credentials):
-            self._receipt.event["credential"] = str(rule.credential)
-        side = self._origin = origin.send(self, request, self._headers, self._head)
-        if self._agent_congested:
-            side.hold(True)
+            self._accounting.credential = str(rule.credential)
+        side = self._upstream = upstream.send(self, self._outbound, self._head)
+        if self._downstream_congested:
+            side.set_paused(True)
         if request.length != 0:
-            self._agent.hold(False)
-            for piece in hearing.release():
+            self._downstream.set_paused(False)
+            for piece in inspector.release():
                 side.send_body(piece)
-            if hearing.trailers is not None:
-                side.send_end(hearing.trailers)
+            if inspector.trailers is not None:
+                side.send_end(inspector.trailers)
 
     def _relay(self, piece: bytes) -> None:
-        """A body of known length was paid for with its head. A stream pays as it goes."""
+        """Send a piece upstream. A stream is debited piece by piece, and any other body with its head."""
         if self._request.websocket:
             paid = self._debit(len(piece))
         else:
             paid = self._request.length is not None or (
-                self._fits_class() and self._debit(http1.chunk_size(piece))
+                self._fits_payload_class() and self._debit(http1.chunk_size(piece))
             )
-        if paid and self._origin:
-            self._origin.send_body(piece)
+        if paid and self._upstream:
+            self._upstream.send_body(piece)
 
     def _debit(self, size: int) -> bool:
         if not size and self._stage is RELAYING:
             return True
-        if reason := self._receipt.debit(size):
+        if reason := self._accounting.debit(size):
             self._refuse(reason)
         return not reason
 
-    # Ending
+    # These wait for slow work, and end the exchange.
 
-    def _wait(self, work: Coroutine[Any, Any, None]) -> None:
+    def _wait(self, work: Coroutine[object, object, None]) -> None:
         self._stage = WAITING
         self._task = asyncio.create_task(work)
         self._task.add_done_callback(self._waited)
@@ -329,27 +339,27 @@ class Exchange:
     def _refuse(self, reason: Reason) -> None:
         if self._stage is OVER:
             return
-        self._receipt.deny(reason)
+        self._accounting.deny(reason)
         self._finish()
-        self._run.tell_agent(reason, partial(self._tell, reason))
+        self._run.schedule_refusal(reason, partial(self._send_refusal, reason))
 
-    def _tell(self, reason: Reason) -> None:
-        self._caller.refused_at = self._run.tick
+    def _send_refusal(self, reason: Reason) -> None:
+        self._connection.refused_at = self._run.tick
         if self._responding:
-            self._agent.cut()
+            self._downstream.abort()
         else:
-            self._agent.answer(*refusal(reason, self._run.view.id))
+            self._downstream.send_local_reply(*refusal(reason, self._run.view.id))
 
     def _finish(self) -> None:
         if self._stage is OVER:
             return
         self._stage = OVER
-        self._receipt.log()
+        self._accounting.log()
         self._run.open_flows.discard(self)
         if self._task:
             self._task.cancel()
-        if self._origin:
-            origin, self._origin = self._origin, None
-            origin.cancel()
-        if self._hearing.pieces:
-            self._hearing.release()
+        if self._upstream:
+            upstream, self._upstream = self._upstream, None
+            upstream.cancel()
+        if self._inspector.pieces:
+            self._inspector.release()

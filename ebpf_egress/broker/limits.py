@@ -1,26 +1,27 @@
-"""Every bound of the broker. docs/broker.md lists them for operators."""
+"""These are the bounds of a broker worker. docs/broker.md lists them for operators.
+
+The two that the daemon enforces are in `model/worker.py`.
+"""
 
 KIB = 1024
 MIB = 1024 * KIB
 
-# One message
+# These bound one message.
 HELLO_BYTES = 16 * KIB
 HEAD_BYTES = 64 * KIB
 HELD_BODY_BYTES = 16 * MIB
 BODY_START_BYTES = 8 * KIB
-SCHEMA_BODY_BYTES = 4 * MIB
 INTERIM_RESPONSES = 64
 INLINE_BODY_BYTES = 4 * KIB
 CREDENTIAL_BYTES = 8 * KIB
 LOGGED_PATH_BYTES = 1024
 
-# One connection
+# These bound one connection.
 STREAMS = 100
 BUFFER_BYTES = 256 * KIB
 PIPE_BYTES = 512 * KIB
 
-# One run
-CONNECTIONS = 512
+# These bound one run.
 REQUESTS = 1024
 HELD_BYTES = 64 * MIB
 IDLE_ORIGINS = 64
@@ -33,12 +34,12 @@ DENIAL_BURST = 1000
 DENIALS_PER_SECOND = 100
 FOLDED_DENIALS = 32
 
-# One worker
+# These bound one worker.
 LEAF_CERTIFICATES = 1024
 SPARE_PIPES = 16
 EVENT_BACKLOG_BYTES = 8 * MIB
 
-# Waits, in seconds. Most are counted in ticks, which are cheaper than timers.
+# These are waits, in seconds. Most are counted in ticks, which are cheaper than timers.
 TICK_SECONDS = 1.0
 HEAD_SECONDS = 30
 HELD_BODY_SECONDS = 120
@@ -52,5 +53,4 @@ LINGER_SECONDS = 2
 END_SECONDS = 5
 EVENT_SECONDS = 2
 FLOOD_PAUSE_SECONDS = 0.1
-TURN_SECONDS = 0.0005
-WORKER_SECONDS = 20
+TIME_SLICE_SECONDS = 0.0005

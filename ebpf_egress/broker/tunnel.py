@@ -1,34 +1,40 @@
-"""A TLS connection that is passed on undecrypted, once its ClientHello names a host that a tunnel allows."""
+"""Passes a TLS connection on undecrypted, if a rule allows a tunnel to the host that its SNI names."""
 
 import asyncio
 import math
 import socket
 
 from ebpf_egress.broker.accounting import FlowAccounting
-from ebpf_egress.broker.downstream.connection import Caller
+from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.http.messages import Refused
-from ebpf_egress.broker.inspect.judge import guard_admits
-from ebpf_egress.broker.transport.splice import Pump
-from ebpf_egress.broker.upstream.dial import Place, dial
+from ebpf_egress.broker.transport.splice import SplicePump
+from ebpf_egress.broker.upstream.destination import LedgerDestination
+from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.node.workers import reset
-from ebpf_egress.policy.decide import verdict as rules
+from ebpf_egress.policy.decide.guard import may_connect
+from ebpf_egress.policy.decide.verdict import Decision, allowed_by, candidates, decide, refused
+from ebpf_egress.policy.request import RequestFacts
 
 
 class Tunnel:
-    def __init__(self, caller: Caller, sock: socket.socket, host: str, hello: bytes) -> None:
-        self._caller = caller
-        self._run = caller.run
+    def __init__(
+        self, connection: DownstreamConnection, sock: socket.socket, host: str, hello: bytes
+    ) -> None:
+        """`hello` is all that has been read from `sock`, which begins with the ClientHello."""
+        port = connection.destination.port
+        self._connection = connection
+        self._run = connection.run
         self._sockets = [sock]
-        self._facts = rules.Request("https", host, caller.flow.port)
-        self._pumps: list[Pump] = []
+        self._facts = RequestFacts("https", host, port)
+        self._pumps: list[SplicePump] = []
         self._stopped = False
         self._address: str | None = None
-        self._choices: list[rules.Decision] = []
-        self._receipt = FlowAccounting(caller, "tls", host, caller.flow.port, None)
+        self._own_addresses: tuple[str, ...] = ()
+        self._choices: list[Decision] = []
+        self._accounting = FlowAccounting(connection, "tls", host, port, None)
         self._task: asyncio.Task[None] | None = None
-        caller.abort = self._close
-        caller.deadline = math.inf
+        connection.abort = self._close
+        connection.deadline = math.inf
         if reason := self._run.admit(self):
             self.stop(reason)
         elif self._passes():
@@ -44,56 +50,62 @@ class Tunnel:
         if self._sockets and not self._stopped:
             self._stopped = True
             if reason is not Reason.RUN_ENDED or not self._pumps:
-                self._receipt.deny(reason)
+                self._accounting.deny(reason)
             self._halt()
-            self._run.tell_agent(reason, self._close)
+            self._run.schedule_refusal(reason, self._close)
 
     def _passes(self) -> bool:
-        run, caller, now = self._run, self._caller, self._run.now()
-        decision = rules.decide(run.view.policy, self._facts, now)
-        permitting = rules.candidates(run.view.policy, self._facts, now)
-        if self._address:
-            permitting = [rule for rule in permitting if guard_admits(rule, self._facts.host, self._address)]
+        """Judge the tunnel, with its address once that is known, and stop it if it is not permitted."""
+        run, facts, now = self._run, self._facts, self._run.now()
+        decision = decide(run.policy, facts, now)
+        permitting = candidates(run.policy, facts, now)
+        if address := self._address:
+            permitting = [r for r in permitting if may_connect(r, facts.host, address, self._own_addresses)]
             if decision.allowed and not permitting:
-                decision = rules.refused(Reason.ADDRESS_GUARD, decision.rule, decision.capability)
-        self._choices = [rules.allowed_by(rule, decision.capability) for rule in permitting] or [decision]
-        self._receipt.decision = self._choices[0]
+                decision = refused(Reason.ADDRESS_GUARD, decision.rule, decision.capability)
+        self._choices = [allowed_by(rule, decision.capability) for rule in permitting] or [decision]
+        self._accounting.decision = self._choices[0]
         if run.judge.passes(decision):
             return True
         reason = decision.reason
-        if reason is Reason.HOST_NOT_ALLOWED:  # As the kernel words it for a tunnel of its own.
-            reason = Reason.SERVER_NAME_MISMATCH if caller.server_name else Reason.SERVER_NAME_MISSING
+        if reason is Reason.HOST_NOT_ALLOWED:  # The kernel gives these reasons for the tunnels it checks.
+            named = self._connection.server_name
+            reason = Reason.SERVER_NAME_MISMATCH if named else Reason.SERVER_NAME_MISSING
         self.stop(reason)
         return False
 
     async def _open(self, hello: bytes) -> None:
-        flow, loop = self._caller.flow, asyncio.get_running_loop()
+        run, host, original = self._run, self._facts.host, self._connection.destination
+        choices = self._choices
         try:
-            self._receipt.decision, located = await self._run.locate(
-                self._facts.host, flow.port, self._choices
+            self._accounting.decision, located = await run.locator.locate(
+                host, original.port, original.process, choices
             )
-            addresses = sorted(located.addresses, key=lambda address: address != flow.address)
-            self._receipt.place = Place(located.name, addresses[0], flow.port)
+            addresses = sorted(located.addresses, key=lambda address: address != original.address)
+            self._accounting.destination = LedgerDestination(located.name_number, addresses[0], original.port)
             if not self._debit(len(hello)):
                 return
-            origin, self._address = await dial(addresses, flow.port)
-            self._receipt.event["destination"]["ip"] = self._address
-            self._sockets.append(origin)
-            self._receipt.log()
-            await loop.sock_sendall(origin, hello)
-        except Refused as refused:
-            self.stop(refused.reason)
+            upstream, self._address = await run.context.dialer.dial(host, original.port, addresses)
+            self._accounting.address, self._own_addresses = self._address, located.own
+            self._sockets.append(upstream)
+            # If the policy changed meanwhile, the rule that admitted this address may be gone.
+            if self._choices is not choices and not self._passes():
+                return
+            self._accounting.log()
+            await asyncio.get_running_loop().sock_sendall(upstream, hello)
+        except Refused as refusal:
+            self.stop(refusal.reason)
         except OSError:
             self._close()
         else:
-            agent, watch = self._sockets[0], self._run.node.watch
+            downstream, watcher = self._sockets[0], run.context.watcher
             self._pumps = [
-                Pump(watch, agent, origin, self._debit, self._ended),
-                Pump(watch, origin, agent, None, self._ended),
+                SplicePump(watcher, downstream, upstream, self._debit, self._ended),
+                SplicePump(watcher, upstream, downstream, None, self._ended),
             ]
 
     def _debit(self, size: int) -> bool:
-        if reason := self._receipt.debit(size):
+        if reason := self._accounting.debit(size):
             self.stop(reason)
         return not reason
 
@@ -103,7 +115,7 @@ class Tunnel:
         if not orderly or all(pump.done for pump in self._pumps):
             self._close(orderly)
         elif self._pumps[0].done:
-            self._caller.drained()
+            self._connection.drained()
 
     def _halt(self) -> None:
         self._run.open_flows.discard(self)
@@ -115,9 +127,9 @@ class Tunnel:
     def _close(self, orderly: bool = False) -> None:
         self._halt()
         if self._task and not self._task.done():
-            # It may be watching a socket, which must outlive that.
+            # The task may be watching a socket, which must stay open until it has stopped.
             self._task.add_done_callback(lambda _: self._close())
             return
         while self._sockets:
             (socket.socket.close if orderly else reset)(self._sockets.pop())
-        self._caller.closed()
+        self._connection.closed()

@@ -1,40 +1,51 @@
-"""A broker worker: a child of the daemon, whose standard input is their channel. It ends with that."""
+"""Runs a broker worker, a child of the daemon. Standard input is their channel, and it exits with that."""
 
 import asyncio
 import gc
-import itertools
 import os
 import resource
 import socket
 import sys
-from typing import Any
 
+import msgspec
 import uvloop
 
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.downstream.sniffer import ProtocolSniffer
-from ebpf_egress.broker.run import Run
-from ebpf_egress.broker.transport.tls import Contexts
+from ebpf_egress.broker.questions import DaemonChannel, DaemonQuestions
+from ebpf_egress.broker.run import BrokerRun, RunContext
+from ebpf_egress.broker.transport.tls import TlsContexts
+from ebpf_egress.broker.upstream.direct import DirectDialer
 from ebpf_egress.ipc.channel import Channel
-from ebpf_egress.ipc.readiness import Watch
+from ebpf_egress.ipc.readiness import ReadinessWatcher
+from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.kernel.ledger import Ledger
-from ebpf_egress.node.workers import Flow, RunView, reset
-from ebpf_egress.policy.effective import Policy
+from ebpf_egress.model.worker import (
+    CallDone,
+    ConnectionCounts,
+    ForgetHostAddresses,
+    ForgetRun,
+    LocateAnswer,
+    MessageToWorker,
+    NarrowAnswer,
+    OriginalDestination,
+    RunView,
+    ServeConnection,
+    SetLogWritable,
+    UpdateRun,
+    WorkerSettings,
+)
 
 
-class Worker:
-    contexts: Contexts
-    credentials_dir: str
-    ledger: Ledger
+class BrokerWorker:
+    _context: RunContext
 
     def __init__(self, sock: socket.socket) -> None:
-        self.log_writable = False
-        self.watch = Watch()
-        # Leaving at once resets every connection, and waits for no thread.
-        self.channel = Channel(sock, self._receive, lambda: os._exit(0))
-        self._runs: dict[int, Run] = {}
-        self._questions: dict[int, asyncio.Future[Any]] = {}
-        self._numbers = itertools.count()
+        decode = msgspec.json.Decoder(MessageToWorker).decode
+        # Exiting at once resets every connection, and waits for no thread.
+        self._channel: DaemonChannel = Channel(sock, decode, self._receive, lambda: os._exit(0))
+        self._questions = DaemonQuestions(self._channel)
+        self._runs: dict[int, BrokerRun] = {}
 
     async def serve(self) -> None:
         while True:
@@ -42,62 +53,64 @@ class Worker:
             for run in list(self._runs.values()):
                 run.each_second()
 
-    async def ask(self, question: str, *arguments: object) -> Any:
-        number = next(self._numbers)
-        self._questions[number] = asyncio.get_running_loop().create_future()
-        self.channel.send([question, number, *arguments])
-        try:
-            return await self._questions[number]
-        finally:
-            del self._questions[number]
-
-    def _receive(self, message: list[Any]) -> None:
+    def _receive(self, message: MessageToWorker) -> None:
         match message:
-            case ["connection", number, *flow]:
-                self._accept(number, Flow(*flow))
-            case ["answer", number, answer]:
-                if (future := self._questions.get(number)) and not future.done():
-                    future.set_result(answer)
-            case ["view", call, view]:
-                self._update(RunView(**{**view, "policy": Policy.from_json(view["policy"])}))
-                self.channel.send(["done", call])
-            case ["end", call, number]:
+            case ServeConnection(number, destination):
+                self._accept(number, destination)
+            case LocateAnswer() | NarrowAnswer():
+                self._questions.receive(message)
+            case UpdateRun(view, call):
+                self._update(view)
+                if call is not None:
+                    self._channel.send(CallDone(call))
+            case ForgetRun(call, number):
                 if run := self._runs.pop(number, None):
                     run.end()
-                self.channel.send(["done", call])
-            case ["log", writable]:
-                self.log_writable = writable
-            case ["settings", settings]:
-                self.contexts = Contexts(settings["ca_dir"], settings["upstream_ca"])
-                self.credentials_dir = settings["credentials_dir"]
-                self.ledger = Ledger.open(settings["pin_dir"])
+                self._channel.send(CallDone(call))
+            case SetLogWritable(writable):
+                self._context.log_writable = writable
+            case ForgetHostAddresses():
+                for run in self._runs.values():
+                    run.locator.forget()
+            case WorkerSettings():
+                self._configure(message)
 
-    def _accept(self, number: int, flow: Flow) -> None:
-        sock, run = self.channel.take_socket(), self._runs.get(number)
+    def _configure(self, settings: WorkerSettings) -> None:
+        self._context = RunContext(
+            channel=self._channel,
+            questions=self._questions,
+            watcher=ReadinessWatcher(),
+            tls=TlsContexts(settings.ca_dir, settings.upstream_ca),
+            dialer=DirectDialer(),
+            ledger=Ledger.open(settings.pin_dir),
+            credentials_dir=settings.credentials_dir,
+        )
+
+    def _accept(self, number: int, destination: OriginalDestination) -> None:
+        sock, run = self._channel.take_socket(), self._runs.get(number)
         if sock and run:
-            ProtocolSniffer(run, sock, flow)
+            ProtocolSniffer(run, sock, destination)
             return
         if sock:
             reset(sock)
-        self.channel.send(["connections", number, 1, 0])
+        self._channel.send(ConnectionCounts(number, closed=1, drained=0))
 
     def _update(self, view: RunView) -> None:
-        run = self._runs.get(view.number)
-        if run is None:
-            self._runs[view.number] = Run(self, view)
-        elif view.revision >= run.view.revision:
+        if run := self._runs.get(view.number):
             run.update(view)
+        else:
+            self._runs[view.number] = BrokerRun(self._context, view)
 
 
 async def _main() -> None:
-    await Worker(socket.socket(fileno=os.dup(0))).serve()
+    await BrokerWorker(socket.socket(fileno=os.dup(0))).serve()
 
 
 if __name__ == "__main__":
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Its memory holds credentials and the CA's key.
-    sys.setswitchinterval(limits.TURN_SECONDS)  # A thread that classifies must not keep the loop waiting.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump would hold credentials and the CA's key.
+    sys.setswitchinterval(limits.TIME_SLICE_SECONDS)  # A thread that judges a body must not stall the loop.
     gc.freeze()
     gc.set_threshold(20_000)  # Requests free themselves, so a collection mostly walks live connections.
     uvloop.run(_main())

@@ -1,1 +1,1 @@
-"""The channel between the daemon and its broker workers."""
+"""Carries messages and sockets between the daemon and its broker workers."""

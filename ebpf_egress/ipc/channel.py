@@ -1,37 +1,56 @@
-"""Messages between the daemon and a worker: JSON lines on a Unix stream, some with a socket attached."""
+"""Sends typed messages as JSON lines on a Unix stream socket, some with another socket attached."""
 
 import asyncio
+import json
+import re
 import socket
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, TypeVar
 
-import orjson
+import msgspec
 
-from ebpf_egress.ipc.readiness import Watch
+from ebpf_egress.ipc.readiness import ReadinessWatcher
 
 READ_SIZE = 256 * 1024
 
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 
-class Channel:
-    """A message is a list whose first item names it. Sending never blocks; `backlog` says what waits."""
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ENCODER = msgspec.json.Encoder()
+
+
+def _encode_line(message: object) -> bytes:
+    """Encode a message. UTF-8 cannot carry a lone surrogate, so one is spelled out with a backslash."""
+    try:
+        return _ENCODER.encode(message) + b"\n"
+    except UnicodeEncodeError:
+        text = json.dumps(msgspec.to_builtins(message), ensure_ascii=False)
+        return _SURROGATE.sub(lambda found: f"\\\\u{ord(found[0]):04x}", text).encode() + b"\n"
+
+
+class Channel(Generic[Sent, Received]):
+    """This is one end of the stream. Sending never blocks; `backlog` counts the bytes that wait."""
 
     def __init__(
         self,
         sock: socket.socket,
-        on_message: Callable[[list[Any]], None],
+        decode: Callable[[bytes], Received],
+        on_message: Callable[[Received], None],
         on_close: Callable[[], None],
-        rest: float = 0,
+        batch_seconds: float = 0,
     ) -> None:
-        """With `rest`, a busy channel is read only that often: the socket then gathers a batch for free."""
+        """A busy channel is read only once in `batch_seconds`, so that messages gather in the socket."""
         self.backlog = 0
         self._sock = sock
+        self._decode = decode
         self._on_message = on_message
         self._on_close = on_close
-        self._rest = rest
+        self._batch_seconds = batch_seconds
         self._last_read = 0.0
         self._loop = asyncio.get_running_loop()
-        self._watch = Watch()
+        self._watcher = ReadinessWatcher()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
         self._partial = b""
         self._received: deque[socket.socket] = deque()
@@ -39,27 +58,27 @@ class Channel:
         sock.setblocking(False)
         self._listen()
 
-    def send(self, message: list[Any], attached: socket.socket | None = None) -> None:
-        """Takes over `attached`, and closes it once the other side holds it."""
+    def send(self, message: Sent, attached: socket.socket | None = None) -> None:
+        """Queue a message. The channel takes over `attached`, and closes it once it has been sent."""
         if self._closed:
             if attached:
                 attached.close()
             return
-        line = orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE)
+        line = _encode_line(message)
         self.backlog += len(line)
         self._unsent.append((line, attached))
         if len(self._unsent) == 1 and not self._drain():
-            self._watch.writing(self._sock.fileno(), self._writable)
+            self._watcher.writing(self._sock.fileno(), self._writable)
 
     def take_socket(self) -> socket.socket | None:
-        """The socket attached to the message being handled; None if this process had no descriptor for it."""
+        """Return the socket attached to the current message, or None if no descriptor was free for it."""
         return self._received.popleft() if self._received else None
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        self._watch.close()
+        self._watcher.close()
         for sock in (self._sock, *self._received, *(attached for _, attached in self._unsent)):
             if sock:
                 sock.close()
@@ -90,11 +109,11 @@ class Channel:
 
     def _writable(self) -> None:
         if self._drain():
-            self._watch.writing(self._sock.fileno(), None)
+            self._watcher.writing(self._sock.fileno(), None)
 
     def _listen(self) -> None:
         if not self._closed:
-            self._watch.reading(self._sock.fileno(), self._readable)
+            self._watcher.reading(self._sock.fileno(), self._readable)
 
     def _readable(self) -> None:
         # The kernel ends a read at each attached socket, so one read never brings two.
@@ -111,12 +130,12 @@ class Channel:
         *lines, self._partial = (self._partial + data).split(b"\n")
         for line in lines:
             try:
-                self._on_message(orjson.loads(line))
+                self._on_message(self._decode(line))
             except Exception as error:
                 self._loop.call_exception_handler({"message": "broker message failed", "exception": error})
-        if self._rest and not self._closed:
+        if self._batch_seconds and not self._closed:
             now = self._loop.time()
-            if now - self._last_read < 2 * self._rest and len(data) < READ_SIZE // 2:
-                self._watch.reading(self._sock.fileno(), None)
-                self._loop.call_later(self._rest, self._listen)
+            if now - self._last_read < 2 * self._batch_seconds and len(data) < READ_SIZE // 2:
+                self._watcher.reading(self._sock.fileno(), None)
+                self._loop.call_later(self._batch_seconds, self._listen)
             self._last_read = now

@@ -12,7 +12,9 @@ _TROUBLE = select.EPOLLERR | select.EPOLLHUP
 _EVENTS_AT_A_TIME = 32
 
 
-class Watch:
+class ReadinessWatcher:
+    """Watches sockets with an epoll instance of its own, which the event loop watches in turn."""
+
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._readers: dict[int, Callable[[], None]] = {}
@@ -21,7 +23,10 @@ class Watch:
         self._loop.add_reader(self._epoll.fileno(), self._dispatch)
 
     def reading(self, descriptor: int, callback: Callable[[], None] | None) -> None:
-        """None stops it, which must be done before the socket is closed. A call may find nothing to read."""
+        """Call back while the socket is readable. A call may find nothing to read.
+
+        A callback of None stops the watching, which must be done before the socket is closed.
+        """
         self._set(self._readers, descriptor, callback)
 
     def writing(self, descriptor: int, callback: Callable[[], None] | None) -> None:

@@ -1,4 +1,4 @@
-"""ClientHellos, built by hand or by OpenSSL."""
+"""Builds ClientHellos, by hand or by OpenSSL."""
 
 import contextlib
 import ssl

@@ -5,7 +5,7 @@ from ebpf_egress.broker.http.messages import Refused
 
 
 def read_requests(stream, step=None):
-    """Each whole (request, body, trailers) in a stream fed `step` bytes at a time, and if it was refused."""
+    """Feed `step` bytes at a time. Return each whole (request, body, trailers), and if any was refused."""
     reader = RequestReader("http", 80)
     return _read(reader, reader.read_head, stream, step)
 

@@ -1,14 +1,14 @@
-"""The credentials that the broker adds for a run, and the cookies that origins have given it."""
+"""Reads the secrets of a run's credentials, and adds them to its requests."""
 
-import base64
 import codecs
 import os
-from hashlib import blake2b
 
 from ebpf_egress.broker import limits
-from ebpf_egress.broker.http.messages import FIELD_VALUE, Headers, Refused
+from ebpf_egress.broker.credentials.kinds import injector_for
+from ebpf_egress.broker.http.messages import FIELD_VALUE, Refused, RequestHead
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.policy.effective import Credential, Policy
+from ebpf_egress.policy.credentials import Credential
+from ebpf_egress.policy.effective import Policy
 
 
 class CredentialStore:
@@ -20,37 +20,35 @@ class CredentialStore:
             self._folders.insert(0, os.path.join(folder, policy.identity))
         named = (rule.credential.name for rule in policy.rules + policy.dropped if rule.credential)
         self._names = {*policy.budget.credentials, *filter(None, named)}
-        self._read: dict[str, bytes] | None = None
+        self._secrets: dict[str, bytes] | None = None
 
     def each_second(self) -> None:
-        self._read = None
+        self._secrets = None
 
     def values(self) -> list[bytes]:
-        return list(self._files().values()) if self._names else []
+        """Return every secret that the run could be given, so that bodies and paths can be searched."""
+        return list(self._read_all().values()) if self._names else []
 
-    def with_credential(self, headers: Headers, credential: Credential) -> Headers:
-        value = self._files().get(credential.name or "")
-        if value is None:
+    def inject(self, request: RequestHead, credential: Credential) -> RequestHead:
+        """Return the request as it goes upstream, leaving the given one unchanged, or raise `Refused`."""
+        if not credential.name:
+            return request  # The agent presents its own.
+        if request.scheme != "https":
+            raise Refused(Reason.CREDENTIAL_NOT_ALLOWED)
+        secret = self._read_all().get(credential.name)
+        if secret is None:
             raise Refused(Reason.CREDENTIAL_UNAVAILABLE)
-        if credential.basic_user is not None:
-            value = b"Basic " + base64.b64encode(credential.basic_user.encode() + b":" + value)
-        else:
-            value = credential.prefix.encode() + value
-        name = credential.header.encode()
-        kept = [
-            header
-            for header in headers
-            if header[0].lower().replace(b"_", b"-") != name.lower().replace(b"_", b"-")
-        ]
-        return [*kept, (name, value)]
+        outbound = request.copy()
+        injector_for(credential).inject(outbound, secret)
+        return outbound
 
-    def _files(self) -> dict[str, bytes]:
-        if self._read is None:
-            self._read = {name: value for name in self._names if (value := self._file(name))}
-        return self._read
+    def _read_all(self) -> dict[str, bytes]:
+        if self._secrets is None:
+            self._secrets = {name: value for name in self._names if (value := self._read(name))}
+        return self._secrets
 
-    def _file(self, name: str) -> bytes | None:
-        """An identity's own file that is unusable does not fall back to the shared one."""
+    def _read(self, name: str) -> bytes | None:
+        """Read one secret. An identity's own file that is unusable does not fall back to the shared one."""
         for folder in self._folders:
             try:
                 with open(os.path.join(folder, name), "rb") as file:
@@ -63,39 +61,3 @@ class CredentialStore:
             value = value.removeprefix(codecs.BOM_UTF8).strip()
             return value if fits and FIELD_VALUE.fullmatch(value) else None
         return None
-
-
-class CookieJar:
-    """Remembers digests of the latest cookies, by the host that set them."""
-
-    def __init__(self) -> None:
-        self._given: dict[bytes, None] = {}
-
-    def note(self, host: str, headers: Headers) -> None:
-        for name, value in headers:
-            if name.lower() == b"set-cookie":
-                self._keep(_digest(host, value.partition(b";")[0]))
-
-    def foreign(self, host: str, cookie_header: bytes) -> list[str]:
-        """The `name=value` pairs that this host did not set."""
-        found = []
-        for pair in filter(None, map(bytes.strip, cookie_header.split(b";"))):
-            digest = _digest(host, pair)
-            if digest in self._given:
-                self._keep(digest)
-            else:
-                found.append(pair.decode("ascii", "surrogateescape"))
-        return found
-
-    def _keep(self, digest: bytes) -> None:
-        self._given.pop(digest, None)
-        self._given[digest] = None
-        if len(self._given) > limits.COOKIES:
-            del self._given[next(iter(self._given))]
-
-
-def _digest(host: str, pair: bytes) -> bytes:
-    name, _, value = pair.partition(b"=")
-    return blake2b(
-        b"\n".join((host.encode(), name.strip(), value.strip().strip(b'"'))), digest_size=16
-    ).digest()

@@ -1,4 +1,4 @@
-"""Reads the server name from a TLS ClientHello. Pure: bytes in, verdict out."""
+"""Reads the server name (SNI) from a TLS ClientHello, without I/O."""
 
 from enum import Enum
 from typing import NamedTuple
@@ -13,31 +13,31 @@ RECORD_BYTES = 16384
 NAME_BYTES = 255
 
 
-class State(Enum):
+class HelloState(Enum):
     PARSED = "parsed"
     INCOMPLETE = "incomplete"
     INVALID = "invalid"
 
 
-class Hello(NamedTuple):
-    state: State
+class ClientHello(NamedTuple):
+    state: HelloState
     name: str | None = None
-    """Of a parsed hello that has one: in lower case, less one trailing dot, a character for each byte."""
+    """This is the SNI, if any, in lower case, without one trailing dot, and decoded as Latin-1."""
     reason: Reason = Reason.ALLOWED
-    """Why it is invalid."""
+    """This says why an invalid ClientHello was refused."""
     wanted: int = 0
-    """Of an incomplete one: reading again is pointless until the stream is this long."""
+    """Parsing an incomplete ClientHello again is pointless until the stream is this long."""
 
 
-NOT_TLS = Hello(State.INVALID, reason=Reason.NOT_TLS)
-TOO_LONG = Hello(State.INVALID, reason=Reason.HELLO_TOO_LONG)
+NOT_TLS = ClientHello(HelloState.INVALID, reason=Reason.NOT_TLS)
+TOO_LONG = ClientHello(HelloState.INVALID, reason=Reason.HELLO_TOO_LONG)
 
 
-def read_hello(stream: bytes) -> Hello:
-    """Judge a connection's first bytes. What follows the hello is ignored.
+def read_hello(stream: bytes) -> ClientHello:
+    """Parse a connection's first bytes. What follows the ClientHello is ignored.
 
-    The hello may span any number of records. With its own 4-byte header, but not theirs, it may take
-    HELLO_BYTES.
+    It may span any number of records. Counting its own 4-byte header but not the records' headers, it may
+    take HELLO_BYTES.
     """
     message = bytearray()
     size = 4
@@ -61,16 +61,19 @@ def read_hello(stream: bytes) -> Hello:
                 return TOO_LONG
             if len(message) >= size:
                 try:
-                    return Hello(State.PARSED, _server_name(bytes(message[4:size])))
+                    return ClientHello(HelloState.PARSED, _server_name(bytes(message[4:size])))
                 except ValueError:
                     return NOT_TLS
-    return Hello(State.INCOMPLETE, wanted=len(stream) + (size - len(message) if len(message) >= 4 else 1))
+    return ClientHello(
+        HelloState.INCOMPLETE, wanted=len(stream) + (size - len(message) if len(message) >= 4 else 1)
+    )
 
 
 def _server_name(body: bytes) -> str | None:
-    _, at = _vector(body, 2 + 32, 1)  # After the version and the random: the session id,
-    _, at = _vector(body, at, 2)  # the cipher suites
-    _, at = _vector(body, at, 1)  # and the compression methods.
+    # Skip the version and the random, then the session id, the cipher suites and the compression methods.
+    _, at = _vector(body, 2 + 32, 1)
+    _, at = _vector(body, at, 2)
+    _, at = _vector(body, at, 1)
     if at == len(body):
         return None
     extensions = _only_vector(body, at)
@@ -80,7 +83,7 @@ def _server_name(body: bytes) -> str | None:
         kind = int.from_bytes(extensions[at : at + 2])
         content, at = _vector(extensions, at + 2, 2)
         if kind == SERVER_NAME:
-            # With two names, the origin might heed the one that we did not check.
+            # With two names, the origin might use the one that we did not check.
             entries = _only_vector(content, 0)
             if name is not None or entries[:1] != b"\0":
                 raise ValueError("a second server_name extension, or an entry that is no host name")
@@ -91,7 +94,7 @@ def _server_name(body: bytes) -> str | None:
 
 
 def _vector(data: bytes, at: int, width: int) -> tuple[bytes, int]:
-    """The length-prefixed bytes at `at`, and where they end."""
+    """Return the length-prefixed bytes at `at`, and where they end."""
     end = at + width + int.from_bytes(data[at : at + width])
     if end > len(data):
         raise ValueError("a length runs past its container")

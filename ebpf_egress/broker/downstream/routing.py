@@ -1,18 +1,20 @@
-"""Routes a request from the agent to what will serve it."""
+"""Routes a request from the agent to the broker's own API or to an exchange with an origin."""
 
+from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.downstream.api import ApiCall
-from ebpf_egress.broker.downstream.connection import Caller
 from ebpf_egress.broker.exchange import Exchange
-from ebpf_egress.broker.http.interfaces import AgentSide, RequestListener
-from ebpf_egress.broker.http.messages import Refused, Request
-from ebpf_egress.node.workers import API_ADDRESS
+from ebpf_egress.broker.http.interfaces import DownstreamSide, RequestListener
+from ebpf_egress.broker.http.messages import Refused, RequestHead
+from ebpf_egress.model.worker import API_ADDRESS
 
 
-def listener_for(caller: Caller, side: AgentSide, request: Request) -> RequestListener:
-    if caller.flow.address == API_ADDRESS:
-        return ApiCall(caller, side, request)
+def listener_for(
+    connection: DownstreamConnection, downstream: DownstreamSide, request: RequestHead
+) -> RequestListener:
+    if connection.destination.address == API_ADDRESS:
+        return ApiCall(connection, downstream, request)
     try:
-        request.settle_host(caller.server_name)
+        request.settle_host(connection.server_name)
     except Refused as refused:
-        return Exchange(caller, side, request, refused.reason)
-    return Exchange(caller, side, request)
+        return Exchange(connection, downstream, request, refused.reason)
+    return Exchange(connection, downstream, request)

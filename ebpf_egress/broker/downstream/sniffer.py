@@ -1,20 +1,20 @@
-"""Reads a new connection's first bytes, and gives it to what will serve it: HTTP, TLS or a tunnel."""
+"""Reads a new connection's first bytes, and hands it to an HTTP server, with or without TLS, or a tunnel."""
 
 import asyncio
 import socket
 
 from ebpf_egress.broker import limits
-from ebpf_egress.broker.downstream.client_hello import HANDSHAKE, State, read_hello
-from ebpf_egress.broker.downstream.connection import Caller
-from ebpf_egress.broker.downstream.http1 import AgentHttp1
-from ebpf_egress.broker.downstream.http2 import AgentHttp2
+from ebpf_egress.broker.connection import DownstreamConnection
+from ebpf_egress.broker.downstream.client_hello import HANDSHAKE, HelloState, read_hello
+from ebpf_egress.broker.downstream.http1 import DownstreamHttp1
+from ebpf_egress.broker.downstream.http2 import DownstreamHttp2
 from ebpf_egress.broker.http.http2 import PREFACE
-from ebpf_egress.broker.run import Run
-from ebpf_egress.broker.transport.tcp import Transport
+from ebpf_egress.broker.run import BrokerRun
+from ebpf_egress.broker.transport.tcp import Transport, set_tcp_options
 from ebpf_egress.broker.tunnel import Tunnel
-from ebpf_egress.broker.upstream.dial import keep_alive
+from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.node.workers import API_ADDRESS, Flow, reset
+from ebpf_egress.model.worker import API_ADDRESS, OriginalDestination
 from ebpf_egress.policy.decide.reach import is_denied, is_inspected
 from ebpf_egress.policy.names import normal_host
 
@@ -22,21 +22,21 @@ TLS_PORT = 443
 
 
 class ProtocolSniffer:
-    def __init__(self, run: Run, sock: socket.socket, flow: Flow) -> None:
+    def __init__(self, run: BrokerRun, sock: socket.socket, destination: OriginalDestination) -> None:
         self._run = run
         self._sock = sock
         self._first = b""
         self._wanted = 1
-        self._wire: Transport
+        self._transport: Transport
         self._task: asyncio.Task[None] | None = None
         self._aborted = False
         self._loop = asyncio.get_running_loop()
-        self._watch = run.node.watch
-        self._caller = Caller(run, flow, self._abort)
-        self._caller.allow(limits.HEAD_SECONDS)
+        self._watcher = run.context.watcher
+        self._connection = DownstreamConnection(run, destination, self._abort)
+        self._connection.set_timeout(limits.HEAD_SECONDS)
         sock.setblocking(False)
-        keep_alive(sock)
-        self._watch.reading(sock.fileno(), self._readable)
+        set_tcp_options(sock)
+        self._watcher.reading(sock.fileno(), self._readable)
 
     def _readable(self) -> None:
         try:
@@ -49,109 +49,111 @@ class ProtocolSniffer:
         if not data:
             self._abort()
         elif len(self._first) >= self._wanted:
-            self._watch.reading(self._sock.fileno(), None)
-            self._run.turns.add(self._sort)
+            self._watcher.reading(self._sock.fileno(), None)
+            self._run.scheduler.add(self._sniff)
 
-    def _sort(self) -> None:
+    def _sniff(self) -> None:
         if self._aborted:
             return
         try:
-            if self._first[0] == HANDSHAKE and self._caller.flow.address != API_ADDRESS:
-                self._sort_tls()
+            if self._first[0] == HANDSHAKE and self._connection.destination.address != API_ADDRESS:
+                self._sniff_tls()
             else:
-                self._sort_plain()
+                self._sniff_plain()
         except Exception:
             self._deny(Reason.SERVICE_DOWN)
             raise
 
-    def _sort_plain(self) -> None:
-        run, flow = self._run, self._caller.flow
-        observed = run.view.observe and flow.port != TLS_PORT
-        if flow.address != API_ADDRESS and flow.port not in run.plain_ports and not observed:
+    def _sniff_plain(self) -> None:
+        run, destination = self._run, self._connection.destination
+        observed = run.view.observe and destination.port != TLS_PORT
+        if destination.address != API_ADDRESS and destination.port not in run.plain_ports and not observed:
             self._deny(Reason.NOT_TLS)
         elif len(self._first) < len(PREFACE) and PREFACE.startswith(self._first):
-            self._read_on(len(self._first) + 1)
+            self._read_until(len(self._first) + 1)
         else:
-            self._serve(Transport(run.turns, self, self._first))
+            self._serve(Transport(run.scheduler, self, self._first))
 
-    def _sort_tls(self) -> None:
-        run, caller = self._run, self._caller
+    def _sniff_tls(self) -> None:
+        run, connection = self._run, self._connection
         hello = read_hello(self._first)
-        if hello.state is State.INCOMPLETE:
-            self._read_on(hello.wanted)
+        if hello.state is HelloState.INCOMPLETE:
+            self._read_until(hello.wanted)
             return
-        if hello.state is State.INVALID:
+        if hello.state is HelloState.INVALID:
             self._deny(hello.reason)
             return
-        host = caller.flow.address
+        host = connection.destination.address
         if hello.name is not None:
             if not _is_normal(hello.name):
                 self._deny(Reason.SERVER_NAME_MISMATCH)
                 return
-            host = caller.server_name = hello.name
-        policy = run.view.policy
-        if is_denied(policy, host) or not is_inspected(policy, host, caller.flow.port, run.now()):
-            Tunnel(caller, self._sock, host, self._first)
+            host = connection.server_name = hello.name
+        policy = run.policy
+        if is_denied(policy, host) or not is_inspected(policy, host, connection.destination.port, run.now()):
+            Tunnel(connection, self._sock, host, self._first)
             return
-        caller.scheme, caller.server_name = "https", host
-        wire = Transport(run.turns, self, self._first)
-        wire.secure(run.node.contexts.standing_in_for(host), None)
-        self._serve(wire)
+        connection.scheme, connection.server_name = "https", host
+        transport = Transport(run.scheduler, self, self._first)
+        transport.start_tls(run.context.tls.server_context(host), None)
+        self._serve(transport)
 
-    def _read_on(self, wanted: int) -> None:
+    def _read_until(self, wanted: int) -> None:
         self._wanted = wanted
-        self._watch.reading(self._sock.fileno(), self._readable)
+        self._watcher.reading(self._sock.fileno(), self._readable)
 
-    def _serve(self, wire: Transport) -> None:
-        self._wire = wire
-        self._task = asyncio.create_task(self._attach(wire))
+    def _serve(self, transport: Transport) -> None:
+        self._transport = transport
+        self._task = asyncio.create_task(self._attach(transport))
 
-    async def _attach(self, wire: Transport) -> None:
+    async def _attach(self, transport: Transport) -> None:
         try:
-            await self._loop.connect_accepted_socket(lambda: wire, self._sock)
+            await self._loop.connect_accepted_socket(lambda: transport, self._sock)
         except OSError:
             self._sock.close()
-            self._caller.closed()
+            self._connection.closed()
             return
-        self._caller.abort = wire.abort
+        self._connection.abort = transport.abort
         if self._aborted:
-            wire.abort()
+            transport.abort()
 
     def _deny(self, reason: Reason) -> None:
-        self._caller.record_denial("tls", reason)
+        self._connection.record_denial("tls", reason)
         self._abort()
 
     def _abort(self) -> None:
         if not self._aborted and not self._task:
-            self._watch.reading(self._sock.fileno(), None)
+            self._watcher.reading(self._sock.fileno(), None)
             reset(self._sock)
-            self._caller.closed()
+            self._connection.closed()
         self._aborted = True
 
-    # It is the wire's peer until the protocol is known.
+    # The sniffer is the transport's handler until the version of HTTP is known.
 
     def received(self, data: bytes) -> None:
-        wire = self._wire
-        is_http2 = wire.tls.selected_alpn_protocol() == "h2" if wire.tls else data.startswith(PREFACE)
-        peer = (AgentHttp2 if is_http2 else AgentHttp1)(self._caller, wire)
+        transport = self._transport
+        is_http2 = (
+            transport.tls.selected_alpn_protocol() == "h2" if transport.tls else data.startswith(PREFACE)
+        )
+        server = (DownstreamHttp2 if is_http2 else DownstreamHttp1)(self._connection, transport)
         if data:
-            peer.received(data)
+            server.received(data)
 
     def ended(self) -> None:
-        self._wire.abort()
+        self._transport.abort()
 
     def lost(self) -> None:
-        if self._wire.error:
+        if self._transport.error:
             # Most often the client does not trust the node's CA, which its operator will want to know.
-            self._caller.record_denial("tls", Reason.MALFORMED_REQUEST, {"error": self._wire.error.reason})
-        self._caller.closed()
+            self._connection.record_denial("tls", Reason.MALFORMED_REQUEST, self._transport.error.reason)
+        self._connection.closed()
 
     def congested(self, congested: bool) -> None:
         pass
 
 
 def _is_normal(name: str) -> bool:
-    """A tunnel's origin reads the name as it was sent, so it must need no respelling."""
+    """Say whether the SNI is in normal form. It must be, since a tunnel's origin reads it as it was sent."""
     try:
         return normal_host(name) == name
     except ValueError:

@@ -1,10 +1,18 @@
-"""HTTP/1.1 on the wire, without I/O. llhttp checks the syntax; every message is written afresh."""
+"""Parses and writes HTTP/1.1, without I/O. llhttp checks the syntax; every message is written afresh."""
 
 import re
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
 
-from ebpf_egress.broker.http.messages import METHOD, TARGET, Headers, Refused, Request, Response, tokens
+from ebpf_egress.broker.http.messages import (
+    METHOD,
+    TARGET,
+    Headers,
+    Refused,
+    RequestHead,
+    ResponseHead,
+    tokens,
+)
 from ebpf_egress.broker.limits import HEAD_BYTES
 
 BLANK_LINE = b"\r\n\r\n"
@@ -13,7 +21,7 @@ _START = re.compile(rb"\r?$|" + METHOD.pattern + rb"(?: |$)")
 _CHUNKED_HEAD = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
-class _Reader:
+class _MessageReader:
     """Gives a message's head, then its body, and never reads into the next message.
 
     llhttp cannot be paused from Python, so it is fed one head, or one stretch of chunks, at a time.
@@ -28,13 +36,13 @@ class _Reader:
         self._headers: Headers = []
         self._searched = 0
         self._remaining = 0
-        self._chunks: _Chunks | None = None
+        self._chunks: _ChunkedDecoder | None = None
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers.append((name, value))
 
     def read_body(self) -> bytes:
-        """As much of the body as has arrived."""
+        """Return as much of the body as has arrived."""
         if self._chunks:
             piece, self.buffer = self._chunks.read(self.buffer)
             self.complete, self.trailers = self._chunks.complete, self._chunks.trailers
@@ -57,13 +65,13 @@ class _Reader:
         return head
 
     def _expect_body(self, length: int | None) -> None:
-        self._chunks = _Chunks() if length is None else None
+        self._chunks = _ChunkedDecoder() if length is None else None
         self._remaining = length or 0
         self.complete = length == 0
         self.trailers = []
 
 
-class _Chunks:
+class _ChunkedDecoder:
     def __init__(self) -> None:
         self.complete = False
         self.trailers: Headers = []
@@ -86,7 +94,7 @@ class _Chunks:
         self._parser = None
 
     def read(self, data: bytes) -> tuple[bytes, bytes]:
-        """The body's bytes in `data`, and what follows the body. A body can end only at a blank line."""
+        """Return the body's bytes in `data`, and what follows the body, which ends at a blank line."""
         at = 0
         while self._parser and at < len(data):
             straddling = (self._tail + data[at : at + 3]).find(BLANK_LINE)
@@ -109,10 +117,10 @@ class _Chunks:
         return piece, data[at:]
 
 
-class RequestReader(_Reader):
+class RequestReader(_MessageReader):
     def __init__(self, scheme: str, port: int) -> None:
         super().__init__()
-        self.old = False
+        self.is_http10 = False
         """The request is HTTP/1.0."""
         self._scheme = scheme
         self._port = port
@@ -121,7 +129,7 @@ class RequestReader(_Reader):
     def on_headers_complete(self) -> None:
         self.keep_alive = self._parser.should_keep_alive()
 
-    def read_head(self) -> Request | None:
+    def read_head(self) -> RequestHead | None:
         if self.buffer.startswith(b"\r\n"):
             self.buffer = self.buffer.lstrip(b"\r\n")
             self._searched = 0
@@ -141,14 +149,18 @@ class RequestReader(_Reader):
             pass
         except HttpParserError:
             raise Refused from None
-        self.old = version == b"HTTP/1.0"
-        request = Request(self._scheme, self._port, method.decode(), target, self._headers)
+        self.is_http10 = version == b"HTTP/1.0"
+        request = RequestHead(self._scheme, self._port, method.decode(), target, self._headers)
         fields = request.fields
         if b"transfer-encoding" in fields:
-            if self.old or request.states_length or tokens(fields[b"transfer-encoding"]) != [b"chunked"]:
+            if (
+                self.is_http10
+                or request.states_length
+                or tokens(fields[b"transfer-encoding"]) != [b"chunked"]
+            ):
                 raise Refused
             request.length = None
-        if b"upgrade" in fields and method == b"GET" and request.length == 0 and not self.old:
+        if b"upgrade" in fields and method == b"GET" and request.length == 0 and not self.is_http10:
             # Any other upgrade is declined, as a server may: it would carry requests that nobody judges.
             asked = b"upgrade" in tokens(fields.get(b"connection", b""))
             request.websocket = asked and b"websocket" in tokens(fields[b"upgrade"])
@@ -158,7 +170,7 @@ class RequestReader(_Reader):
         return request
 
 
-class ResponseReader(_Reader):
+class ResponseReader(_MessageReader):
     def __init__(self) -> None:
         super().__init__()
         self.until_close = False
@@ -167,7 +179,7 @@ class ResponseReader(_Reader):
     def on_status(self, phrase: bytes) -> None:
         self._phrase += phrase
 
-    def read_head(self, method: str) -> Response | None:
+    def read_head(self, method: str) -> ResponseHead | None:
         head = self._take_head()
         if head is None:
             return None
@@ -182,7 +194,7 @@ class ResponseReader(_Reader):
         status = parser.get_status_code()
         if status < 100 or not head.startswith(b"HTTP/1.") or b"\n" in self._phrase or b"\r" in self._phrase:
             raise Refused
-        response = Response(status, self._phrase, self._headers)
+        response = ResponseHead(status, self._phrase, self._headers)
         fields = response.fields
         options = fields.get(b"connection", b"").lower()
         self.keep_alive = b"close" not in options if head[7] == ord("1") else b"keep-alive" in options
@@ -201,9 +213,9 @@ class ResponseReader(_Reader):
         return response
 
 
-def request_head(request: Request, headers: Headers) -> bytes:
+def request_head(request: RequestHead) -> bytes:
     lines = [b"%b %b HTTP/1.1\r\nHost: %b" % (request.method.encode(), request.target, request.authority)]
-    lines += map(b": ".join, headers)
+    lines += map(b": ".join, request.headers)
     if request.length is None:
         lines.append(b"Transfer-Encoding: chunked")
     elif request.length or request.states_length:
@@ -216,8 +228,8 @@ def request_head(request: Request, headers: Headers) -> bytes:
     return b"\r\n".join(lines)
 
 
-def response_head(response: Response, framing: bytes = b"") -> bytes:
-    """`framing` is whole header lines."""
+def response_head(response: ResponseHead, framing: bytes = b"") -> bytes:
+    """Serialize a response's head. `framing` holds further header lines, each with its CRLF."""
     status = b"HTTP/1.1 %d %b" % (response.status, response.phrase)
     return b"\r\n".join([status, *map(b": ".join, response.headers), framing + b"\r\n"])
 

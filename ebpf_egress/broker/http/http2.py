@@ -1,4 +1,4 @@
-"""An HTTP/2 connection and its streams, with flow control. Both sides of the broker build on it."""
+"""Runs an HTTP/2 connection and its streams, with flow control, for both downstream and upstream."""
 
 from collections import deque
 
@@ -14,25 +14,25 @@ from ebpf_egress.broker.http.messages import Headers
 from ebpf_egress.broker.transport.tcp import Transport
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-# Wide enough that streams which are held never stall the others. Their own windows bound the memory.
+# This is wide enough that paused streams never stall the others. Their own windows bound the memory.
 CONNECTION_WINDOW = 3 * limits.STREAMS * limits.BUFFER_BYTES
 DEFAULT_WINDOW = 65535
-# Small frames are costly to parse, so a turn takes few bytes.
-BITE = 32 * limits.KIB
+# Small frames are costly to parse, so few bytes are parsed at a time.
+READ_QUANTUM = 32 * limits.KIB
 
 
-class Stream:
+class Http2Stream:
     """A subclass says what is done with the frames that arrive."""
 
-    def __init__(self, link: "Link", number: int) -> None:
-        self.link = link
+    def __init__(self, session: "Http2Session", number: int) -> None:
+        self.session = session
         self.number = number
         self.sent_end = self.got_end = False
         self._unsent: deque[memoryview] = deque()
         self._trailers: Headers | None = None
-        self._held = self._blocked = False
+        self._paused = self._blocked = False
         self._unacknowledged = 0
-        link.streams[number] = self
+        session.streams[number] = self
 
     def on_head(self, headers: Headers, ends: bool) -> None:
         raise NotImplementedError
@@ -54,44 +54,44 @@ class Stream:
 
     @property
     def open(self) -> bool:
-        return self.number in self.link.streams
+        return self.number in self.session.streams
 
     def send_head(self, headers: Headers, ends: bool) -> None:
         if self.open:
             try:
-                self.link.h2.send_headers(self.number, headers, end_stream=ends)
+                self.session.h2.send_headers(self.number, headers, end_stream=ends)
             except H2Error:
                 self.fail()
                 return
-            self.link.flush()
+            self.session.flush()
             if ends:
                 self._sent()
 
     def send_body(self, piece: bytes) -> None:
         if self.open:
             self._unsent.append(memoryview(piece))
-            self.pump()
+            self.send_pending()
 
     def send_end(self, trailers: Headers) -> None:
         if self.open and not self.sent_end:
             self._trailers = trailers
-            self.pump()
+            self.send_pending()
 
-    def hold(self, held: bool) -> None:
-        """While held, the other side's window is not refilled."""
-        self._held = held
+    def set_paused(self, paused: bool) -> None:
+        """While the stream is paused, no WINDOW_UPDATE is sent for it."""
+        self._paused = paused
         self.acknowledge(0)
 
     def acknowledge(self, size: int) -> None:
         self._unacknowledged += size
-        if self._unacknowledged and not (self._held and self.open) and not self.link.closed:
-            self.link.h2.acknowledge_received_data(self._unacknowledged, self.number)
+        if self._unacknowledged and not (self._paused and self.open) and not self.session.closed:
+            self.session.h2.acknowledge_received_data(self._unacknowledged, self.number)
             self._unacknowledged = 0
-            self.link.flush()
+            self.session.flush()
 
     def reset(self, code: int) -> None:
         if self.open:
-            self.link.reset_stream(self.number, code)
+            self.session.reset_stream(self.number, code)
             self.forget()
 
     def fail(self) -> None:
@@ -99,15 +99,15 @@ class Stream:
         self.on_reset(ErrorCodes.INTERNAL_ERROR)
 
     def forget(self) -> None:
-        if self.link.streams.pop(self.number, None):
+        if self.session.streams.pop(self.number, None):
             self._unsent.clear()
             self.acknowledge(0)
-            self.link.stream_closed()
+            self.session.stream_closed()
 
-    def pump(self) -> None:
-        h2, unsent = self.link.h2, self._unsent
+    def send_pending(self) -> None:
+        h2, unsent = self.session.h2, self._unsent
         try:
-            while unsent and not self.link.wire.is_congested:
+            while unsent and not self.session.transport.is_congested:
                 room = min(h2.local_flow_control_window(self.number), h2.max_outbound_frame_size)
                 if room <= 0:
                     break
@@ -124,7 +124,7 @@ class Stream:
                 self._sent()
         except H2Error:
             self.fail()
-        self.link.flush()
+        self.session.flush()
         if bool(unsent) != self._blocked:
             self._blocked = bool(unsent)
             self.on_blocked(self._blocked)
@@ -137,7 +137,7 @@ class Stream:
             self.on_sent()
 
 
-class _Connection(H2Connection):
+class _GracefulH2Connection(H2Connection):
     MAX_CLOSED_STREAMS = 10 * limits.STREAMS
 
     def _receive_goaway_frame(self, frame):  # type: ignore[no-untyped-def]
@@ -147,16 +147,18 @@ class _Connection(H2Connection):
         return [], [event]
 
 
-class Link:
-    def __init__(self, wire: Transport, *, client_side: bool) -> None:
-        self.wire = wire
-        self.streams: dict[int, Stream] = {}
+class Http2Session:
+    """Handles the frames of one HTTP/2 connection, and passes each to its stream."""
+
+    def __init__(self, transport: Transport, *, client_side: bool) -> None:
+        self.transport = transport
+        self.streams: dict[int, Http2Stream] = {}
         self.closed = False
         self.going_away = False
         # We check headers ourselves. h2 would end the whole connection over a bad one that arrives, and
         # finds a bad one that leaves only after its compression table has fallen out of step.
         config = H2Configuration(client_side, validate_inbound_headers=False, validate_outbound_headers=False)
-        self.h2 = _Connection(config)
+        self.h2 = _GracefulH2Connection(config)
         settings: dict[SettingCodes, int] = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
@@ -166,14 +168,14 @@ class Link:
         self.h2.local_settings = Settings(client=client_side, initial_values=settings)
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(CONNECTION_WINDOW - DEFAULT_WINDOW)
-        wire.peer = self
-        wire.bite = BITE
+        transport.handler = self
+        transport.read_quantum = READ_QUANTUM
         self.flush()
 
     def on_request(self, number: int, headers: Headers, ends: bool) -> None:
         self.reset_stream(number, ErrorCodes.REFUSED_STREAM)
 
-    def on_garbage(self) -> None:
+    def on_protocol_error(self) -> None:
         """The other side broke the protocol."""
 
     def stream_closed(self) -> None:
@@ -182,7 +184,7 @@ class Link:
 
     def flush(self) -> None:
         if data := self.h2.data_to_send():
-            self.wire.write(data)
+            self.transport.write(data)
 
     def reset_stream(self, number: int, code: int) -> None:
         try:
@@ -196,24 +198,24 @@ class Link:
             self.closed = True
             self.h2.close_connection()
             self.flush()
-            self.wire.close()
+            self.transport.close()
 
     def received(self, data: bytes) -> None:
         try:
             happened = self.h2.receive_data(data)
         except H2Error:
-            self.on_garbage()
+            self.on_protocol_error()
             self.closed = True
             self.flush()
-            self.wire.close()
+            self.transport.close()
             self._drop_streams(0, ErrorCodes.INTERNAL_ERROR)
             return
         for event in happened:
             self._handle(event)
         self.flush()
         # Pings and refusals are answered outside flow control, so a side that never reads is not read.
-        if self.wire.backlog > 4 * limits.BUFFER_BYTES:
-            self.wire.hold(True)
+        if self.transport.backlog > 4 * limits.BUFFER_BYTES:
+            self.transport.set_paused(True)
 
     def ended(self) -> None:
         self.close()
@@ -225,8 +227,8 @@ class Link:
 
     def congested(self, congested: bool) -> None:
         if not congested:
-            self.wire.hold(False)
-            self._pump_all()
+            self.transport.set_paused(False)
+            self._send_all_pending()
 
     def _handle(self, event: events.Event) -> None:
         stream = self.streams.get(getattr(event, "stream_id", 0))
@@ -240,7 +242,7 @@ class Link:
             elif not self.closed:
                 self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
-            self._pump_all()
+            self._send_all_pending()
         elif isinstance(event, events.ConnectionTerminated):
             self.going_away = True
             if self.h2.config.client_side:
@@ -261,10 +263,10 @@ class Link:
             stream.forget()
             stream.on_reset(event.error_code)
 
-    def _pump_all(self) -> None:
+    def _send_all_pending(self) -> None:
         for stream in list(self.streams.values()):
             if stream.open:
-                stream.pump()
+                stream.send_pending()
 
     def _drop_streams(self, above: int, code: int) -> None:
         for number, stream in list(self.streams.items()):

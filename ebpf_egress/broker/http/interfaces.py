@@ -1,41 +1,48 @@
-"""The parties to an exchange. The agent's side and the origin's each have one form for each protocol."""
+"""These protocols join an exchange to its two connections, whichever version of HTTP each one speaks.
+
+Downstream is the connection from the agent. Upstream is the connection to the origin.
+"""
 
 from typing import Protocol
 
-from ebpf_egress.broker.http.messages import Headers, Response
+from ebpf_egress.broker.http.messages import Headers, ResponseHead
 
 
-class AgentSide(Protocol):
-    def send_response(self, response: Response) -> None:
-        """An interim or the final head."""
+class DownstreamSide(Protocol):
+    """An exchange sends its response to the agent through this."""
+
+    def send_response(self, response: ResponseHead) -> None:
+        """Send an interim head or the final one."""
 
     def send_body(self, piece: bytes) -> None: ...
 
     def send_end(self, trailers: Headers) -> None: ...
 
-    def answer(self, response: Response, body: bytes) -> None:
-        """A whole response of the broker's own. The rest of the request is not wanted."""
+    def send_local_reply(self, response: ResponseHead, body: bytes) -> None:
+        """Send a whole response that the broker made itself, and discard the rest of the request."""
 
-    def hold(self, held: bool) -> None:
-        """Stop reading the request's body, or go on."""
+    def set_paused(self, paused: bool) -> None:
+        """Stop or resume reading the request's body."""
 
-    def cut(self, code: int | None = None) -> None:
+    def abort(self, code: int | None = None) -> None:
         """Break off, so that the client cannot take the response for complete. `code` is HTTP/2's."""
 
 
-class OriginSide(Protocol):
+class UpstreamSide(Protocol):
+    """An exchange sends the rest of its request to the origin through this."""
+
     def send_body(self, piece: bytes) -> None: ...
 
     def send_end(self, trailers: Headers) -> None: ...
 
-    def hold(self, held: bool) -> None:
-        """Stop reading the response's body, or go on."""
+    def set_paused(self, paused: bool) -> None:
+        """Stop or resume reading the response's body."""
 
     def cancel(self) -> None: ...
 
 
 class RequestListener(Protocol):
-    """What the agent's side tells of one request, after its head."""
+    """The downstream connection reports the rest of one request to this, after its head."""
 
     def start(self) -> None: ...
 
@@ -44,23 +51,27 @@ class RequestListener(Protocol):
     def request_end(self, trailers: Headers) -> None: ...
 
     def request_broken(self) -> None:
-        """Its body is malformed."""
+        """The request's body is malformed."""
 
-    def agent_congested(self, congested: bool) -> None: ...
+    def downstream_congested(self, congested: bool) -> None: ...
 
-    def agent_gone(self) -> None: ...
+    def downstream_closed(self) -> None: ...
 
 
 class ResponseListener(Protocol):
-    """What the origin's side tells of one response."""
+    """The upstream connection reports one response to this."""
 
-    def response_head(self, response: Response) -> None: ...
+    def response_head(self, response: ResponseHead) -> None: ...
 
     def response_body(self, piece: bytes) -> None: ...
 
     def response_end(self, trailers: Headers) -> None: ...
 
-    def origin_congested(self, congested: bool) -> None: ...
+    def upstream_congested(self, congested: bool) -> None: ...
 
-    def origin_gone(self, *, unheard: bool, code: int | None = None) -> None:
-        """`unheard`: a kept connection ended with no word of an answer, so the request may have been lost."""
+    def upstream_closed(self, *, unanswered: bool, code: int | None = None) -> None:
+        """The connection or stream has ended. `code` is the error code of an HTTP/2 reset.
+
+        `unanswered` means that a reused connection ended before any response began, so the origin may never
+        have seen the request.
+        """

@@ -1,14 +1,15 @@
-"""Requests and responses as the broker sees them, whichever protocol carried them."""
+"""Holds and checks the heads of requests and responses, whichever version of HTTP carried them."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 import orjson
 
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
 from ebpf_egress.policy.names import normal_host
+from ebpf_egress.policy.request import HOP_BY_HOP, METHOD_OVERRIDES, PATH_OVERRIDES
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -19,38 +20,25 @@ TARGET = re.compile(rb"[^\x00-\x20\x7f#]+")
 _AUTHORITY = re.compile(rb"(?:\[([0-9A-Fa-f.]*:[0-9A-Fa-f:.]+)\]|([0-9A-Za-z_.-]{1,254}))(?::([0-9]{0,5}))?")
 _ABSOLUTE = re.compile(rb"(https?)://([^/?]*)(.*)", re.IGNORECASE)
 
-HOP_BY_HOP = frozenset(
-    (
-        b"connection",
-        b"keep-alive",
-        b"proxy-connection",
-        b"transfer-encoding",
-        b"upgrade",
-        b"te",
-        b"http2-settings",
-    )
-)
-_REWRITTEN = HOP_BY_HOP | {b"host", b"content-length"}
+HOP_BY_HOP_NAMES = frozenset(name.encode() for name in HOP_BY_HOP)
+_REWRITTEN = HOP_BY_HOP_NAMES | {b"host", b"content-length"}
 # Alt-Svc would send clients to QUIC or to another port, where they are denied.
-_NOT_FROM_ORIGINS = HOP_BY_HOP | {b"alt-svc", b"ebpf-egress"}
-# Given twice, we might judge one value and the origin heed the other.
+_NOT_FROM_ORIGINS = HOP_BY_HOP_NAMES | {b"alt-svc", b"ebpf-egress"}
+# If one of these came twice, the broker might judge one value and the origin use the other.
 _SINGLE = frozenset((b"host", b"content-length", b"content-type", b"authorization"))
-# Many frameworks let these stand in for the request line.
-METHOD_OVERRIDES = frozenset(("x-http-method-override", "x-http-method", "x-method-override"))
-PATH_OVERRIDES = frozenset(("x-original-url", "x-rewrite-url"))
 _JUDGED = CREDENTIAL_HEADERS | METHOD_OVERRIDES | PATH_OVERRIDES | {"cookie", "content-encoding"}
 _NOT_IN_TRAILERS = _REWRITTEN | _SINGLE | {name.encode() for name in _JUDGED}
 
 
 class Refused(Exception):
-    """A message that will not be passed on."""
+    """The broker will not pass this message on, for the given reason."""
 
     def __init__(self, reason: Reason = Reason.MALFORMED_REQUEST) -> None:
         self.reason = reason
 
 
-class Request:
-    """A request's head. `headers` holds what goes end to end: not Host, nor framing."""
+class RequestHead:
+    """This is a request's head. `headers` holds the end-to-end ones, without Host or any framing."""
 
     __slots__ = (
         "authority",
@@ -76,10 +64,10 @@ class Request:
         self.host = ""
         self.http2 = self.websocket = False
         self.payload_class: str | None = None
-        """What the caller of /v1/fetch says that it sends."""
+        """A caller of /v1/fetch may state the payload class of what it sends."""
         self.headers: Headers = []
         self.fields: dict[bytes, bytes] = {}
-        """Every header by its lower-case name, with repeats joined."""
+        """This holds every header by its lower-case name, with repeated ones joined."""
         fields = self.fields
         for header in headers:
             name = header[0].lower()
@@ -94,11 +82,21 @@ class Request:
         self.authority = fields.get(b"host", b"").rstrip(b" \t")
         self.states_length = b"content-length" in fields
         self.length: int | None = _length(fields[b"content-length"]) if self.states_length else 0
-        """Of the body; None for a stream of unknown length."""
+        """This is the body's length, or None for a stream of unknown length."""
         if b"connection" in fields:
             self._drop_named(tokens(fields[b"connection"]))
         if b"te" in fields and b"trailers" in tokens(fields[b"te"]):
             self.headers.append((b"te", b"trailers"))
+
+    def copy(self) -> "RequestHead":
+        """Return a shallow copy. Replace its `headers` rather than changing the list, which is shared."""
+        # copy.copy() is several times slower, and this runs for each request that gets a credential.
+        new = RequestHead.__new__(RequestHead)
+        new.scheme, new.host, new.port, new.authority = self.scheme, self.host, self.port, self.authority
+        new.method, new.target, new.headers, new.fields = self.method, self.target, self.headers, self.fields
+        new.length, new.states_length, new.payload_class = self.length, self.states_length, self.payload_class
+        new.http2, new.websocket = self.http2, self.websocket
+        return new
 
     def _drop_named(self, names: list[bytes]) -> None:
         for name in names:
@@ -110,7 +108,7 @@ class Request:
         return self.fields.get(b"content-type", b"").lstrip().lower().startswith(b"multipart/")
 
     def take_expectation(self) -> bool:
-        """Is the client waiting for "100 Continue"? If so, the origin will not be asked for another."""
+        """Remove `Expect: 100-continue`, so that the origin does not answer it too. Say if it was there."""
         if self.fields.get(b"expect", b"").strip().lower() != b"100-continue":
             return False
         self._drop_named([b"expect"])
@@ -133,8 +131,8 @@ class Request:
             raise Refused(Reason.HOST_MISMATCH)
 
 
-class Response:
-    """A response's head. `headers` holds what goes end to end, Content-Length included."""
+class ResponseHead:
+    """This is a response's head. `headers` holds the end-to-end ones, Content-Length included."""
 
     __slots__ = ("bodyless", "fields", "headers", "phrase", "status")
 
@@ -154,24 +152,24 @@ class Response:
             self.headers = [header for header in self.headers if header[0].lower() not in named]
 
 
-CONTINUE = Response(100, b"Continue", [])
+CONTINUE = ResponseHead(100, b"Continue", [])
 
 
-def json_response(status: int, phrase: bytes, document: dict[str, Any]) -> tuple[Response, bytes]:
-    """An answer of the broker's own. Its marker header tells it from an origin's."""
+def json_response(status: int, phrase: bytes, document: Mapping[str, object]) -> tuple[ResponseHead, bytes]:
+    """Build a local reply. Its Ebpf-Egress header tells it apart from an origin's response."""
     body = orjson.dumps(document, option=orjson.OPT_APPEND_NEWLINE)
     headers = [
         (b"Content-Type", b"application/json"),
         (b"Content-Length", b"%d" % len(body)),
         (b"Cache-Control", b"no-store"),
     ]
-    response = Response(status, phrase, headers)
+    response = ResponseHead(status, phrase, headers)
     response.headers.append((b"Ebpf-Egress", b"broker"))
     return response, body
 
 
-def refusal(reason: Reason, run_id: str) -> tuple[Response, bytes]:
-    """What the agent is told. It says nothing of the budget's size or remainder."""
+def refusal(reason: Reason, run_id: str) -> tuple[ResponseHead, bytes]:
+    """Build the reply to a refused request. It says nothing of the budget's size or remainder."""
     if reason is Reason.ORIGIN_UNREACHABLE:
         failure = {"error": "origin_unreachable", "reason": reason.slug, "retryable": True, "run_id": run_id}
         return json_response(502, b"Bad Gateway", failure)
@@ -180,7 +178,7 @@ def refusal(reason: Reason, run_id: str) -> tuple[Response, bytes]:
 
 
 def check_headers(headers: Headers) -> Headers:
-    """Refuse what could not be written as HTTP/1.1. For headers that the HTTP/1.1 parser has not seen."""
+    """Refuse headers that could not be written as HTTP/1.1. Call it for those that llhttp has not seen."""
     for name, value in headers:
         if not TOKEN.fullmatch(name) or not FIELD_VALUE.fullmatch(value):
             raise Refused
@@ -188,7 +186,10 @@ def check_headers(headers: Headers) -> Headers:
 
 
 def check_trailers(trailers: Headers) -> bool:
-    """Some origins merge trailers into the head, which has been judged by then."""
+    """Say whether a request's trailers are well formed and name no header that a verdict depends on.
+
+    Some origins merge trailers into the head, which has been judged by then.
+    """
     for name, value in trailers:
         if not TOKEN.fullmatch(name) or not FIELD_VALUE.fullmatch(value):
             return False
@@ -198,7 +199,7 @@ def check_trailers(trailers: Headers) -> bool:
 
 
 def response_trailers(trailers: Headers) -> Headers:
-    """Those that every protocol can carry."""
+    """Return the trailers that every version of HTTP can carry."""
     return [
         (name, value)
         for name, value in trailers
@@ -211,7 +212,7 @@ def tokens(value: bytes) -> list[bytes]:
 
 
 def split_url(url: bytes) -> tuple[str, bytes, bytes]:
-    """Scheme, authority and origin-form target."""
+    """Return the URL's scheme, authority and origin-form target."""
     match = _ABSOLUTE.fullmatch(url)
     if not match:
         raise Refused

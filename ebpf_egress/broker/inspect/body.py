@@ -2,30 +2,45 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from ebpf_egress.broker import limits
+from ebpf_egress.broker.credentials.cookies import CookieJar
+from ebpf_egress.broker.credentials.store import CredentialStore
 from ebpf_egress.broker.http import http1
-from ebpf_egress.broker.http.messages import Headers, Request
-from ebpf_egress.broker.inspect.judge import BufferMode, Verdict
-from ebpf_egress.broker.run import Run
+from ebpf_egress.broker.http.messages import Headers, RequestHead
+from ebpf_egress.broker.inspect.judge import BufferMode, Judge, Verdict
 from ebpf_egress.policy.capabilities import READ_METHODS
+
+
+class InspectedRun(Protocol):
+    """An inspector needs this much of its run. `judge` and `credentials` are replaced with the policy."""
+
+    judge: Judge
+    credentials: CredentialStore
+    cookies: CookieJar
+
+    def now(self) -> float: ...
+
+    def reserve(self, size: int) -> bool: ...
 
 
 class BodyInspector:
     verdict: Verdict
     trailers: Headers | None = None
-    """Set once the request has ended."""
+    """This is None until the request has ended."""
     held_bytes = 0
     _ceiling: int | None = None
 
-    def __init__(self, run: Run, request: Request) -> None:
+    def __init__(self, run: InspectedRun, request: RequestHead) -> None:
         self._run = run
         self._request = request
         self.pieces: list[bytes] = []
         if request.length == 0:
             self.trailers = []
 
-    def open(self) -> Verdict:
+    def judge_head(self) -> Verdict:
+        """Return the verdict on the head, which says how much of the body must be held."""
         run, request = self._run, self._request
         cookies = request.fields.get(b"cookie")
         foreign = run.cookies.foreign(request.host, cookies) if cookies else []
@@ -34,7 +49,7 @@ class BodyInspector:
         return self.verdict
 
     def hold(self, piece: bytes) -> bool:
-        """False if the run holds too much already."""
+        """Keep a piece of the body. Return False if the run holds too much already."""
         if not self._run.reserve(len(piece)):
             return False
         self.held_bytes += len(piece)
@@ -46,13 +61,16 @@ class BodyInspector:
         pieces, self.pieces, self.held_bytes = self.pieces, [], 0
         return pieces
 
-    def resume(self) -> Verdict | Callable[[], Verdict] | None:
-        """The final verdict; or slow work, fit for a thread, that gives it; or None until more has come."""
+    def judge_body(self) -> Verdict | Callable[[], Verdict] | None:
+        """Return the final verdict, or None if that needs more of the body.
+
+        If the verdict is slow to reach, return a function that gives it, to be called in a thread.
+        """
         run, request = self._run, self._request
         ended = self.trailers is not None
         if request.length is None and self.trailers == []:
             request.length, request.states_length = self.held_bytes, request.method not in READ_METHODS
-            self.open()
+            self.judge_head()
         if self.verdict.buffering is BufferMode.START:
             # A stream may be waiting for an answer to its first piece.
             wanted = 1 if request.length is None and not request.is_multipart else limits.BODY_START_BYTES
@@ -77,12 +95,13 @@ class BodyInspector:
         return work() if is_small else work
 
     def first_cost(self, head: bytes) -> int:
-        """What must be paid before the head leaves: all of a known length, or else what is held."""
+        """Return the bytes to debit before the head leaves: all of a known length, or else what is held."""
         length = self._request.length
         body = sum(map(http1.chunk_size, self.pieces)) if length is None else length
         return len(head) + body + self.end_cost()
 
     def end_cost(self) -> int:
+        """Return the size of the last chunk and the trailers, once the request has ended with them."""
         if self.trailers is None or not (self.trailers or self._request.length is None):
             return 0
         return len(http1.last_chunk(self.trailers))

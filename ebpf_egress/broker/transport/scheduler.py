@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable
 from time import perf_counter
 
-from ebpf_egress.broker.limits import TURN_SECONDS
+from ebpf_egress.broker.limits import TIME_SLICE_SECONDS
 
 
 class FairScheduler:
-    """One run's queue of work. It gets a short turn in each round of the loop, however much is waiting.
+    """Queues one run's work, and does it for at most one time slice in each round of the event loop.
 
-    What a turn wrote is sent when it ends, and the events first: so a head and its body share a packet,
-    and the daemon has a request's event by the time that the agent has its answer.
+    What a slice wrote is sent when the slice ends, so that a head and its body share a packet. The decision
+    events are sent first, so that the daemon has a request's event by the time the agent has its response.
     """
 
     def __init__(self, send_events: Callable[[], None]) -> None:
@@ -28,6 +28,7 @@ class FairScheduler:
             self.wake()
 
     def at_end(self, flush: Callable[[], None]) -> None:
+        """Call `flush` when the current or next slice ends."""
         self._flushes.append(flush)
         if not self._due:
             self.wake()
@@ -35,11 +36,11 @@ class FairScheduler:
     def wake(self) -> None:
         if not self._due:
             self._due = True
-            self._loop.call_soon(self._turn)
+            self._loop.call_soon(self._run_slice)
 
-    def _turn(self) -> None:
+    def _run_slice(self) -> None:
         jobs, flushes = self._jobs, self._flushes
-        end = perf_counter() + TURN_SECONDS
+        end = perf_counter() + TIME_SLICE_SECONDS
         try:
             while jobs and perf_counter() < end:
                 jobs.popleft()()

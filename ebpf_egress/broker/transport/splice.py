@@ -8,24 +8,27 @@ from collections.abc import Callable
 from functools import partial
 
 from ebpf_egress.broker.limits import PIPE_BYTES, SPARE_PIPES
-from ebpf_egress.ipc.readiness import Watch
+from ebpf_egress.ipc.readiness import ReadinessWatcher
 
 _FLAGS = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 _spare_pipes: list[tuple[int, int]] = []
 
 
-class Pump:
-    """One direction. It holds a pipe only while its sink is behind, so an idle tunnel costs two sockets."""
+class SplicePump:
+    """Moves the bytes of one direction.
+
+    It holds a pipe only while its sink is behind, so an idle tunnel costs only its two sockets.
+    """
 
     def __init__(
         self,
-        watch: Watch,
+        watcher: ReadinessWatcher,
         source: socket.socket,
         sink: socket.socket,
         admit: Callable[[int], bool] | None,
         on_end: Callable[[bool], None],
     ) -> None:
-        """`admit` is asked before each piece goes on. `on_end` hears whether the end was an orderly one."""
+        """`admit` must accept each piece's size before it is sent. `on_end` gets False for a reset."""
         self.done = False
         self._source = source.fileno()
         self._sink = sink
@@ -33,14 +36,14 @@ class Pump:
         self._on_end = on_end
         self._pipe: tuple[int, int] | None = None
         self._waiting = 0
-        self._watch = watch
-        self._watch.reading(self._source, self._readable)
+        self._watcher = watcher
+        self._watcher.reading(self._source, self._readable)
 
     def stop(self) -> None:
         if not self.done:
             self.done = True
-            self._watch.reading(self._source, None)
-            self._watch.writing(self._sink.fileno(), None)
+            self._watcher.reading(self._source, None)
+            self._watcher.writing(self._sink.fileno(), None)
             self._release()
 
     def _readable(self) -> None:
@@ -53,8 +56,8 @@ class Pump:
             elif self._admit and not self._admit(self._waiting):
                 self._end(False)
             elif not self._send(pipe):
-                self._watch.reading(self._source, None)
-                self._watch.writing(self._sink.fileno(), partial(self._writable, pipe))
+                self._watcher.reading(self._source, None)
+                self._watcher.writing(self._sink.fileno(), partial(self._writable, pipe))
         except BlockingIOError:
             self._release()
         except OSError:
@@ -63,8 +66,8 @@ class Pump:
     def _writable(self, pipe: tuple[int, int]) -> None:
         try:
             if self._send(pipe):
-                self._watch.writing(self._sink.fileno(), None)
-                self._watch.reading(self._source, self._readable)
+                self._watcher.writing(self._sink.fileno(), None)
+                self._watcher.reading(self._source, self._readable)
         except OSError:
             self._end(False)
 

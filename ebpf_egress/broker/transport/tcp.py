@@ -1,25 +1,36 @@
-"""One TCP connection, plain or TLS, with back-pressure both ways.
+"""Carries one TCP connection, plain or TLS, with back-pressure both ways.
 
-TLS runs here over memory buffers rather than in the event loop's transport: the ClientHello has been
-read already, a half-closed connection must still get its answer, and the work counts towards a run's turn.
+TLS runs here over memory buffers rather than in the event loop's transport, for three reasons. The
+ClientHello has been read already, a half-closed connection must still get its response, and the work must
+count towards the run's time slice.
 """
 
 import asyncio
 import contextlib
 import socket
 import ssl
-import struct
 from collections import deque
 from typing import Protocol, cast
 
-from ebpf_egress.broker.limits import BUFFER_BYTES, HALF_CLOSED_SECONDS
+from ebpf_egress.broker.limits import BUFFER_BYTES, HALF_CLOSED_SECONDS, KEEP_ALIVE_SECONDS
 from ebpf_egress.broker.transport.scheduler import FairScheduler
+from ebpf_egress.ipc.sockets import reset_on_close
 
 RECORD_BYTES = 16384
 
 
-class Peer(Protocol):
-    """What speaks on a wire."""
+def set_tcp_options(sock: socket.socket) -> None:
+    """Turn Nagle's algorithm off and keep-alive on.
+
+    A stream may be silent for hours, so only TCP can tell that the other side has vanished.
+    """
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE_SECONDS)
+
+
+class TransportHandler(Protocol):
+    """A `Transport` reports to this object, which implements the application protocol."""
 
     def received(self, data: bytes) -> None: ...
 
@@ -30,50 +41,53 @@ class Peer(Protocol):
         """The connection is gone. This is the last call, and always comes."""
 
     def congested(self, congested: bool) -> None:
-        """Stop writing, or go on."""
+        """The write buffer has filled, so writing should stop, or it has drained again."""
 
 
 class Transport(asyncio.Protocol):
-    def __init__(self, turns: FairScheduler, peer: Peer, first: bytes = b"") -> None:
+    def __init__(self, scheduler: FairScheduler, handler: TransportHandler, first: bytes = b"") -> None:
         """`first` is what has been read from the socket already."""
-        self.peer = peer
-        self.bite = BUFFER_BYTES
-        """The most that is delivered at once."""
+        self.handler = handler
+        self.read_quantum = BUFFER_BYTES
+        """The handler is given at most this many of the socket's bytes at once."""
         self.error: ssl.SSLError | None = None
         self.tls: ssl.SSLObject | None = None
         self.is_congested = False
-        self._turns = turns
-        self._transport: asyncio.Transport
+        self._scheduler = scheduler
+        self._tcp: asyncio.Transport
         self._arrived: deque[bytes] = deque([first] if first else [])
         self._arrived_bytes = len(first)
         self._unsent: list[bytes] = []
-        self._last_chance: asyncio.TimerHandle | None = None
-        self._handshaking = self._queued = self._held = self._paused = False
-        self._at_end = self._told_end = self._gone = self._told_gone = self._closing = False
+        self._close_timer: asyncio.TimerHandle | None = None
+        self._handshaking = self._queued = self._paused = self._reading_stopped = False
+        self._at_end = self._reported_end = self._gone = self._reported_gone = self._closing = False
 
-    def secure(self, context: ssl.SSLContext, origin: str | None) -> None:
-        """Speak TLS: to `origin`, or else as the server. The peer receives b"" once the handshake is done."""
+    def start_tls(self, context: ssl.SSLContext, origin: str | None) -> None:
+        """Speak TLS as a client of `origin`, or as the server if that is None.
+
+        The handler receives b"" once the handshake is done.
+        """
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.tls = context.wrap_bio(self._incoming, self._outgoing, origin is None, origin)
         self._handshaking = True
 
     def write(self, data: bytes) -> None:
         if not self._unsent:
-            self._turns.at_end(self._flush)
+            self._scheduler.at_end(self._flush)
         self._unsent.append(data)
 
-    def hold(self, held: bool) -> None:
+    def set_paused(self, paused: bool) -> None:
         """Stop or resume delivering. The socket is read a little further, so that its end is noticed."""
-        self._held = held
-        if not held and self._arrived:
+        self._paused = paused
+        if not paused and self._arrived:
             self._queue()
 
     @property
     def backlog(self) -> int:
-        return self._transport.get_write_buffer_size() if self.is_congested else 0
+        return self._tcp.get_write_buffer_size() if self.is_congested else 0
 
-    def finish(self) -> None:
-        """Say that we have no more to send, after what is written."""
+    def half_close(self) -> None:
+        """Send what has been written, then TLS's close_notify and a FIN."""
         self._flush()
         if self._closing or not self._socket:
             return
@@ -86,46 +100,46 @@ class Transport(asyncio.Protocol):
             self._send(self._outgoing.read())
         self._closing = True
         if self._socket:
-            self._transport.write_eof()
+            self._tcp.write_eof()
 
     def close(self) -> None:
-        self.finish()
+        self.half_close()
         self._discard()
-        if not self._socket or self._last_chance:
+        if not self._socket or self._close_timer:
             return
-        if self._transport.get_write_buffer_size():
+        if self._tcp.get_write_buffer_size():
             # A closing transport cannot be aborted, and would wait for ever on a side that does not read.
-            self._last_chance = asyncio.get_running_loop().call_later(HALF_CLOSED_SECONDS, self.abort)
-            self._transport.set_write_buffer_limits(0)
+            self._close_timer = asyncio.get_running_loop().call_later(HALF_CLOSED_SECONDS, self.abort)
+            self._tcp.set_write_buffer_limits(0)
         else:
-            self._transport.close()
+            self._tcp.close()
 
     def abort(self) -> None:
         self._unsent.clear()
         self._discard()
         self._closing = True
         if sock := self._socket:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self._transport.abort()
+            reset_on_close(sock)
+            self._tcp.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._tcp = cast(asyncio.Transport, transport)
         if self.tls and not self.tls.server_side:
             self._decrypt(self.tls, b"")
         elif self._arrived:
             self._queue()
 
     def data_received(self, data: bytes) -> None:
-        if self._last_chance:
+        if self._close_timer:
             return
         self._arrived.append(data)
         self._arrived_bytes += len(data)
-        if self._arrived_bytes > BUFFER_BYTES and not self._paused:
-            self._paused = True
-            self._transport.pause_reading()
-        if not self._queued and not self._held:
+        if self._arrived_bytes > BUFFER_BYTES and not self._reading_stopped:
+            self._reading_stopped = True
+            self._tcp.pause_reading()
+        if not self._queued and not self._paused:
             self._queued = True
-            self._turns.add(self._deliver)
+            self._scheduler.add(self._deliver)
 
     def eof_received(self) -> bool:
         self._at_end = True
@@ -134,55 +148,55 @@ class Transport(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         # What came before a reset is still delivered: an origin may answer and then refuse the rest.
-        if self._last_chance:
-            self._last_chance.cancel()
+        if self._close_timer:
+            self._close_timer.cancel()
         self._gone = True
-        self._held = False
+        self._paused = False
         self._queue()
 
     def pause_writing(self) -> None:
         self.is_congested = True
-        self.peer.congested(True)
+        self.handler.congested(True)
 
     def resume_writing(self) -> None:
         self.is_congested = False
-        if self._last_chance:
-            self._transport.close()
+        if self._close_timer:
+            self._tcp.close()
         else:
-            self.peer.congested(False)
+            self.handler.congested(False)
 
     @property
     def _socket(self) -> socket.socket | None:
-        """None once it is closed. After an error, uvloop's `is_closing` stays false."""
-        return None if self._transport.is_closing() else self._transport.get_extra_info("socket")
+        """This is None once the socket is closed. After an error, uvloop's `is_closing` stays false."""
+        return None if self._tcp.is_closing() else self._tcp.get_extra_info("socket")
 
     def _queue(self) -> None:
         if not self._queued:
             self._queued = True
-            self._turns.add(self._deliver)
+            self._scheduler.add(self._deliver)
 
     def _discard(self) -> None:
         self._arrived.clear()
         self._arrived_bytes = 0
-        self._told_end = True
+        self._reported_end = True
 
     def _deliver(self) -> None:
         self._queued = False
         try:
             if self._arrived:
-                if self._held and not self._gone:
+                if self._paused and not self._gone:
                     return
                 self._deliver_data()
                 if self._arrived or self._at_end or self._gone:
                     self._queue()
-            elif self._at_end and not self._told_end:
-                self._told_end = True
-                self.peer.ended()
+            elif self._at_end and not self._reported_end:
+                self._reported_end = True
+                self.handler.ended()
                 if self._gone:
                     self._queue()
-            elif self._gone and not self._told_gone:
-                self._told_gone = True
-                self.peer.lost()
+            elif self._gone and not self._reported_gone:
+                self._reported_gone = True
+                self.handler.lost()
         except Exception:
             self.abort()
             self._queue()
@@ -190,17 +204,17 @@ class Transport(asyncio.Protocol):
 
     def _deliver_data(self) -> None:
         data = self._arrived.popleft()
-        if len(data) > self.bite:
-            self._arrived.appendleft(data[self.bite :])
-            data = data[: self.bite]
+        if len(data) > self.read_quantum:
+            self._arrived.appendleft(data[self.read_quantum :])
+            data = data[: self.read_quantum]
         self._arrived_bytes -= len(data)
-        if self._paused and self._arrived_bytes <= BUFFER_BYTES and self._socket:
-            self._paused = False
-            self._transport.resume_reading()
+        if self._reading_stopped and self._arrived_bytes <= BUFFER_BYTES and self._socket:
+            self._reading_stopped = False
+            self._tcp.resume_reading()
         if self.tls:
             data = self._decrypt(self.tls, data)
         if data:
-            self.peer.received(data)
+            self.handler.received(data)
 
     def _decrypt(self, tls: ssl.SSLObject, data: bytes) -> bytes:
         incoming = self._incoming
@@ -210,8 +224,8 @@ class Transport(asyncio.Protocol):
             if self._handshaking:
                 tls.do_handshake()
                 self._handshaking = False
-                self.peer.received(b"")
-                if self._held and incoming.pending:
+                self.handler.received(b"")
+                if self._paused and incoming.pending:
                     self._arrived_bytes += incoming.pending
                     self._arrived.appendleft(incoming.read())
             while incoming.pending:
@@ -236,7 +250,7 @@ class Transport(asyncio.Protocol):
     def _send(self, data: bytes) -> None:
         if not self._closing:
             try:
-                self._transport.write(data)
+                self._tcp.write(data)
             except RuntimeError:  # It has failed, and `connection_lost` is on its way.
                 self._closing = True
 

@@ -1,4 +1,4 @@
-"""A worker's TLS contexts: one for each host that it stands in for, and those that verify origins."""
+"""Makes and caches a worker's TLS contexts, for both downstream and upstream connections."""
 
 import os
 import ssl
@@ -6,20 +6,21 @@ import time
 from collections import OrderedDict
 
 from ebpf_egress.broker import limits
-from ebpf_egress.pki.authority import Authority
+from ebpf_egress.pki.authority import CertificateAuthority
 
 RENEW_SECONDS = 24 * 3600
 
 
-class Contexts:
+class TlsContexts:
     def __init__(self, ca_dir: str, upstream_ca: str | None) -> None:
         self._ca_dir = ca_dir
         self._upstream_ca = upstream_ca
-        self._authority: Authority | None = None
+        self._authority: CertificateAuthority | None = None
         self._leaves: OrderedDict[str, tuple[float, ssl.SSLContext]] = OrderedDict()
         self._verifying: dict[bool, ssl.SSLContext] = {}
 
-    def standing_in_for(self, host: str) -> ssl.SSLContext:
+    def server_context(self, host: str) -> ssl.SSLContext:
+        """Return a context that presents a certificate for `host`, signed by the node's CA."""
         made, context = self._leaves.pop(host, (0.0, None))
         if context is None or abs(time.time() - made) > RENEW_SECONDS:
             made, context = time.time(), self._leaf_context(host)
@@ -28,7 +29,8 @@ class Contexts:
             self._leaves.popitem(last=False)
         return context
 
-    def verifying(self, http2: bool) -> ssl.SSLContext:
+    def client_context(self, http2: bool) -> ssl.SSLContext:
+        """Return a context that verifies the origin, and offers HTTP/2 by ALPN if `http2` is set."""
         if http2 not in self._verifying:
             context = ssl.create_default_context()
             context.hostname_checks_common_name = False
@@ -40,7 +42,7 @@ class Contexts:
         return self._verifying[http2]
 
     def _leaf_context(self, host: str) -> ssl.SSLContext:
-        self._authority = self._authority or Authority(self._ca_dir)
+        self._authority = self._authority or CertificateAuthority(self._ca_dir)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.options |= ssl.OP_NO_RENEGOTIATION
         context.num_tickets = 1

@@ -1,65 +1,71 @@
-"""An HTTP/1.1 connection to an origin."""
+"""Speaks HTTP/1.1 to an origin, one request at a time."""
 
 from collections.abc import Callable
 
 from ebpf_egress.broker.http import http1
 from ebpf_egress.broker.http.interfaces import ResponseListener
-from ebpf_egress.broker.http.messages import Headers, Refused, Request
+from ebpf_egress.broker.http.messages import Headers, Refused, RequestHead
 from ebpf_egress.broker.transport.tcp import Transport
-from ebpf_egress.broker.upstream.dial import Place
+from ebpf_egress.broker.upstream.destination import LedgerDestination
 
 
-class OriginHttp1:
-    def __init__(self, wire: Transport, place: Place, on_idle: Callable[["OriginHttp1", bool], None]) -> None:
-        """`on_idle` hears when the connection becomes free for another request, and when it no longer is."""
-        self.place = place
+class UpstreamHttp1:
+    def __init__(
+        self,
+        transport: Transport,
+        destination: LedgerDestination,
+        on_idle: Callable[["UpstreamHttp1", bool], None],
+    ) -> None:
+        """`on_idle` is called with True when the connection is free for reuse, and False when it fails."""
+        self.destination = destination
         self.idle_since = 0
-        self._wire = wire
+        self._transport = transport
         self._on_idle = on_idle
         self._reader = http1.ResponseReader()
-        self._request: Request
+        self._request: RequestHead
         self._listener: ResponseListener | None = None
-        self._used = self._unheard = self._sending = self._in_body = self._answered = self._upgraded = False
-        wire.peer = self
+        self._used = self._unanswered = self._sending = self._in_body = self._answered = self._upgraded = (
+            False
+        )
+        transport.handler = self
 
-    def send(
-        self, listener: ResponseListener, request: Request, headers: Headers, head: bytes
-    ) -> "OriginHttp1":
+    def send(self, listener: ResponseListener, request: RequestHead, head: bytes) -> "UpstreamHttp1":
+        """Begin a request. `head` is its serialized head."""
         self._listener = listener
         self._request = request
-        self._unheard, self._used = self._used, True
+        self._unanswered, self._used = self._used, True
         self._sending = request.length != 0
         self._in_body = self._answered = False
-        self._wire.write(head)
+        self._transport.write(head)
         return self
 
     def send_body(self, piece: bytes) -> None:
-        self._wire.write(http1.chunk(piece) if self._request.length is None else piece)
+        self._transport.write(http1.chunk(piece) if self._request.length is None else piece)
 
     def send_end(self, trailers: Headers) -> None:
         if self._upgraded:
-            self._wire.finish()
+            self._transport.half_close()
             return
         if self._request.length is None:
-            self._wire.write(http1.last_chunk(trailers))
+            self._transport.write(http1.last_chunk(trailers))
         self._sending = False
         if self._answered:
-            # It answered early, so it may not have read the body, and would take the rest for a request.
+            # An origin that answered early may not have read the body, and would take it for a request.
             self.close()
 
-    def hold(self, held: bool) -> None:
-        self._wire.hold(held)
+    def set_paused(self, paused: bool) -> None:
+        self._transport.set_paused(paused)
 
     def cancel(self) -> None:
-        if self._sending or self._wire.is_congested:
+        if self._sending or self._transport.is_congested:
             self._listener = None
-            self._wire.abort()
+            self._transport.abort()
         else:
             self.close()
 
     def close(self) -> None:
         self._listener = None
-        self._wire.close()
+        self._transport.close()
 
     def received(self, data: bytes) -> None:
         listener, reader = self._listener, self._reader
@@ -69,7 +75,7 @@ class OriginHttp1:
         if self._upgraded:
             listener.response_body(data)
             return
-        self._unheard = False
+        self._unanswered = False
         reader.buffer += data
         try:
             if not self._in_body and not self._read_heads(listener):
@@ -90,12 +96,12 @@ class OriginHttp1:
         listener = self._listener
         if (
             listener
-            and not self._wire.error
+            and not self._transport.error
             and (self._upgraded or (self._in_body and self._reader.until_close))
         ):
             self.close()
             listener.response_end([])
-            listener.origin_gone(unheard=False)
+            listener.upstream_closed(unanswered=False)
         else:
             self._fail()
 
@@ -104,10 +110,10 @@ class OriginHttp1:
 
     def congested(self, congested: bool) -> None:
         if self._listener:
-            self._listener.origin_congested(congested)
+            self._listener.upstream_congested(congested)
 
     def _read_heads(self, listener: ResponseListener) -> bool:
-        """Pass on interim heads and the final one. Says whether a body is now to be read."""
+        """Pass on interim heads and the final one. Say whether a body is now to be read."""
         reader = self._reader
         while response := reader.read_head(self._request.method):
             if response.status == 101:
@@ -131,9 +137,9 @@ class OriginHttp1:
         return False
 
     def _release(self) -> None:
-        if self._reader.keep_alive and not self._reader.buffer and not self._wire.is_congested:
+        if self._reader.keep_alive and not self._reader.buffer and not self._transport.is_congested:
             self._listener = None
-            self._wire.hold(False)
+            self._transport.set_paused(False)
             self._on_idle(self, True)
         else:
             self.close()
@@ -141,6 +147,6 @@ class OriginHttp1:
     def _fail(self) -> None:
         listener, self._listener = self._listener, None
         self._on_idle(self, False)
-        self._wire.abort()
+        self._transport.abort()
         if listener:
-            listener.origin_gone(unheard=self._unheard)
+            listener.upstream_closed(unanswered=self._unanswered)

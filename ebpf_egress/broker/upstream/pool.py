@@ -1,4 +1,4 @@
-"""One run's connections to origins. They are kept for reuse, and never serve another run."""
+"""Keeps one run's upstream connections for reuse. They never serve another run."""
 
 import asyncio
 import ssl
@@ -6,53 +6,63 @@ from collections.abc import Callable
 from functools import partial
 
 from ebpf_egress.broker import limits
-from ebpf_egress.broker.http.messages import Request
+from ebpf_egress.broker.http.messages import RequestHead
 from ebpf_egress.broker.transport.scheduler import FairScheduler
-from ebpf_egress.broker.upstream.dial import Place, dial, open_wire
-from ebpf_egress.broker.upstream.http1 import OriginHttp1
-from ebpf_egress.broker.upstream.http2 import OriginHttp2
-from ebpf_egress.node.workers import Located
-from ebpf_egress.policy.effective import Rule
+from ebpf_egress.broker.upstream.destination import LedgerDestination
+from ebpf_egress.broker.upstream.dialer import Dialer
+from ebpf_egress.broker.upstream.handshake import open_transport
+from ebpf_egress.broker.upstream.http1 import UpstreamHttp1
+from ebpf_egress.broker.upstream.http2 import UpstreamHttp2
+from ebpf_egress.model.worker import HostAddresses
 from ebpf_egress.policy.names import Network
+from ebpf_egress.policy.rules import Rule
 
-Origin = OriginHttp1 | OriginHttp2
-# With the rule's `networks`: a private address that one rule admits must not serve another.
-_Key = tuple[str, str, int, tuple[Network, ...] | None]
+UpstreamConnection = UpstreamHttp1 | UpstreamHttp2
+# The key is the scheme, the host, the port and the rule's `networks`. Those decide which addresses pass the
+# address guard, so a connection that one rule opened never serves a rule that could not have opened it.
+_PoolKey = tuple[str, str, int, tuple[Network, ...] | None]
 
 
-class Origins:
-    def __init__(self, turns: FairScheduler, tls: Callable[[bool], ssl.SSLContext]) -> None:
-        """`tls` gives the verifying context, offering HTTP/2 or not."""
-        self._turns = turns
+class UpstreamPool:
+    def __init__(
+        self, scheduler: FairScheduler, dialer: Dialer, tls: Callable[[bool], ssl.SSLContext]
+    ) -> None:
+        """`tls` returns the context that verifies origins, given whether it should offer HTTP/2."""
+        self._scheduler = scheduler
+        self._dialer = dialer
         self._tls = tls
         self._tick = 0
-        self._idle: dict[_Key, list[OriginHttp1]] = {}
+        self._idle: dict[_PoolKey, list[UpstreamHttp1]] = {}
         self._idle_count = 0
-        self._links: dict[_Key, list[OriginHttp2]] = {}
-        self._without_http2: set[_Key] = set()
-        self._opening: dict[_Key, asyncio.Event] = {}
+        self._sessions: dict[_PoolKey, list[UpstreamHttp2]] = {}
+        self._without_http2: set[_PoolKey] = set()
+        self._opening: dict[_PoolKey, asyncio.Event] = {}
 
-    def take(self, request: Request, rule: Rule | None) -> Origin | None:
-        """A connection that can carry the request now. Use it at once, or give it back with `spare`."""
+    def take(self, request: RequestHead, rule: Rule | None) -> UpstreamConnection | None:
+        """Return a connection that can carry the request now. Use it at once, or `discard` it."""
         key = (request.scheme, request.host, request.port, rule.networks if rule else None)
         if request.http2 and key not in self._without_http2:
-            for link in self._links.get(key, ()):
-                if link.has_room:
-                    link.idle_since = self._tick
-                    return link
+            for session in self._sessions.get(key, ()):
+                if session.has_room:
+                    session.idle_since = self._tick
+                    return session
         elif idle := self._idle.get(key):
             self._idle_count -= 1
             return idle.pop()
         return None
 
-    def spare(self, origin: Origin) -> None:
-        if isinstance(origin, OriginHttp1):
-            origin.close()
+    def discard(self, connection: UpstreamConnection) -> None:
+        """Give up a connection that was taken and not used. An HTTP/2 one stays in the pool."""
+        if isinstance(connection, UpstreamHttp1):
+            connection.close()
 
-    async def open(self, request: Request, rule: Rule | None, located: Located) -> Origin:
+    async def open(
+        self, request: RequestHead, rule: Rule | None, located: HostAddresses
+    ) -> UpstreamConnection:
+        """Return a connection for the request, dialling if need be. `located` has passed `rule`'s guard."""
         key = (request.scheme, request.host, request.port, rule.networks if rule else None)
-        if origin := self.take(request, rule):
-            return origin
+        if connection := self.take(request, rule):
+            return connection
         if not request.http2 or key in self._without_http2:
             return await self._open(key, located, http2=False)
         # A burst of streams shares the connection that the first of them opens.
@@ -74,35 +84,37 @@ class Origins:
     def close_idle(self) -> None:
         self._close_idle(self._tick + 1)
 
-    async def _open(self, key: _Key, located: Located, *, http2: bool) -> Origin:
+    async def _open(self, key: _PoolKey, located: HostAddresses, *, http2: bool) -> UpstreamConnection:
         scheme, host, port, _ = key
-        sock, address = await dial(located.addresses, port)
-        wire = await open_wire(self._turns, sock, self._tls(http2) if scheme == "https" else None, host)
-        wire.hold(False)
-        place = Place(located.name, address, port)
-        if wire.tls and wire.tls.selected_alpn_protocol() != "h2" and http2:
+        sock, address = await self._dialer.dial(host, port, located.addresses)
+        transport = await open_transport(
+            self._scheduler, sock, self._tls(http2) if scheme == "https" else None, host
+        )
+        transport.set_paused(False)
+        destination = LedgerDestination(located.name_number, address, port)
+        if transport.tls and transport.tls.selected_alpn_protocol() != "h2" and http2:
             http2 = False
             if len(self._without_http2) >= limits.REQUESTS:
                 self._without_http2.clear()
             self._without_http2.add(key)
         if not http2:
-            return OriginHttp1(wire, place, partial(self._set_idle, key))
-        link = OriginHttp2(wire, place)
-        link.idle_since = self._tick
-        self._links.setdefault(key, []).append(link)
-        return link
+            return UpstreamHttp1(transport, destination, partial(self._set_idle, key))
+        session = UpstreamHttp2(transport, destination)
+        session.idle_since = self._tick
+        self._sessions.setdefault(key, []).append(session)
+        return session
 
-    def _set_idle(self, key: _Key, origin: OriginHttp1, idle: bool) -> None:
+    def _set_idle(self, key: _PoolKey, connection: UpstreamHttp1, idle: bool) -> None:
         if not idle:
-            if origin in self._idle.get(key, ()):
-                self._idle[key].remove(origin)
+            if connection in self._idle.get(key, ()):
+                self._idle[key].remove(connection)
                 self._idle_count -= 1
         elif self._idle_count < limits.IDLE_ORIGINS:
-            origin.idle_since = self._tick
-            self._idle.setdefault(key, []).append(origin)
+            connection.idle_since = self._tick
+            self._idle.setdefault(key, []).append(connection)
             self._idle_count += 1
         else:
-            origin.close()
+            connection.close()
 
     def _close_idle(self, before: int) -> None:
         for key, idle in list(self._idle.items()):
@@ -112,11 +124,11 @@ class Origins:
             if not idle:
                 del self._idle[key]
         spare = limits.IDLE_ORIGINS
-        for key, links in list(self._links.items()):
-            for link in links:
-                spare -= not link.streams
-                if not link.streams and (link.idle_since < before or spare < 0):
-                    link.close()
-            links[:] = [link for link in links if not link.closed]
-            if not links:
-                del self._links[key]
+        for key, sessions in list(self._sessions.items()):
+            for session in sessions:
+                spare -= not session.streams
+                if not session.streams and (session.idle_since < before or spare < 0):
+                    session.close()
+            sessions[:] = [session for session in sessions if not session.closed]
+            if not sessions:
+                del self._sessions[key]

@@ -1,6 +1,6 @@
-"""The broker's ClientHello reader."""
+"""Fuzzes the broker's ClientHello reader."""
 
-from ebpf_egress.broker.downstream.client_hello import State, read_hello
+from ebpf_egress.broker.downstream.client_hello import HelloState, read_hello
 from tests.support.client_hellos import extension, message, openssl_hello, records, server_name
 
 SEEDS = [
@@ -14,9 +14,9 @@ def check(data):
     """A verdict, once given, stands whatever else arrives; and none comes before the length asked for."""
     whole = read_hello(data)
     part = read_hello(data[: sum(data[-2:]) % (len(data) + 1)])
-    if part.state is not State.INCOMPLETE:
+    if part.state is not HelloState.INCOMPLETE:
         assert part == whole
-    elif whole.state is State.PARSED:
+    elif whole.state is HelloState.PARSED:
         assert part.wanted <= len(data)
     if whole.name is not None:
         name = whole.name.encode("latin-1")

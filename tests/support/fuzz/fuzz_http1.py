@@ -1,4 +1,4 @@
-"""The HTTP/1.1 readers. What the broker would write must mean the same to h11, another parser."""
+"""Fuzzes the HTTP/1.1 readers. What the broker would write must mean the same to h11, another parser."""
 
 import h11
 
@@ -37,7 +37,7 @@ def check_rewritten(request, body, trailers):
     # h11 takes only ASCII in a target. Some clients send UTF-8 as it is, and the broker lets them.
     if not check_trailers(trailers) or not request.target.isascii():
         return
-    written = http1.request_head(request, request.headers)
+    written = http1.request_head(request)
     if request.length is None:
         written += (http1.chunk(body) if body else b"") + http1.last_chunk(trailers)
     else:

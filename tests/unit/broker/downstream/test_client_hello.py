@@ -1,6 +1,6 @@
 import pytest
 
-from ebpf_egress.broker.downstream.client_hello import State, read_hello
+from ebpf_egress.broker.downstream.client_hello import HelloState, read_hello
 from ebpf_egress.model.reasons import Reason
 from tests.support.client_hellos import extension, message, openssl_hello, records, server_name, vector
 
@@ -40,12 +40,12 @@ def test_a_hello_is_incomplete_until_its_last_byte_whatever_follows(case):
     stream, name = PARSED[case]
     for cut in range(0, len(stream), 1 + len(stream) // 2000):
         hello = read_hello(stream[:cut])
-        assert hello.state is State.INCOMPLETE
+        assert hello.state is HelloState.INCOMPLETE
         assert cut < hello.wanted <= len(stream)
-    assert read_hello(stream)[:2] == read_hello(stream + b"\x17early data")[:2] == (State.PARSED, name)
+    assert read_hello(stream)[:2] == read_hello(stream + b"\x17early data")[:2] == (HelloState.PARSED, name)
 
 
 @pytest.mark.parametrize("case", INVALID)
 def test_what_is_no_hello_is_invalid(case):
     stream, reason = INVALID[case]
-    assert read_hello(stream)[:3] == (State.INVALID, None, reason)
+    assert read_hello(stream)[:3] == (HelloState.INVALID, None, reason)

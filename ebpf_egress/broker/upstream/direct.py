@@ -1,0 +1,70 @@
+"""Connects straight to an origin's addresses."""
+
+import asyncio
+import itertools
+import socket
+from collections.abc import Sequence
+
+from ebpf_egress.broker import limits
+from ebpf_egress.broker.http.messages import Refused
+from ebpf_egress.broker.transport.tcp import set_tcp_options
+from ebpf_egress.model.reasons import Reason
+
+
+class DirectDialer:
+    async def dial(self, host: str, port: int, addresses: Sequence[str]) -> tuple[socket.socket, str]:
+        """Race the addresses as Happy Eyeballs does (RFC 8305): each gets a head start on the next."""
+        families = [[a for a in addresses if (":" in a) == (":" in addresses[0])]]
+        families.append([a for a in addresses if a not in families[0]])
+        waiting = [address for pair in itertools.zip_longest(*families) for address in pair if address]
+        attempts: dict[asyncio.Future[None], tuple[socket.socket, str]] = {}
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(limits.DIAL_SECONDS):
+                while waiting or attempts:
+                    if waiting:
+                        address = waiting.pop(0)
+                        sock = _begin(address, port)
+                        if sock is None:
+                            continue
+                        attempt = loop.create_future()
+                        loop.add_writer(sock.fileno(), _settle, attempt)
+                        attempts[attempt] = sock, address
+                    patience = limits.NEXT_ADDRESS_SECONDS if waiting else None
+                    done, _ = await asyncio.wait(
+                        attempts, timeout=patience, return_when=asyncio.FIRST_COMPLETED
+                    )
+                    for attempt in done:
+                        sock, address = attempts.pop(attempt)
+                        loop.remove_writer(sock.fileno())
+                        if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                            return sock, address
+                        sock.close()
+        except TimeoutError:
+            pass
+        finally:
+            for sock, _ in attempts.values():
+                loop.remove_writer(sock.fileno())
+                sock.close()
+        raise Refused(Reason.ORIGIN_UNREACHABLE)
+
+
+def _begin(address: str, port: int) -> socket.socket | None:
+    sock = None
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        set_tcp_options(sock)
+        sock.connect((address, port))
+    except BlockingIOError:
+        pass
+    except OSError:
+        if sock:
+            sock.close()
+        return None
+    return sock
+
+
+def _settle(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)

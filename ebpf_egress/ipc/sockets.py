@@ -1,0 +1,15 @@
+"""Ends a TCP connection with a reset."""
+
+import socket
+import struct
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    """Make closing the socket discard its unsent data and send RST instead of FIN."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def reset(sock: socket.socket) -> None:
+    """Close the socket with RST, so that the peer cannot take the end for an orderly one."""
+    reset_on_close(sock)
+    sock.close()

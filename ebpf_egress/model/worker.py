@@ -1,0 +1,165 @@
+"""The messages between the daemon and a broker worker, and what both processes must agree on.
+
+A message that expects a reply carries a `call` number, which the reply repeats. `run` is a run's number in
+the kernel's ledger.
+"""
+
+from msgspec import Struct
+
+from ebpf_egress.model.events import DecisionEvent, Process
+from ebpf_egress.model.reasons import Reason
+from ebpf_egress.model.stored_policy import StoredPolicy
+
+# A sandbox reaches /v1/fetch and /v1/narrow at this address.
+API_ADDRESS = "192.0.0.8"
+# The daemon resets a run's further connections while this many are open in the broker.
+MAX_RUN_CONNECTIONS = 512
+# The daemon kills a worker that takes longer than this to confirm a new policy or the end of a run.
+WORKER_REPLY_SECONDS = 20
+
+
+class OriginalDestination(Struct, frozen=True, gc=False):
+    """The kernel recorded this address, port and process before it redirected a connection to the broker."""
+
+    address: str
+    port: int
+    process: Process | None = None
+
+
+class RunView(Struct, frozen=True, kw_only=True):
+    """This is all that a worker knows of a run. `revision` rises with each change."""
+
+    number: int
+    id: str
+    aliases: tuple[str, ...]
+    policy: StoredPolicy
+    # This gives the ledger's number for each rule that has a byte budget of its own, by the rule's id.
+    budgeted_rules: dict[str, int]
+    # The run's time is the boot clock plus this many seconds.
+    clock_offset: float
+    observe: bool
+    revision: int
+
+
+class HostAddresses(Struct, frozen=True):
+    """The daemon's answer to `locate` lists the addresses that at least one rule may reach for a host."""
+
+    # Anything but ALLOWED says why there is no address.
+    reason: Reason
+    # The ledger knows the host's name by this number, which is 0 for a host that is itself an address.
+    name_number: int = 0
+    addresses: tuple[str, ...] = ()
+    # These are the `addresses` that lead to the node itself, directly or through NAT64 or 6to4.
+    own: tuple[str, ...] = ()
+    ttl: float = 0
+
+
+class WorkerMessage(Struct, frozen=True, tag=True):
+    """Every message is a JSON object whose `type` is the name of its class."""
+
+
+class WorkerSettings(WorkerMessage, frozen=True):
+    """The daemon sends this first."""
+
+    pin_dir: str
+    ca_dir: str
+    credentials_dir: str
+    upstream_ca: str | None
+
+
+class UpdateRun(WorkerMessage, frozen=True):
+    """The worker must put this view in force. It replies with `CallDone` if there is a `call`."""
+
+    view: RunView
+    call: int | None = None
+
+
+class ServeConnection(WorkerMessage, frozen=True):
+    """The worker must serve the socket that is attached to this message."""
+
+    run: int
+    destination: OriginalDestination
+
+
+class ForgetRun(WorkerMessage, frozen=True):
+    """The worker must reset the run's connections, send its last events and reply with `CallDone`."""
+
+    call: int
+    run: int
+
+
+class SetLogWritable(WorkerMessage, frozen=True):
+    """The worker must refuse new requests while the audit log cannot be written."""
+
+    writable: bool
+
+
+class ForgetHostAddresses(WorkerMessage, frozen=True):
+    """The node has gained an address, so the worker must not use its cached `HostAddresses` again."""
+
+
+class LocateAnswer(WorkerMessage, frozen=True):
+    call: int
+    located: HostAddresses
+
+
+class NarrowAnswer(WorkerMessage, frozen=True):
+    """`problem` is None once the narrowing is in force, and otherwise tells the agent what was wrong."""
+
+    call: int
+    problem: str | None
+
+
+MessageToWorker = (
+    WorkerSettings
+    | UpdateRun
+    | ServeConnection
+    | ForgetRun
+    | SetLogWritable
+    | ForgetHostAddresses
+    | LocateAnswer
+    | NarrowAnswer
+)
+
+
+class RecordDecisions(WorkerMessage, frozen=True):
+    """The daemon must add the run's identity to these events and log them."""
+
+    run: int
+    events: list[DecisionEvent]
+
+
+class ConnectionCounts(WorkerMessage, frozen=True):
+    """These are the changes since the last such message.
+
+    A drained connection is still open, but nothing that it sent is left in the broker.
+    """
+
+    run: int
+    closed: int
+    drained: int
+
+
+class CallDone(WorkerMessage, frozen=True):
+    call: int
+
+
+class LocateQuestion(WorkerMessage, frozen=True):
+    """The daemon must resolve the host and reply with `LocateAnswer`. It logs the lookup for `process`."""
+
+    call: int
+    run: int
+    host: str
+    port: int
+    process: Process | None
+
+
+class NarrowQuestion(WorkerMessage, frozen=True):
+    """The daemon must narrow the run, as its agent asked, and reply with `NarrowAnswer`."""
+
+    call: int
+    run: int
+    drop: list[str]
+
+
+MessageFromWorker = RecordDecisions | ConnectionCounts | CallDone | LocateQuestion | NarrowQuestion
