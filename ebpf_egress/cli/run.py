@@ -7,7 +7,6 @@ import json
 import os
 import sys
 
-from ebpf_egress.audit.describe.status import host_port, usage
 from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
 from ebpf_egress.client import calls
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
@@ -16,20 +15,17 @@ from ebpf_egress.launcher.init import Launch
 from ebpf_egress.launcher.result import ResultFile
 from ebpf_egress.launcher.supervisor import Supervisor
 from ebpf_egress.launcher.user import User
-from ebpf_egress.model.dimensions import DIMENSIONS
 from ebpf_egress.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
     from typing import NoReturn
 
     from ebpf_egress.model.status import RunStatus
 
 NEVER_STARTED = 125
 EXIT_CODES = {"revoked": 122, "budget_exhausted": 123, "expired": 124}
-DENIALS_SHOWN = 8
-# The summary calls each other dimension by its label.
-_SUMMARY_WORDS = {"bytes_out": "sent", "window": "time"}
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +59,7 @@ def _run(args: argparse.Namespace) -> int:
                 "enforcing needs root; call this with sudo, and the command still runs as you"
             )
         check_streams()
+        summarise = _summariser()
         user = User(args.user)
         result_file = None if args.result_file is None else ResultFile(args.result_file)
         run = calls.launch(policy_flags(args))
@@ -85,7 +82,7 @@ def _run(args: argparse.Namespace) -> int:
         status = calls.finish(run["id"], exit_status=own_status, follow=True, start=True)
         if started:
             code = EXIT_CODES.get(status["state"], own_status)
-            _summarise(status)
+            _write(*summarise(status))
         if result_file:
             result_file.write(json.dumps(status).encode() + b"\n")
     except EgressError as error:
@@ -102,52 +99,39 @@ def configure_wait(parser: argparse.ArgumentParser) -> None:
 
 
 def wait_command(args: argparse.Namespace) -> int:
+    summarise = _summariser()
     status = calls.wait(args.run, follow=True)
     if args.json:
         print(json.dumps(status))
     else:
-        _summarise(status)
+        _write(*summarise(status))
     return EXIT_CODES.get(status["state"], status.get("exit_status") or 0)
 
 
-def _summarise(status: RunStatus) -> None:
-    """Say how the run ended. Harnesses feed stderr to the model, so only a terminal gets the figures."""
-    headline = f"run {status['id']} {status['state']}"
+def _summariser() -> Callable[[RunStatus], Iterable[str]]:
+    """Choose how to word a run's end. Harnesses feed stderr to the model, so only a terminal gets figures.
+
+    Call this before waiting: by the run's end, an upgrade may have replaced the module that it imports.
+    """
     if not os.isatty(2):
-        _say(headline)
-        return
-    _say(headline + (f" ({status['reason']})" if status["state"] != "completed" and status["reason"] else ""))
-    figures = [
-        f"{_SUMMARY_WORDS.get(name, dimension.label)} {usage(name, status['budget'][name])}"
-        for name, dimension in DIMENSIONS.items()
-        if dimension.flag
-    ]
-    _write(f"  {', '.join(figures)}")
-    denied = status["denied"]
-    for denial in denied[:DENIALS_SHOWN]:
-        times = f", {denial['count']} times" if denial["count"] > 1 else ""
-        where = host_port(denial["host"], denial["ip"] or denial["protocol"], denial["port"])
-        _write(f"  denied {where} ({denial['reason']}{times})")
-        if denial.get("suggestion"):
-            _write(f"    to allow it: {denial['suggestion']}")
-    if len(denied) > DENIALS_SHOWN:
-        _write(f"  and more: ebpf-egress log --run {status['id']} --decision deny")
-    if status["state"] == "budget_exhausted":
-        _write(f"  to go on: ebpf-egress reauthorize {status['id']} --by WHO --ticket TICKET")
+        return lambda status: [f"ebpf-egress: run {status['id']} {status['state']}"]
+    from ebpf_egress.cli import summary
+
+    return summary.lines
 
 
 def _explain(error: Exception) -> None:
-    for line in str(error).split("\n"):
-        _write(line)
+    _write(*str(error).split("\n"))
 
 
 def _say(message: str) -> None:
     _write(f"ebpf-egress: {message}")
 
 
-def _write(line: str) -> None:
+def _write(*lines: str) -> None:
     """A reader of stderr that has gone must not change the exit status, or keep the run from closing."""
     try:
-        os.write(2, f"{printable(line)}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
+        for line in lines:
+            os.write(2, f"{printable(line)}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
     except OSError:
         return
