@@ -1,1 +1,1 @@
-"""The audit log, its queries, reconciliation and notifications."""
+"""Keeps the audit log, analyses it and sends notifications."""

@@ -1,4 +1,4 @@
-"""The one builder of the `decision` event, for the kernel, the resolver and the broker."""
+"""Builds the `decision` event, for the kernel, the resolver and the broker."""
 
 from ebpf_egress.model.events import Charge, DecisionEvent, EventDestination, Process, Remaining
 from ebpf_egress.policy.decide.verdict import Decision

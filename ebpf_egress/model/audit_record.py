@@ -1,4 +1,4 @@
-"""A record of the audit log as it is stored, and as `log --json` and `ebpf_egress.client.events` give it."""
+"""`log --json` and `ebpf_egress.client.events` give each record of the audit log as it is stored."""
 
 from typing import Required, TypedDict
 

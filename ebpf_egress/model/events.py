@@ -1,10 +1,10 @@
-"""The events of the audit log, as `docs/audit.md` lists them.
+"""These are the events of the audit log, as `docs/audit.md` lists them.
 
 A field is left out of a record while it has its default. One that is written as null when it has no value,
 but that some records lack, has the default UNSET.
 """
 
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 from msgspec import UNSET, Struct, UnsetType, field
 
@@ -27,7 +27,9 @@ from ebpf_egress.model.stored_policy import StoredPolicy, StoredRule
 
 
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
-    """Every event has these fields. The log sets the first five in its copy, but keeps a `ts` that is set."""
+    """The log fills in `seq`, `node`, `prev` and `hash` in its own copy, and `ts` unless it is set."""
+
+    name: ClassVar[str]  # The record's `event` field has this value.
 
     seq: int = 0
     ts: str = ""
@@ -39,11 +41,6 @@ class Event(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
     agent: str = ""
     identity: str | UnsetType | None = UNSET
     sandbox: Labels | None = None
-
-    @property
-    def name(self) -> str:
-        """The record's `event` field has this value."""
-        return _NAMES[type(self)]
 
 
 class EventDestination(Struct, gc=False):
@@ -64,7 +61,7 @@ class Charge(Struct, frozen=True, gc=False):
     destinations: int = 0
 
 
-Remaining = dict[str, int | None]  # by the dimension's name; None is unlimited
+Remaining = dict[str, int | None]  # The key is the dimension's name, and None is unlimited.
 
 
 class DecisionEvent(Event, kw_only=True, tag="decision"):
@@ -85,7 +82,7 @@ class DecisionEvent(Event, kw_only=True, tag="decision"):
     process: Process | UnsetType | None = UNSET
     debit: Charge
     remaining: Remaining | None = None
-    count: int | None = None  # if it stands for that many like decisions
+    count: int | None = None  # It is set if the event stands for that many like decisions.
     # The broker adds these for a request.
     scheme: str | None = None
     method: str | None = None
@@ -127,7 +124,7 @@ class Authorization(Event, kw_only=True):
     ticket: str
     uid: int
     sudo_uid: int | None = None
-    call_id: str | None = None  # the same for each attempt of one command, so that it is applied once
+    call_id: str | None = None  # Each attempt of one command has the same id, so that it is applied once.
     policy: StoredPolicy
     policy_hash: str
 
@@ -244,4 +241,5 @@ AnyEvent = (
 )
 
 EVENT_TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}
-_NAMES = {kind: name for name, kind in EVENT_TYPES.items()}
+for _name, _type in EVENT_TYPES.items():
+    _type.name = _name

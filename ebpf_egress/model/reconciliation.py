@@ -1,4 +1,4 @@
-"""What `reconcile --json` and `ebpf_egress.client.reconcile` give. These fields are released."""
+"""`reconcile --json` and `ebpf_egress.client.reconcile` give these types. Their fields are released."""
 
 from typing import TypedDict
 
@@ -10,7 +10,7 @@ class ReconcileFinding(TypedDict):
 
 
 class LedgerAndLog(TypedDict):
-    """One dimension as the ledger has it, and as the log's destinations add up."""
+    """Gives one dimension as the ledger has it, and as the log's destinations add up."""
 
     ledger: int | float
     log: int
@@ -54,4 +54,4 @@ class Reconciliation(TypedDict):
     attempts: list[DeniedAttempt]
     rules: list[RuleUse]
     unused_rules: list[str]
-    left_out: dict[str, int]  # for each list that was cut short, the number of rows that it lost
+    left_out: dict[str, int]  # This says how many rows were cut from each list that was too long.

@@ -127,7 +127,7 @@ class DriftDetector:
         if len(self._agents) > _MAX_AGENTS:
             del self._agents[next(iter(self._agents))]
         self._changed = True
-        # One incident must not raise the bar for the next, but a lasting change must not alert for ever.
+        # One incident must not raise the threshold for the next, but a lasting change must not alert for ever.
         history.alerts_in_a_row = history.alerts_in_a_row + 1 if stretch.alerted else 0
         if 0 < history.alerts_in_a_row < NEW_NORMAL_STRETCHES:
             return
@@ -142,7 +142,7 @@ def _rate_rose(kind: str, stretch: _Stretch, past: list[_PastStretch]) -> Alert 
     denials, window = len(stretch.recent), min(stretch.decisions, WINDOW_DECISIONS)
     worst = max(p.peak for p in past)
     usual = sum(p.denials for p in past) / sum(p.decisions for p in past)
-    # Both bars stay within reach of an agent that is often denied anyway.
+    # Both thresholds stay within reach of an agent that is often denied anyway.
     if denials < min(2 * worst, (worst + WINDOW_DECISIONS) / 2) + DENIALS_MARGIN:
         return None
     if denials / window < min(2 * usual, (usual + 1) / 2):

@@ -245,7 +245,7 @@ class _Reconciler:
         if row.get("inbound") or not (row["bytes_out"] or row["counted"]):
             return
         reached = self._reached.get(where)
-        # Lookups, and the start of a hello that was then refused, cost bytes but are no contact.
+        # Lookups, and the start of a ClientHello that was then refused, cost bytes but are no contact.
         if reached is None and (row["counted"] or where not in self._mentioned) and final:
             self._find(
                 "unaccounted", where, f"the kernel counted {row['bytes_out']} bytes; no decision is logged"

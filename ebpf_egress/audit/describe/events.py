@@ -1,4 +1,4 @@
-"""The words for an event, in `log` and in the report."""
+"""Puts an event into words, for `log` and the report."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""The words for a run's state, budget and destinations.
+"""Puts a run's state, budget and destinations into words.
 
 `status` imports this as it starts, so it imports neither `typing` nor msgspec.
 """

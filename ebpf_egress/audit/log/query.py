@@ -9,6 +9,8 @@ from datetime import UTC, datetime
 from itertools import groupby, islice
 from typing import Generic, TypedDict, TypeVar, Unpack
 
+import msgspec
+
 from ebpf_egress.audit.log import index, segments
 from ebpf_egress.audit.log.records import (
     NOT_JSON,
@@ -128,8 +130,10 @@ class _RecordFilter:
                 return False
         if self._rule is not None and self._rule not in (record.rule, record.nearest_rule):
             return False
-        to = record.destination
-        return self._host is None or (isinstance(to, dict) and self._host in (to.get("host"), to.get("ip")))
+        if self._host is None:
+            return True
+        to = msgspec.json.decode(record.destination)
+        return isinstance(to, dict) and self._host in (to.get("host"), to.get("ip"))
 
 
 class _LogReader(Generic[_Read]):

@@ -1,9 +1,10 @@
-"""The format of a line of the log, which holds one event and is sealed to the line before it.
+"""Seals and parses the lines of the log. Each holds one event and is sealed to the line before it.
 
 A line is a JSON object in ASCII that ends with `"prev":"...","hash":"..."}`. `hash` is the SHA-256 of the
 line's bytes before `,"hash"`, so checking it needs no canonical form of JSON.
 """
 
+import functools
 import hashlib
 import json
 from datetime import UTC, datetime
@@ -54,7 +55,7 @@ class RecordHeader(msgspec.Struct, gc=False):
     class_: object = msgspec.field(default=None, name="class")
     rule: object = None
     nearest_rule: object = None
-    destination: object = None
+    destination: msgspec.Raw = msgspec.Raw(b"null")  # Only a query by host needs it parsed.
 
 
 class UnreadableRecord(EgressError):
@@ -63,6 +64,7 @@ class UnreadableRecord(EgressError):
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _decode_header = msgspec.json.Decoder(RecordHeader).decode
+_decode_record = msgspec.json.Decoder().decode
 _decode_event = msgspec.json.Decoder(AnyEvent).decode
 
 
@@ -82,6 +84,9 @@ def encode(value: object) -> bytes:
     except UnicodeEncodeError:
         data = _encode(_without_surrogates(msgspec.to_builtins(value, enc_hook=str)))
     return data if data.isascii() else json.dumps(json.loads(data), separators=(",", ":")).encode()
+
+
+_quoted_node = functools.cache(encode)
 
 
 def _without_surrogates(value: object) -> object:
@@ -106,7 +111,7 @@ def seal(event: Event, seq: int, prev: str, node: str, now: str) -> tuple[Event,
     record = msgspec.structs.replace(event, seq=0, ts="", node="", prev="", hash="")
     fields = encode(record)[1:-1]
     record.seq, record.ts, record.node, record.prev = seq, event.ts or now, node, prev
-    parts = (VERSION, seq, _encode(record.ts), encode(node), fields, _encode(prev))
+    parts = (VERSION, seq, _encode(record.ts), _quoted_node(node), fields, _encode(prev))
     body = b'{"v":%d,"seq":%d,"ts":%b,"node":%b,%b,"prev":%b' % parts
     record.hash = digest = hashlib.sha256(body).hexdigest()
     return record, b'%b,"hash":"%b"}\n' % (body, digest.encode())
@@ -127,7 +132,7 @@ def parse_header(line: bytes) -> RecordHeader | None:
 
 def parse(line: bytes) -> AuditRecord:
     """Give the whole record on a line that has a header, with the fields that this release does not know."""
-    record: AuditRecord = msgspec.json.decode(line)
+    record: AuditRecord = _decode_record(line)
     return record
 
 

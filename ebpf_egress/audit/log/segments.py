@@ -1,4 +1,4 @@
-"""The files of the log. Each segment is named after the `seq` of its first record."""
+"""The log is kept in files called segments. Each is named after the `seq` of its first record."""
 
 import os
 import re

@@ -12,7 +12,7 @@ from ebpf_egress.model.events import LogPruned
 
 
 class ChainFault(NamedTuple):
-    kind: str  # edited, removed, reordered, inserted, truncated, rewritten or head-pruned
+    kind: str  # It is edited, removed, reordered, inserted, truncated, rewritten or head-pruned
     seq: int
     message: str
     file: str | None = None

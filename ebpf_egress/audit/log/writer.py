@@ -1,4 +1,4 @@
-"""The writer of the audit log: one hash chain across segments and restarts."""
+"""Writes the audit log as one hash chain across segments and restarts."""
 
 import contextlib
 import fcntl

@@ -34,7 +34,7 @@ LISTED_AT_EACH_END = 250
 _MAX_CHANGES = 500
 # A dimension can be charted if each decision says what it cost.
 _CHARTED = [name for name in DIMENSIONS if name in Charge.__struct_fields__]
-_CHANGES = (RunStarted, Authorization, Narrowed, Alert, EventsLost, RunEnded, Detached)
+_CHANGES = (RunStarted, Authorization, Narrowed, Alert, EventsLost, Detached)
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
@@ -88,9 +88,12 @@ class _RunHistory:
 
     def watch(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
-            self.first, self.last = self.first if self.first.ts else event, event
+            if not self.first.ts:
+                self.first = event
+            self.last = event
             time = self.time_of(event)
-            if isinstance(event, RunEnded if len(self.changes) >= _MAX_CHANGES else _CHANGES):
+            has_room = len(self.changes) < _MAX_CHANGES
+            if isinstance(event, RunEnded) or (has_room and isinstance(event, _CHANGES)):
                 self.changes.append(event)
             if isinstance(event, RunStarted):
                 self.first = self.started = event  # A reauthorization may have been pending before it.

@@ -1,4 +1,4 @@
-"""The `Sink` interface, and the thread that feeds one sink from the log.
+"""Defines the `Sink` interface, and the thread that feeds one sink from the log.
 
 The log itself is the sink's buffer, so a sink that is slow or stalled delays nothing else and loses nothing
 until retention removes it.

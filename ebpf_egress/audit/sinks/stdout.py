@@ -1,4 +1,4 @@
-"""The sink for the setting `audit_stdout`."""
+"""The setting `audit_stdout` turns this sink on."""
 
 import os
 from collections.abc import Sequence
