@@ -1,4 +1,4 @@
-"""Does a verdict cost more as a contract grows? And how quickly is an oversized file refused?"""
+"""Measures the cost of a verdict as a contract grows, and how quickly an oversized file is refused."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,13 +7,14 @@ from functools import partial
 from benchmarks.harness import Plan, Row
 from ebpf_egress.config import document
 from ebpf_egress.config.sources import PolicyError
-from ebpf_egress.policy.decide.verdict import Request, decide
+from ebpf_egress.policy.decide.verdict import decide
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.assemble import assemble
+from ebpf_egress.policy.request import RequestFacts
 
 REQUESTS = 5000
 
-# For rule number n: its destination, and the host and path of a request that it permits.
+# A shape gives the destination of rule number n, and the host and path of a request that it permits.
 Shape = Callable[[int], tuple[str, str, str]]
 SHAPES: dict[str, Shape] = {
     "a host each": lambda n: (f"h{n}.example.test/v1/", f"h{n}.example.test", "/v1/items/7"),
@@ -42,11 +43,11 @@ def deciding(shape: Shape, count: int) -> Callable[[], float]:
     for step in range(REQUESTS):
         _, host, path = shape(step * 7919 % count)
         host, path = ((host, path), (host, path), (host, "/other"), (f"x.{host}", path))[step % 4]
-        requests.append(Request("https", host, 443, "GET", path))
+        requests.append(RequestFacts("https", host, 443, "GET", path))
     return partial(time_decisions, policy, requests)
 
 
-def time_decisions(policy: Policy, requests: list[Request]) -> float:
+def time_decisions(policy: Policy, requests: list[RequestFacts]) -> float:
     start = time.process_time()
     allowed = sum(decide(policy, request, 0).allowed for request in requests)
     spent = time.process_time() - start

@@ -1,4 +1,4 @@
-"""validate, explain, diff and import. They need no root, daemon or Linux."""
+"""The commands validate, explain, diff and import. They need no root, daemon or Linux."""
 
 import argparse
 import json
@@ -9,13 +9,14 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NotRequired, TypedDict, TypeVar
 
 from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
 from ebpf_egress.config import scalars
 from ebpf_egress.config.files import read_sources
 from ebpf_egress.config.sources import PolicyError, Problem, Source
 from ebpf_egress.errors import EgressError, InvalidInput
+from ebpf_egress.model.flags import PolicyFlags
 from ebpf_egress.policy import names
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.importers import convert
@@ -27,19 +28,26 @@ from ebpf_egress.text import printable
 
 T = TypeVar("T")
 
+# `explain` prints these keys of its answer as text.
 _EXPLAINED = (
-    *(
-        "decision",
-        "reason",
-        "rule",
-        "nearest_rule",
-        "defined_at",
-        "rule_destinations",
-        "rule_permits",
-        "class",
-    ),
-    *("capability", "justification", "purpose", "requested_by", "expires_at", "enforced_by"),
+    *("decision", "reason", "rule", "nearest_rule", "defined_at", "rule_destinations", "rule_permits"),
+    *("class", "capability", "justification", "purpose", "requested_by", "expires_at", "enforced_by"),
 )
+
+
+class LocatedProblem(TypedDict):
+    """An error, warning or note as `--json` prints it."""
+
+    file: str
+    line: int | None
+    message: str
+
+
+class ImportedContract(TypedDict):
+    agent: str
+    contract: str
+    notes: list[LocatedProblem]
+    file: NotRequired[str]
 
 
 def configure_validate(parser: argparse.ArgumentParser) -> None:
@@ -71,8 +79,8 @@ def validate_command(args: argparse.Namespace) -> int:
             raise InvalidInput("--manifest needs one agent's contract, folder or run spec")
         missing, unused = manifest.drift(found.policies[0], manifests, now)
     if args.json:
-        drift = [_located(p) | {"kind": "missing"} for p in missing]
-        drift += [_located(p) | {"kind": "unused"} for p in unused]
+        drift = [{**_located(p), "kind": "missing"} for p in missing]
+        drift += [{**_located(p), "kind": "unused"} for p in unused]
         report = {
             "errors": list(map(_located, found.errors)),
             "warnings": list(map(_located, found.warnings)),
@@ -103,17 +111,19 @@ def configure_explain(parser: argparse.ArgumentParser) -> None:
 
 def explain_command(args: argparse.Namespace) -> int:
     address = args.address and str(args.address)
-    question = explain.Question(args.url, args.method, args.header, args.body_size, args.download, address)
+    request = explain.DescribedRequest(
+        args.url, args.method, args.header, args.body_size, args.download, address
+    )
     flags = policy_flags(args)
     if not args.run:
         now = _now(args)
-        answer = explain.explain(assemble(flags, read_sources, now), question, now)
+        answer = explain.explain(assemble(flags, read_sources, now), request, now)
     elif any(flags.values()):
         raise InvalidInput("--run uses the policy that the run recorded; leave out the policy flags")
     else:
-        answer = explain.explain_run(_history(args.run), question, args.at) | {"run_id": args.run}
+        answer = explain.explain_run(_history(args.run), request, args.at)
     if args.json:
-        _print_json(answer)
+        _print_json({**answer, "run_id": args.run} if args.run else answer)
     else:
         for key in (*_EXPLAINED, *(("at",) if args.run or args.at is not None else ())):
             if value := answer.get(key):
@@ -179,11 +189,11 @@ def import_command(args: argparse.Namespace) -> int:
     return 0
 
 
-def _imported(draft: Draft, agent: str) -> dict[str, Any]:
+def _imported(draft: Draft, agent: str) -> ImportedContract:
     return {"agent": agent, "contract": draft.as_yaml(agent), "notes": list(map(_located, draft.notes))}
 
 
-def _write_new(paths: list[Path], results: list[dict[str, Any]]) -> None:
+def _write_new(paths: list[Path], results: list[ImportedContract]) -> None:
     for path in paths:
         if path.exists() or paths.count(path) > 1:
             raise InvalidInput(f"{path}: would be overwritten; move it, or choose another --output")
@@ -197,21 +207,28 @@ def _write_new(paths: list[Path], results: list[dict[str, Any]]) -> None:
 
 
 def _policy_at(path: str, now: float) -> Policy | None:
-    """None for an empty file or folder. The path is read once, since it may be a pipe."""
+    """Load a policy, or return None if the path is empty. It is read once, since it may be a pipe."""
     files = read_sources(path)
     if not any(data.strip() for _, data in files):
         return None
     is_spec = len(files) == 1 and isinstance(load(Source(*files[0]), []), Spec)
-    flags = {"spec": path} if is_spec else {"contracts": [path]}
+    flags: PolicyFlags = {"spec": path} if is_spec else {"contracts": [path]}
     return assemble(flags, lambda wanted: files if wanted == path else read_sources(wanted), now)
 
 
 def _history(run: str) -> list[explain.Revision]:
+    """Read a run's policy at its start, and after each narrowing and widening, from the audit log."""
     from ebpf_egress.audit.log.query import events
+    from ebpf_egress.audit.log.records import seconds
     from ebpf_egress.config.settings import load as load_settings
+    from ebpf_egress.model.events import Narrowed, RunStarted, Widened
 
     folder = load_settings().audit_dir
-    history = explain.revisions(events(folder, run=run))
+    history = [
+        explain.Revision(seconds(event.ts), Policy.from_stored(event.policy))
+        for event in events(folder, run=run)
+        if isinstance(event, RunStarted | Narrowed | Widened)
+    ]
     if not history:
         raise EgressError(f'the audit log in {folder} has no policy for a run "{run}"')
     return history
@@ -245,7 +262,7 @@ def _now(args: argparse.Namespace) -> float:
     return time.time() if args.at is None else float(args.at)
 
 
-def _located(problem: Problem) -> dict[str, Any]:
+def _located(problem: Problem) -> LocatedProblem:
     return {"file": problem.place.file, "line": problem.place.line or None, "message": problem.message}
 
 

@@ -1,4 +1,4 @@
-"""YAML as a tree of text with line numbers.
+"""Reads YAML as a tree of text with line numbers.
 
 No scalar is given a type here. Each field reads its own text, so `no`, `1:30` and `010` are never turned
 into something else on the way.
@@ -15,8 +15,9 @@ from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quot
 
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 32
-MAX_VALUES = 500_000  # with aliases expanded
-MAX_TEXT = 4 * MAX_BYTES  # likewise
+# These two limits apply with aliases expanded.
+MAX_VALUES = 500_000
+MAX_TEXT = 4 * MAX_BYTES
 
 _TOO_DEEP = f"nesting is over the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -34,20 +35,22 @@ _HINTS = (
 
 
 @dataclass(slots=True)
-class Node:
+class YamlNode:
     line: int
-    value: "str | list[Node] | dict[str, Node]"
-    plain: bool = False  # an unquoted scalar
+    value: "str | list[YamlNode] | dict[str, YamlNode]"
+    plain: bool = False
+    """This is true for a scalar without quotes."""
     key_line: int = 0
-    cut: str = ""  # a "#123" after an unquoted scalar, which YAML takes for a comment
+    cut: str = ""
+    """This is a "#123" after an unquoted scalar, which YAML takes for a comment."""
 
     @property
     def is_null(self) -> bool:
         return self.plain and self.value in ("", "~", "null", "Null", "NULL")
 
 
-def parse(source: Source, problems: list[Problem]) -> Node:
-    """The one document in a file. Duplicate keys go to `problems`; worse raises PolicyError."""
+def parse(source: Source, problems: list[Problem]) -> YamlNode:
+    """Return a file's one document. Duplicate keys go to `problems`, and other errors raise PolicyError."""
     documents = parse_all(source, problems)
     if not documents:
         raise refusal("the file is empty", source.name, 1)
@@ -56,8 +59,8 @@ def parse(source: Source, problems: list[Problem]) -> Node:
     return documents[0]
 
 
-def parse_all(source: Source, problems: list[Problem]) -> list[Node]:
-    builder = _Builder(source.name, decode(source), problems)
+def parse_all(source: Source, problems: list[Problem]) -> list[YamlNode]:
+    builder = _TreeBuilder(source.name, decode(source), problems)
     try:
         return [node for node in builder.documents() if not node.is_null]
     except yaml.MarkedYAMLError as error:
@@ -79,24 +82,26 @@ def decode(source: Source) -> str:
     return text
 
 
-class _Builder:
-    """Builds from parser events, so that a file past a limit is refused before the rest of it is read."""
+class _TreeBuilder:
+    """Builds nodes from parser events, so that a file past a limit is refused before the rest is read."""
 
     def __init__(self, name: str, text: str, problems: list[Problem]) -> None:
         self.name, self.problems = name, problems
         self.lines = text.splitlines()
         self.events: Iterator[Any] = yaml.parse(text, _LOADER)
-        self.anchors: dict[str, tuple[Node, int, int, int]] = {}  # with its values, text and height
+        # Each anchor's node is kept with its count of values, its length of text and its depth.
+        self.anchors: dict[str, tuple[YamlNode, int, int, int]] = {}
         self.values = self.text = self.deepest = 0
 
-    def documents(self) -> Iterator[Node]:
+    def documents(self) -> Iterator[YamlNode]:
         for event in self.events:
             if isinstance(event, yaml.NodeEvent):
                 yield self._node(event, 0)
 
     def syntax_error(self, error: yaml.MarkedYAMLError) -> PolicyError:
         lines = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
-        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may meet its own limit first
+        # libyaml looks ahead, and may meet its own limit first.
+        if "nesting depth" in str(error.problem):
             return refusal(_TOO_DEEP, self.name, lines[0] + 1)
         for line in (*lines, lines[0] - 1):
             for pattern, hint in _HINTS:
@@ -106,7 +111,7 @@ class _Builder:
         message = f"not valid YAML: {error.problem}{begun}; check the indentation, brackets and quotes"
         return refusal(message, self.name, min(lines[0] + 1, len(self.lines)))
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> YamlNode:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
@@ -114,7 +119,7 @@ class _Builder:
                 raise refusal(message, self.name, line)
             target, values, text, height = self.anchors[event.anchor]
             self._count(values, text, depth + height, line)
-            return Node(line, target.value, target.plain)
+            return YamlNode(line, target.value, target.plain)
         if event.tag not in _PLAIN_TAGS:
             message = (
                 f'the tag {quoted(event.tag)} has no meaning here; put text that starts with "!" in quotes'
@@ -128,14 +133,14 @@ class _Builder:
             self._count(1, 0, depth, line)
             children = self._children(depth + 1)
             is_list = isinstance(event, yaml.SequenceStartEvent)
-            node = Node(line, list(children) if is_list else self._mapping(children))
+            node = YamlNode(line, list(children) if is_list else self._mapping(children))
         if event.anchor:
             self.anchors[event.anchor] = (node, self.values - values, self.text - text, self.deepest - depth)
         self.deepest = max(deepest, self.deepest)
         return node
 
-    def _scalar(self, event: Any, line: int) -> Node:
-        node = Node(line, event.value, plain=not event.style and event.tag is None)
+    def _scalar(self, event: Any, line: int) -> YamlNode:
+        node = YamlNode(line, event.value, plain=not event.style and event.tag is None)
         end = event.end_mark
         if node.plain and end.line < len(self.lines):
             after = self.lines[end.line][end.column : end.column + 40]
@@ -143,14 +148,14 @@ class _Builder:
                 node.cut = number[1]
         return node
 
-    def _children(self, depth: int) -> Iterator[Node]:
+    def _children(self, depth: int) -> Iterator[YamlNode]:
         for event in self.events:
             if isinstance(event, yaml.CollectionEndEvent):
                 return
             yield self._node(event, depth)
 
-    def _mapping(self, children: Iterator[Node]) -> dict[str, Node]:
-        entries: dict[str, Node] = {}
+    def _mapping(self, children: Iterator[YamlNode]) -> dict[str, YamlNode]:
+        entries: dict[str, YamlNode] = {}
         for key in children:
             value = next(children)
             if not isinstance(key.value, str):

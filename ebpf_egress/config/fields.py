@@ -1,19 +1,27 @@
-"""Read typed fields out of a document, noting every problem and carrying on."""
+"""Reads typed fields out of a document, noting every problem and carrying on."""
 
 from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
-from ebpf_egress.config.document import Node
+from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.sources import Place, Problem, quoted, suggestion
 
 T = TypeVar("T")
 
 
 class Fields:
-    """A mapping. `about` starts each message, as in 'rule "records": '. Keys of None accepts any."""
+    """One YAML mapping, whose keys must be among `keys` unless that is None.
+
+    `about` starts each message, as in 'rule "records": '.
+    """
 
     def __init__(
-        self, file: str, problems: list[Problem], node: Node, keys: Collection[str] | None, about: str = ""
+        self,
+        file: str,
+        problems: list[Problem],
+        node: YamlNode,
+        keys: Collection[str] | None,
+        about: str = "",
     ) -> None:
         self.file, self.problems, self.about = file, problems, about
         self.place = Place(file, node.key_line or node.line)
@@ -46,34 +54,34 @@ class Fields:
                 self.complain(f'"{key}" is missing')
 
     def get(self, key: str, parse: Callable[[str], T]) -> T | None:
-        """None if it is absent or wrong."""
+        """Return the parsed value, or None if it is absent or invalid."""
         return self.read(key, self.nodes[key], parse) if key in self.nodes else None
 
     def each(self, key: str, parse: Callable[[str], T], *, may_be_empty: bool = False) -> tuple[T, ...]:
-        """A list, or one value standing for a list of one. Repeats count once."""
+        """Read a list, or one value standing for a list of one. Repeats count once."""
         node = self.nodes.get(key)
         if node and not may_be_empty and (node.value == [] or node.is_null):
             self.complain(f"{key} is empty; give a value or remove the key", node.key_line)
         values = (self.read(key, item, parse) for item in self.items(key))
         return tuple(dict.fromkeys(value for value in values if value is not None))
 
-    def items(self, key: str) -> list[Node]:
+    def items(self, key: str) -> list[YamlNode]:
         node = self.nodes.get(key)
         if node is None or node.is_null:
             return []
         return node.value if isinstance(node.value, list) else [node]
 
-    def within(self, node: Node, keys: Collection[str] | None, about: str) -> "Fields":
+    def within(self, node: YamlNode, keys: Collection[str] | None, about: str) -> "Fields":
         return Fields(self.file, self.problems, node, keys, f"{self.about}{about}: ")
 
     def section(self, key: str, keys: Collection[str] | None) -> "Fields":
-        """The mapping under a key; an empty one if the key is absent."""
-        return self.within(self.nodes.get(key) or Node(self.place.line, {}), keys, key)
+        """Return the mapping under a key, or an empty one if the key is absent."""
+        return self.within(self.nodes.get(key) or YamlNode(self.place.line, {}), keys, key)
 
     def sections(self, keys: Collection[str] | None) -> Iterator[tuple[str, "Fields"]]:
         return ((name, self.within(node, keys, quoted(name))) for name, node in self.nodes.items())
 
-    def read(self, key: str, node: Node, parse: Callable[[str], T]) -> T | None:
+    def read(self, key: str, node: YamlNode, parse: Callable[[str], T]) -> T | None:
         if not isinstance(node.value, str):
             hint = '; if it is text with ": " or "[" in it, put it in quotes'
             self.complain(f"{key}: expected one value, but found {_shape(node)}{hint}", node.line)
@@ -93,7 +101,7 @@ class Fields:
         return None
 
 
-def _shape(node: Node) -> str:
+def _shape(node: YamlNode) -> str:
     if isinstance(node.value, str):
         return "nothing" if node.is_null else f"the text {quoted(node.value)}"
     return "a list" if isinstance(node.value, list) else "keys and values"

@@ -1,4 +1,4 @@
-"""Counts, sizes, durations, times and names as people write them. A ValueError says how to mend one."""
+"""Reads counts, sizes, durations, times and names as people write them. A ValueError gives the fix."""
 
 import re
 from collections.abc import Callable, Collection
@@ -80,7 +80,7 @@ def duration(text: str) -> float:
 
 
 def moment(text: str, *, assume_utc: bool = False) -> float:
-    """Unix seconds. A date alone, or a time with no zone, is up to a day off by one reading or another."""
+    """Return Unix seconds. A date alone or a time with no zone is ambiguous, so it needs `assume_utc`."""
     match = _MOMENT.fullmatch(text.strip().upper())
     if not match:
         raise ValueError("write a date, time and zone, year first, such as 2027-09-30T00:00:00Z")
@@ -106,7 +106,7 @@ def slug(text: str) -> str:
 
 
 def as_slug(text: str, default: str) -> str:
-    """A name made from text that nobody wrote as one, such as a file's stem."""
+    """Make a name from text that nobody wrote as one, such as a file's stem."""
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:120].strip("._-") or default
 
 
@@ -121,7 +121,7 @@ def agent(text: str) -> str:
 
 
 def identity(text: str) -> str:
-    """It names a folder of credentials, so it must not lead out of one."""
+    """Check an identity. It names a folder of credentials, so it must not lead out of that folder."""
     if not 0 < len(text) <= 255 or not text.isprintable():
         raise ValueError("use 1 to 255 printable characters")
     if text.startswith("/") or {".", ".."} & set(text.split("/")):
@@ -155,7 +155,7 @@ def version(text: str) -> int:
 
 
 def exact_size(amount: int) -> str:
-    """The shortest spelling that `size` reads back as the same number."""
+    """Return the shortest spelling that `size` reads back as the same number."""
     units = [(amount // _BYTES[u.lower()], u) for u in ("TiB", "GiB", "MiB", "KiB", "TB", "GB", "MB", "kB")]
     whole = [(n, unit) for n, unit in units if n and n * _BYTES[unit.lower()] == amount]
     return "{}{}".format(*min(whole, default=(amount, "B")))

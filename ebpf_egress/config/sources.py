@@ -51,7 +51,7 @@ def quoted(text: str) -> str:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The end of an error message: the likely spelling, or else what there is to choose from."""
+    """Return the end of an error message: the likely spelling, or else what there is to choose from."""
     known = {choice.lower(): choice for choice in choices}
     if close := get_close_matches(word.lower()[:100], known, n=1, cutoff=0.7):
         return f'; did you mean "{known[close[0]]}"?'

@@ -10,7 +10,7 @@ VERSION = 1
 
 
 class _Strict(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    pass
+    """The base of every stored type: immutable, and closed to unknown fields."""
 
 
 class StoredBudget(_Strict, frozen=True):
@@ -24,7 +24,7 @@ class StoredBudget(_Strict, frozen=True):
 class StoredPayloadClass(_Strict, frozen=True):
     max_bytes: int | None
     content_types: tuple[str, ...] | None
-    json_schema: object
+    json_schema: dict[str, object] | bool | None
     forbid: tuple[str, ...]
 
 

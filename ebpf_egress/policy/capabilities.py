@@ -41,7 +41,7 @@ def media_type(content_type: str | None) -> str:
 
 
 def given_by(methods: Iterable[str]) -> frozenset[str]:
-    """What a rule with `methods` alone permits."""
+    """Return the capabilities that a rule with `methods` alone permits."""
     return frozenset().union(*(READING if method in READ_METHODS else WRITING for method in methods))
 
 
@@ -54,9 +54,10 @@ def needed_by_request(
     has_file: bool = False,
     upgrade: bool = False,
 ) -> frozenset[str]:
-    """`has_file`: the body was seen to hold a file (a multipart file part, or binary or archive bytes).
+    """Return the capabilities that a request needs.
 
-    git's fetch is the one POST that needs only READ; decide() asks more of it on a wildcard host.
+    `has_file` says that the body was seen to hold a multipart file part, or binary or archive bytes.
+    git's fetch is the one POST that needs only READ. `decide()` asks more of it on a wildcard host.
     """
     kind = media_type(content_type)
     if not has_body:

@@ -36,7 +36,7 @@ class Presented(NamedTuple):
     value: str
 
     def digests(self) -> set[str]:
-        """Of the whole value (a cookie's is `name=value`), and of the token in `Bearer TOKEN`."""
+        """Return the SHA-256 of the value (`name=value` for a cookie) and of the token in `Bearer TOKEN`."""
         value = self.value.strip()
         forms = {value}
         word, _, token = value.partition(" ")
@@ -47,7 +47,7 @@ class Presented(NamedTuple):
 
 @dataclass(frozen=True)
 class Credential:
-    """With a `name`, the broker injects that file. Without, the agent presents its own."""
+    """With a `name`, the broker injects that file. Without one, the agent presents its own."""
 
     name: str | None = None
     header: str = "Authorization"
@@ -60,14 +60,17 @@ class Credential:
 
     def accepts(self, presented: Presented) -> bool:
         if self.name:
-            return presented.header == self.header.lower()  # it is replaced, so it never leaves
+            return presented.header == self.header.lower()  # The broker replaces it, so it never leaves.
         return self.own_sha256 is None or not self.own_sha256.isdisjoint(presented.digests())
 
 
 def presented_in(
     headers: Iterable[tuple[str, str]], foreign_cookies: Iterable[str] = ()
 ) -> tuple[Presented, ...]:
-    """`headers` have lower-case names. `foreign_cookies` are the `name=value` that the origin did not set."""
+    """Find the credentials among headers with lower-case names, and add the cookies.
+
+    `foreign_cookies` are the `name=value` pairs that the origin did not set.
+    """
     # CGI-style servers read X_Api_Key as X-Api-Key.
     found = [
         Presented(name, value) for name, value in headers if name.replace("_", "-") in CREDENTIAL_HEADERS

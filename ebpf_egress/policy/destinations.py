@@ -21,8 +21,8 @@ class Destination:
     host: str
     port: int
     path: paths.Segments | None = None
-    # What the contract said, when `--allow` kept only this part of it. Narrowing must not make a rule
-    # outrank another, or earn it the trust that goes with naming a host exactly.
+    # If `--allow` kept only part of a destination, this is what the contract said. Narrowing must not make
+    # a rule outrank another, or earn it the trust that goes with naming a host exactly.
     part_of: "Destination | None" = None
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class Destination:
 
     @cached_property
     def rank(self) -> tuple[int, ...]:
-        """Sorts the most specific first: by host, then by the path's length and its literal segments."""
+        """This key sorts the most specific first: by host, then by path length and literal segments."""
         path = self.written.path or ()
         host = names.specificity(self.written.host)
         return tuple(-n for n in (*host, len(path), len(path) - path.count("*")))
@@ -65,7 +65,7 @@ class Destination:
         )
 
     def overlaps(self, other: "Destination") -> bool:
-        """Could one request match both? True when unsure."""
+        """Say whether one request could match both. When that is unsure, the answer is yes."""
         pairs = zip(self.path or (), other.path or (), strict=False)
         return (
             self.port == other.port
@@ -75,7 +75,7 @@ class Destination:
         )
 
     def cut_to(self, other: "Destination") -> "Destination | None":
-        """The part of this destination that lies within `other`, if it can be written as one."""
+        """Return the part of this destination that lies within `other`, if it can be written as one."""
         if other.covers(self):
             return self
         if self.port != other.port or not (self.carries(other.scheme) or other.carries(self.scheme)):

@@ -2,21 +2,27 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from ipaddress import ip_network
+
+import msgspec
 
 from ebpf_egress.config.sources import quoted, refusal, suggestion
+from ebpf_egress.model.stored_policy import (
+    VERSION,
+    StoredBudget,
+    StoredDeny,
+    StoredInbound,
+    StoredPolicy,
+    StoredSource,
+)
 from ebpf_egress.policy import stored
 from ebpf_egress.policy.capabilities import CAPABILITIES, EVERYTHING, TUNNEL
-from ebpf_egress.policy.credentials import Credential
-from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.index import HostTable, RuleIndex
-from ebpf_egress.policy.payloads import PayloadClass
+from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Budget, Deny, Inbound, Rule
-
-__all__ = ["Budget", "Credential", "Deny", "Destination", "Inbound", "PayloadClass", "Policy", "Rule"]
 
 
 @dataclass(frozen=True)
@@ -28,25 +34,57 @@ class Policy:
     deny: tuple[Deny, ...] = ()
     inbound: tuple[Inbound, ...] = ()
     payload_classes: Mapping[str, PayloadClass] = field(default_factory=dict, hash=False)
-    sources: tuple[tuple[str, str], ...] = ()  # each file's name and SHA-256
-    dropped: tuple[Rule, ...] = ()  # these allow nothing; they let a denial say why
-    capped: tuple[str, ...] = ()  # the budget's limits that were stated: a default is no ceiling
+    sources: tuple[tuple[str, str], ...] = ()
+    """Each pair is the name and the SHA-256 of a file that the policy was read from."""
+    dropped: tuple[Rule, ...] = ()
+    """Narrowing took these rules away. They allow nothing, and are kept so that a denial can say why."""
+    capped: tuple[str, ...] = ()
+    """These keys of the budget were stated. A run may ask for more than a default, but not than these."""
 
-    def to_json(self) -> dict[str, Any]:
-        return stored.encode(vars(self))
+    def to_stored(self) -> StoredPolicy:
+        return self._stored
 
     @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Policy":
-        return cls(**stored.decode(value))
+    def from_stored(cls, policy: StoredPolicy) -> "Policy":
+        """Raise PolicyError if the policy has a version or a value that this release does not know."""
+        stored.check_version(policy.version)
+        try:
+            return cls(
+                agent=policy.agent,
+                identity=policy.identity,
+                budget=Budget(**msgspec.structs.asdict(policy.budget)),
+                rules=tuple(map(stored.decode_rule, policy.rules)),
+                deny=tuple(Deny(entry.hosts, entry.id, entry.class_) for entry in policy.deny),
+                inbound=tuple(Inbound(i.port, tuple(map(ip_network, i.sources))) for i in policy.inbound),
+                payload_classes={
+                    name: stored.decode_payload_class(name, payload)
+                    for name, payload in policy.payload_classes.items()
+                },
+                sources=tuple((source.name, source.sha256) for source in policy.sources),
+                dropped=tuple(map(stored.decode_rule, policy.dropped)),
+                capped=policy.capped,
+            )
+        except ValueError as error:
+            raise stored.unreadable(error) from None
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "Policy":
+        """Raise PolicyError unless this release understands all of the stored policy."""
+        return cls.from_stored(stored.parse(data))
 
     @cached_property
     def hash(self) -> str:
-        """SHA-256 of the meaning: moving or re-saving a file changes `sources`, but not this."""
-        meaning = {key: value for key, value in self.to_json().items() if key != "sources"}
+        """The SHA-256 of the stored form without `sources`, so that moving a file does not change it."""
+        meaning = msgspec.to_builtins(self._stored)
+        del meaning["sources"]
+        # Logs hold hashes of exactly this text. msgspec writes non-ASCII text and floats differently.
         return sha256(json.dumps(meaning, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
     def rule(self, id: str) -> Rule | None:
         return self._by_id.get(id)
+
+    def payload_class(self, name: str) -> PayloadClass | None:
+        return BUILT_IN.get(name) or self.payload_classes.get(name)
 
     def with_budget(self, budget: Budget) -> "Policy":
         return replace(self, budget=budget)
@@ -55,7 +93,7 @@ class Policy:
         return replace(self, rules=(*self.rules, *rules))
 
     def narrowed(self, drops: Iterable[str]) -> "Policy":
-        """Without each CLASS_OR_RULE[:CAPABILITY]. Dropping something twice is harmless."""
+        """Return the policy without each CLASS_OR_RULE[:CAPABILITY]. Dropping something twice is harmless."""
         policy = self
         for drop in dict.fromkeys(drops):
             name, capability = self.selector(drop)
@@ -71,13 +109,13 @@ class Policy:
         return policy
 
     def keeping(self, left: Iterable[Rule | None]) -> "Policy":
-        """With each rule replaced by what is left of it, if anything."""
+        """Return the policy with each rule replaced by what is left of it, if anything."""
         pairs = list(zip(self.rules, left, strict=True))
         lost = tuple(old for old, new in pairs if new is None or new.destinations != old.destinations)
         return replace(self, rules=tuple(new for _, new in pairs if new), dropped=self.dropped + lost)
 
     def selector(self, text: str) -> tuple[str, str | None]:
-        """Read CLASS_OR_RULE[:CAPABILITY]."""
+        """Split CLASS_OR_RULE[:CAPABILITY] into its two parts, and refuse a name that is unknown."""
         name, colon, capability = (part.strip().lower() for part in text.partition(":"))
         known = {word.lower(): word for rule in self.rules + self.dropped for word in (rule.class_, rule.id)}
         if name not in known:
@@ -95,9 +133,27 @@ class Policy:
         return RuleIndex(self.dropped)
 
     def denial(self, host: str) -> Deny | None:
-        """The `deny` entry that names this host or address, or covers this pattern."""
+        """Return the `deny` entry that names this host or address, or covers this pattern."""
         found = self._denied.matching(host) if self.deny else None
         return found[0] if found else None
+
+    @cached_property
+    def _stored(self) -> StoredPolicy:
+        return StoredPolicy(
+            version=VERSION,
+            agent=self.agent,
+            identity=self.identity,
+            budget=StoredBudget(**asdict(self.budget)),
+            rules=tuple(map(stored.encode_rule, self.rules)),
+            deny=tuple(StoredDeny(entry.id, entry.class_, entry.hosts) for entry in self.deny),
+            inbound=tuple(StoredInbound(i.port, tuple(map(str, i.sources))) for i in self.inbound),
+            payload_classes={
+                name: stored.encode_payload_class(payload) for name, payload in self.payload_classes.items()
+            },
+            sources=tuple(StoredSource(*source) for source in self.sources),
+            dropped=tuple(map(stored.encode_rule, self.dropped)),
+            capped=self.capped,
+        )
 
     @cached_property
     def _denied(self) -> HostTable[Deny]:

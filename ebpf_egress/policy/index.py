@@ -1,4 +1,4 @@
-"""Find the rules for a host and path in time that does not grow with the number of rules."""
+"""Finds the rules for a host and path in time that does not grow with the number of rules."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -22,8 +22,9 @@ class _Label(Generic[T]):
 
     def __init__(self) -> None:
         self.children: dict[str, _Label[T]] = {}
-        self.globs: dict[tuple[str, str], list[str]] = {}  # by their literal start and end
-        self.ends: set[tuple[int, int]] = set()  # the lengths of those
+        # Wildcard labels are keyed by their literal start and end, and `ends` has the lengths of those.
+        self.globs: dict[tuple[str, str], list[str]] = {}
+        self.ends: set[tuple[int, int]] = set()
         self.value: T | None = None
 
     def child(self, label: str) -> "_Label[T]":
@@ -52,7 +53,7 @@ class _Label(Generic[T]):
 
 
 class HostTable(Generic[T]):
-    """Values by host pattern."""
+    """A mapping from host patterns to values, which is searched by host."""
 
     def __init__(self, values: dict[str, T]) -> None:
         self._exact: dict[str, T] = {}
@@ -72,7 +73,7 @@ class HostTable(Generic[T]):
                 self._exact[pattern] = value
 
     def matching(self, host: str) -> list[T]:
-        """The values of the patterns that match a host, or that cover a pattern."""
+        """Return the values of the patterns that match a host, or that cover a pattern."""
         found = [self._exact[host]] if host in self._exact else []
         if not names.is_address(host):
             if self._wildcards.children:
@@ -81,7 +82,7 @@ class HostTable(Generic[T]):
         elif self._networks:
             try:
                 network = ip_network(host)
-            except ValueError:  # a name from the wire, such as "x.7"
+            except ValueError:  # A name from the wire, such as "x.7", can look like an address.
                 return found
             for (bits, length), table in self._networks.items():
                 if bits == network.max_prefixlen and length <= network.prefixlen:
@@ -90,8 +91,8 @@ class HostTable(Generic[T]):
         return found
 
 
-class Entry(NamedTuple):
-    """One destination of one rule. They sort most specific first; a tunnel gets what its equals leave."""
+class IndexEntry(NamedTuple):
+    """One destination of one rule. The most specific sort first, and a tunnel after its equals."""
 
     order: tuple[tuple[int, ...], bool, str, int]
     rule: Rule
@@ -99,14 +100,16 @@ class Entry(NamedTuple):
 
 
 class PathTree:
+    """The entries for one host pattern, port and scheme, in a tree of path segments."""
+
     __slots__ = ("children", "entries", "example")
 
-    def __init__(self, example: Entry) -> None:
+    def __init__(self, example: IndexEntry) -> None:
         self.children: dict[str, PathTree] = {}
-        self.entries: list[Entry] = []
-        self.example = example  # some entry at or below this node
+        self.entries: list[IndexEntry] = []
+        self.example = example  # This is any one entry at or below this node.
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: IndexEntry) -> None:
         node = self
         for segment in entry.destination.path or ():
             if segment not in node.children:
@@ -114,8 +117,8 @@ class PathTree:
             node = node.children[segment]
         node.entries.append(entry)
 
-    def walk(self, segments: Segments) -> tuple[list[Entry], tuple[int, Entry]]:
-        """The entries whose prefix starts the path; and how far any got, with an entry that got so far."""
+    def walk(self, segments: Segments) -> tuple[list[IndexEntry], tuple[int, IndexEntry]]:
+        """Return the entries whose prefix starts the path, then the deepest match and an entry there."""
         found, level, depth = list(self.entries), [self], 0
         for segment in segments:
             keys = (segment, "*") if segment != "*" else ("*",)
@@ -127,8 +130,8 @@ class PathTree:
                 found += node.entries
         return found, (depth, level[0].example)
 
-    def touching(self, prefix: Segments) -> Iterator[Entry]:
-        """The entries whose prefix agrees with this one as far as both go."""
+    def touching(self, prefix: Segments) -> Iterator[IndexEntry]:
+        """Yield the entries whose prefix agrees with this one as far as both go."""
         pending = [(self, 0)]
         while pending:
             node, depth = pending.pop()
@@ -137,13 +140,13 @@ class PathTree:
             pending += ((node.children[key], depth + 1) for key in keys if key in node.children)
 
 
-class Site:
+class HostEntries:
     """The entries for one host pattern."""
 
     __slots__ = ("entries", "ports")
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[IndexEntry] = []
         self.ports: dict[int, dict[str, PathTree]] = {}
 
 
@@ -151,58 +154,60 @@ class RuleIndex:
     def __init__(self, rules: Iterable[Rule]) -> None:
         pairs = ((rule, destination) for rule in rules for destination in rule.destinations)
         self.entries = sorted(
-            Entry((to.rank, rule.opaque, rule.id, n), rule, to) for n, (rule, to) in enumerate(pairs)
+            IndexEntry((to.rank, rule.opaque, rule.id, n), rule, to) for n, (rule, to) in enumerate(pairs)
         )
-        sites: dict[str, Site] = {}
+        hosts: dict[str, HostEntries] = {}
         for entry in self.entries:
             destination = entry.destination
-            site = sites.setdefault(destination.host, Site())
-            site.entries.append(entry)
-            schemes = site.ports.setdefault(destination.port, {})
+            group = hosts.setdefault(destination.host, HostEntries())
+            group.entries.append(entry)
+            schemes = group.ports.setdefault(destination.port, {})
             schemes.setdefault(destination.scheme, PathTree(entry)).add(entry)
-        self._sites = sites
-        self.sites = HostTable(sites).matching
+        self._hosts = hosts
+        self.matching_hosts = HostTable(hosts).matching
 
-    def for_host(self, host: str) -> list[Entry]:
-        return sorted(entry for site in self.sites(host) for entry in site.entries)
+    def for_host(self, host: str) -> list[IndexEntry]:
+        return sorted(entry for group in self.matching_hosts(host) for entry in group.entries)
 
-    def covering(self, destination: Destination) -> Iterator[Entry]:
-        for site in self.sites(destination.host):
-            for tree in site.ports.get(destination.port, {}).values():
+    def covering(self, destination: Destination) -> Iterator[IndexEntry]:
+        for group in self.matching_hosts(destination.host):
+            for tree in group.ports.get(destination.port, {}).values():
                 if tree.example.destination.carries(destination.scheme):
                     entries, _ = tree.walk(destination.path or ())
                     yield from (entry for entry in entries if entry.destination.covers(destination))
 
-    def overlapping(self, destination: Destination) -> Iterator[Entry]:
+    def overlapping(self, destination: Destination) -> Iterator[IndexEntry]:
         host = destination.host
         if "/" in host:
             network = ip_network(host)
             first = bisect_left(self._addresses, (network.version, int(network[0]), network.prefixlen + 1))
             last = bisect_left(self._addresses, (network.version, int(network[-1]) + 1))
-            sites = self.sites(host) + [self._sites[inner] for *_, inner in self._addresses[first:last]]
+            hosts = self.matching_hosts(host) + [
+                self._hosts[inner] for *_, inner in self._addresses[first:last]
+            ]
         elif "*" in host:
             at, below = self._domains
             domain, *parents = _domains_of(host)
             near = [*below.get(domain, ()), *(other for parent in parents for other in at.get(parent, ()))]
-            sites = [self._sites[other] for other in near]
+            hosts = [self._hosts[other] for other in near]
         else:
-            sites = self.sites(host)
-        for site in sites:
-            for tree in site.ports.get(destination.port, {}).values():
+            hosts = self.matching_hosts(host)
+        for group in hosts:
+            for tree in group.ports.get(destination.port, {}).values():
                 entries = tree.touching(destination.path or ())
                 yield from (entry for entry in entries if entry.destination.overlaps(destination))
 
     @cached_property
     def _addresses(self) -> list[tuple[int, int, int, str]]:
-        networks = {host: ip_network(host) for host in filter(names.is_address, self._sites)}
+        networks = {host: ip_network(host) for host in filter(names.is_address, self._hosts)}
         return sorted((n.version, int(n[0]), n.prefixlen, host) for host, n in networks.items())
 
     @cached_property
     def _domains(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-        """The hosts whose literal end is each domain, and those whose literal end is at or below it."""
+        """Map each domain to the patterns whose literal end is that domain, and to those at or below it."""
         at: dict[str, list[str]] = {}
         below: dict[str, list[str]] = {}
-        for host in filterfalse(names.is_address, self._sites):
+        for host in filterfalse(names.is_address, self._hosts):
             domains = _domains_of(host)
             at.setdefault(domains[0], []).append(host)
             for domain in domains:
@@ -211,7 +216,7 @@ class RuleIndex:
 
 
 def _domains_of(pattern: str) -> list[str]:
-    """What follows the last wildcard label, then each parent of that."""
+    """Return what follows the last wildcard label, then each parent of that."""
     literal = pattern.rpartition("*")[2].partition(".")[2] if "*" in pattern else pattern
     labels = literal.split(".") if literal else []
     return [".".join(labels[start:]) for start in range(len(labels) + 1)]

@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 
 @lru_cache(maxsize=4096)
 def normal_host(text: str) -> str:
-    """Lower case, punycode and no trailing dot; an address in its shortest form, without brackets."""
+    """Return a name in lower-case punycode with no trailing dot, or an address in its shortest form."""
     if ":" in text:
         return str(parse_address(text[1:-1] if text[0] + text[-1] == "[]" else text))
     labels = _labels(text)
@@ -31,7 +31,7 @@ def normal_host(text: str) -> str:
 
 
 def is_address(host: str) -> bool:
-    """Is this normal host or pattern an address or CIDR rather than a name?"""
+    """Say whether a normalised host or pattern is an address or CIDR rather than a name."""
     return ":" in host or "/" in host or host.rpartition(".")[2].isdigit()
 
 
@@ -85,7 +85,7 @@ def normal_pattern(text: str) -> str:
 
 
 def covers(pattern: str, other: str) -> bool:
-    """Does `pattern` match the host `other`, or every host that the pattern `other` matches?"""
+    """Say whether `pattern` matches the host `other`, or every host that the pattern `other` matches."""
     if pattern == other:
         return True
     if is_address(pattern) or is_address(other):
@@ -103,7 +103,7 @@ def covers(pattern: str, other: str) -> bool:
 
 
 def overlap(one: str, other: str) -> bool:
-    """Could some host match both patterns? True when unsure."""
+    """Say whether some host could match both patterns. When that is unsure, the answer is yes."""
     if is_address(one) or is_address(other):
         return covers(one, other) or covers(other, one)
     for a, b in zip(reversed(one.split(".")), reversed(other.split(".")), strict=False):
@@ -115,7 +115,7 @@ def overlap(one: str, other: str) -> bool:
 
 
 def label_matches(glob: str, label: str) -> bool:
-    """Leftmost matching of each literal piece: linear, where a regular expression could backtrack."""
+    """Match each literal piece leftmost. This takes linear time, where a regex could backtrack."""
     if "*" not in glob:
         return glob == label
     first, *middle, last = glob.split("*")
@@ -131,7 +131,10 @@ def label_matches(glob: str, label: str) -> bool:
 
 
 def specificity(pattern: str) -> tuple[int, int, int]:
-    """Greater is more specific: exact, then by literal characters (or prefix length), then `*` over `**`."""
+    """Return a key that is greater for a more specific pattern.
+
+    An exact host wins, then more literal characters or a longer prefix, then `*` over `**`.
+    """
     if "/" in pattern:
         return (0, int(pattern.partition("/")[2]), 0)
     if "*" not in pattern:

@@ -22,7 +22,7 @@ _MAX_DECODINGS = 4
 
 
 def split(path: str) -> Segments:
-    """The segments as sent, with escapes in one spelling (RFC 3986, 6.2.2) and dot segments left in."""
+    """Split a path into segments, normalising escapes (RFC 3986, 6.2.2) but keeping dot segments."""
     if not _PLAIN.fullmatch(path):
         path = _TO_RESPELL.sub(_respell, path)
     return tuple(path.removeprefix("/").split("/"))
@@ -39,7 +39,7 @@ def resolve(segments: Segments) -> Segments:
 
 
 def normal_path(path: str) -> str:
-    """One spelling of escapes, and no dot or empty segments. A trailing slash stays."""
+    """Normalise escapes, and remove dot and empty segments. A trailing slash stays."""
     segments = split(path)
     kept = resolve(segments)
     return "/" + "/".join(kept) + ("/" if kept and segments[-1] in ("", ".", "..") else "")
@@ -64,7 +64,7 @@ def _starts_with(segments: Segments, prefix: Segments) -> bool:
 
 
 def stays_within(segments: Segments, prefix: Segments) -> bool:
-    """Is a path, or another prefix, inside this prefix however an origin reads it?"""
+    """Say whether a path, or another prefix, is inside this prefix however an origin reads it."""
     if not prefix:
         return True
     if not _starts_with(segments, prefix):
@@ -98,7 +98,7 @@ def _hides_what_follows(segment: str) -> bool:
 
 
 def _depth(segment: str) -> int:
-    """The least that a segment descends under any reading: 1, 0, or minus the levels it may climb."""
+    """Return the least that a segment descends under any reading: 1, 0, or minus the levels it may climb."""
     if not _SUSPECT.search(segment):
         return int(segment not in ("", "."))
     pieces = [_CUT.split(piece)[0] for piece in _pieces(segment)]
@@ -108,7 +108,10 @@ def _depth(segment: str) -> int:
 
 
 def _pieces(segment: str) -> list[str]:
-    """What a segment becomes at an origin that decodes all it can. Past all reason, it climbs."""
+    """Return the segments that this one becomes at an origin that decodes all it can.
+
+    Overlong UTF-8, or too many layers of encoding, is read as the worst case: ".." for each character.
+    """
     for _ in range(_MAX_DECODINGS):
         if _OVERLONG_UTF8.search(segment):
             break

@@ -1,14 +1,18 @@
-"""Payload classes: what a request may carry. The broker checks the body's bytes; this checks the rest."""
+"""Payload classes, which say what a request may carry."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import media_type
 from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
-from ebpf_egress.policy.request import Request
+from ebpf_egress.policy.matchers.protocol import BodyMatcher, RequestContent
+from ebpf_egress.policy.matchers.schema import JsonSchema, SchemaMatcher
+from ebpf_egress.policy.matchers.secrets import SecretsMatcher
+from ebpf_egress.policy.matchers.size import SizeMatcher
+from ebpf_egress.policy.request import RequestFacts
 
-# The bounds of `identifier-only` and `none`, in characters as sent. An identifier fits "sha512-" or
+# These bound `identifier-only` and `none`, in characters as sent. An identifier has room for "sha512-" or
 # "sha256:" and 64 hex digits.
 MAX_IDENTIFIER = 80
 MAX_SEGMENTS = 16
@@ -18,28 +22,54 @@ MAX_HEADER = 256
 MAX_HEADERS = 2048
 MAX_CREDENTIALS = 8192
 
-FORBIDDABLE = ("secrets",)
+# Each word that `forbid` accepts has its matcher here.
+FORBIDDABLE: dict[str, BodyMatcher] = {"secrets": SecretsMatcher()}
+BODYLESS = ("none", "identifier-only")
 
 
 @dataclass(frozen=True)
 class PayloadClass:
     name: str
     max_bytes: int | None = None
-    content_types: tuple[str, ...] | None = None  # lower case; "text/*" is any text
-    json_schema: dict[str, Any] | bool | None = field(default=None, hash=False)
+    content_types: tuple[str, ...] | None = None
+    """The media types are in lower case, and "text/*" stands for any text."""
+    json_schema: JsonSchema | None = field(default=None, hash=False)
     forbid: tuple[str, ...] = ()
 
-    @property
+    @cached_property
+    def matchers(self) -> tuple[BodyMatcher, ...]:
+        """The checks of a request's content, in the order in which they run."""
+        matchers: list[BodyMatcher] = [] if self.max_bytes is None else [SizeMatcher(self.max_bytes)]
+        matchers += (FORBIDDABLE[word] for word in self.forbid)
+        if self.json_schema is not None:
+            matchers.append(SchemaMatcher(self.json_schema))
+        return tuple(matchers)
+
+    @cached_property
+    def reads_head(self) -> bool:
+        """This is true if a matcher must also see a request that has no body."""
+        return any(matcher.reads_head for matcher in self.matchers)
+
+    @cached_property
     def reads_body(self) -> bool:
-        """Must the broker see the whole body before it sends any?"""
-        return self.json_schema is not None or bool(self.forbid)
+        """This is true if the broker must see the whole body before it sends any of it."""
+        return any(matcher.reads_body for matcher in self.matchers)
 
     def accepts_type(self, kind: str) -> bool:
         allowed = self.content_types
         return allowed is None or kind in allowed or f"{kind.partition('/')[0]}/*" in allowed
 
-    def refusal(self, request: Request) -> Reason | None:
-        if self.name in ("none", "identifier-only"):
+    def may_be_claimed_under(self, allowed: "PayloadClass") -> bool:
+        """Say whether a caller may claim this class for a request whose rule has the class `allowed`."""
+        return allowed.name in ("any", self.name) or (self.name in BODYLESS and allowed.name != "none")
+
+    def content_refusal(self, content: RequestContent) -> Reason | None:
+        """Return the reason of the first matcher that refuses the request's content."""
+        return next(filter(None, (matcher.refusal(content) for matcher in self.matchers)), None)
+
+    def head_refusal(self, request: RequestFacts) -> Reason | None:
+        """Check the lengths in the head, and the type and size that it declares for the body."""
+        if self.name in BODYLESS:
             too_much = request.has_body or (self.name == "none" and request.query)
             return Reason.PAYLOAD_NOT_ALLOWED if too_much or not _only_identifiers(request) else None
         if request.has_body:
@@ -57,7 +87,7 @@ BUILT_IN = {
 }
 
 
-def _only_identifiers(request: Request) -> bool:
+def _only_identifiers(request: RequestFacts) -> bool:
     path = request.path or "/"
     if len(path) + len(request.query) > MAX_TARGET:
         return False

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from ebpf_egress.config.sources import Place
+from ebpf_egress.model.dimensions import BYTES_OUT, DESTINATIONS, NAMES, WINDOW, Dimension
 from ebpf_egress.policy.capabilities import EVERYTHING, TUNNEL
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination
@@ -12,13 +13,18 @@ from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 
 @dataclass(frozen=True)
 class Budget:
-    """None is unlimited."""
+    """A run's limit in each dimension, where None is unlimited, and the credentials that it may use."""
 
-    destinations: int | None = 256
-    bytes_out: int | None = 1 << 30
-    window: float | None = 24 * 3600
-    names: int | None = 4096
+    destinations: int | None = DESTINATIONS.default
+    bytes_out: int | None = BYTES_OUT.default
+    window: float | None = WINDOW.default
+    names: int | None = NAMES.default
     credentials: tuple[str, ...] = ()
+
+    def limit(self, dimension: Dimension) -> float | None:
+        """Return the limit, or None for unlimited. Only a number of seconds can have a fraction."""
+        limit: float | None = getattr(self, dimension.name)
+        return limit
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,10 @@ class Rule:
     id: str
     destinations: tuple[Destination, ...]
     class_: str = "unknown"
-    capabilities: frozenset[str] = EVERYTHING  # all that it permits: with `tunnel` come the others
-    methods: frozenset[str] | None = None  # None leaves it to the capabilities
+    capabilities: frozenset[str] = EVERYTHING
+    """These are all that the rule permits. A rule that has `tunnel` has the others too."""
+    methods: frozenset[str] | None = None
+    """With None, the capabilities alone decide which methods pass."""
     payload: PayloadClass = BUILT_IN["any"]
     credential: Credential | None = None
     networks: tuple[Network, ...] = ()
@@ -44,7 +52,7 @@ class Rule:
 
     @property
     def opaque(self) -> bool:
-        """Does it permit anything at all to its destinations?"""
+        """This is true for a tunnel, which permits any traffic to its destinations."""
         return TUNNEL in self.capabilities
 
     def live(self, now: float) -> bool:
@@ -57,7 +65,7 @@ class Rule:
         return destination.scheme == "http" or not self.opaque
 
     def limited_to(self, capabilities: frozenset[str]) -> "Rule | None":
-        """What is left with only these. A tunnel becomes inspected; tcp:// and udp:// cannot, and go."""
+        """Keep only these capabilities. A tunnel becomes inspected, and loses tcp:// and udp://."""
         if TUNNEL in capabilities:
             return self
         left = self.capabilities & capabilities
@@ -67,7 +75,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class Deny:
-    hosts: tuple[str, ...]  # patterns
+    hosts: tuple[str, ...]
+    """Each is a host pattern, an address or a CIDR."""
     id: str | None = None
     class_: str | None = None
     place: Place = field(default=Place(), compare=False)

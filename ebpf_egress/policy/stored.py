@@ -1,103 +1,119 @@
-"""A policy as JSON: the form in the audit log and the run store. It spells things as a contract does."""
+"""Converts the parts of a policy to and from the form that the audit log and the run records hold."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
 from ipaddress import ip_network
-from typing import Any
 
-from ebpf_egress.config.sources import refusal
+import msgspec
+
+from ebpf_egress.config.sources import PolicyError, quoted, refusal
+from ebpf_egress.model.stored_policy import (
+    VERSION,
+    StoredCredential,
+    StoredPayloadClass,
+    StoredPolicy,
+    StoredRule,
+    StoredRuleBudget,
+)
 from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination, parse_destination
-from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
-from ebpf_egress.policy.rules import Budget, Deny, Inbound, Rule
+from ebpf_egress.policy.payloads import BUILT_IN, FORBIDDABLE, PayloadClass
+from ebpf_egress.policy.rules import Rule
 
-VERSION = 1
 
-Json = dict[str, Any]
+class _FormatVersion(msgspec.Struct):
+    """The one field that every format of the stored policy has."""
+
+    version: int
 
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
 
-def encode(policy: Mapping[str, Any]) -> Json:
-    budget = policy["budget"]
-    return {
-        "version": VERSION,
-        "agent": policy["agent"],
-        "identity": policy["identity"],
-        "budget": asdict(budget) | {"credentials": list(budget.credentials)},
-        "rules": [encode_rule(rule) for rule in policy["rules"]],
-        "deny": [{"id": d.id, "class": d.class_, "hosts": list(d.hosts)} for d in policy["deny"]],
-        "inbound": [{"port": i.port, "from": list(map(str, i.sources))} for i in policy["inbound"]],
-        "payload_classes": {name: _encode_payload(p) for name, p in policy["payload_classes"].items()},
-        "sources": [{"name": name, "sha256": digest} for name, digest in policy["sources"]],
-        "dropped": [encode_rule(rule) for rule in policy["dropped"]],
-        "capped": list(policy["capped"]),
-    }
+def parse(data: bytes) -> StoredPolicy:
+    """Decode a stored policy. The version comes first, since it explains any other difference."""
+    try:
+        check_version(msgspec.json.decode(data, type=_FormatVersion).version)
+        return msgspec.json.decode(data, type=StoredPolicy)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise unreadable(error) from None
 
 
-def decode(value: Mapping[str, Any]) -> Json:
-    """The arguments of Policy."""
-    if value.get("version") != VERSION:
-        raise refusal(f"this policy was recorded in format {value.get('version')}; we read format {VERSION}")
-    budget = value["budget"]
-    return {
-        "agent": value["agent"],
-        "identity": value["identity"],
-        "budget": Budget(**{**budget, "credentials": tuple(budget["credentials"])}),
-        "rules": tuple(map(_decode_rule, value["rules"])),
-        "deny": tuple(Deny(tuple(d["hosts"]), d["id"], d["class"]) for d in value["deny"]),
-        "inbound": tuple(Inbound(i["port"], tuple(map(ip_network, i["from"]))) for i in value["inbound"]),
-        "payload_classes": {name: _decode_payload(name, p) for name, p in value["payload_classes"].items()},
-        "sources": tuple((source["name"], source["sha256"]) for source in value["sources"]),
-        "dropped": tuple(map(_decode_rule, value["dropped"])),
-        "capped": tuple(value["capped"]),
-    }
+def check_version(version: int) -> None:
+    if version != VERSION:
+        raise refusal(
+            f"this policy was recorded in format {version}, and this release reads format {VERSION}; "
+            "upgrade ebpf-egress"
+        )
 
 
-def encode_rule(rule: Rule) -> Json:
-    parts = [str(to.written) for to in rule.destinations]
-    fields = {
-        "id": rule.id,
-        "destination": list(map(str, rule.destinations)),
-        "part_of": parts if any(to.part_of for to in rule.destinations) else None,
-        "class": rule.class_,
-        "capabilities": [capability for capability in CAPABILITIES if capability in rule.capabilities],
-        "methods": None if rule.methods is None else sorted(rule.methods),
-        "payload_class": rule.payload_class,
-        "payload": None if rule.payload_class in BUILT_IN else _encode_payload(rule.payload),
-        "credential": rule.credential and _encode_credential(rule.credential),
-        "networks": list(map(str, rule.networks)) or None,
-        "budget": None if rule.bytes_out is None else {"bytes_out": rule.bytes_out},
-        "expires_at": None if rule.expires_at is None else timestamp(rule.expires_at),
-        "purpose": rule.purpose,
-        "requested_by": rule.requested_by,
-        "justification": rule.justification,
-    }
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _decode_rule(value: Json) -> Rule:
-    name = value["payload_class"]
-    written: list[str] = value.get("part_of") or value["destination"]
-    return Rule(
-        id=value["id"],
-        destinations=tuple(map(_decode_destination, value["destination"], written)),
-        class_=value["class"],
-        capabilities=frozenset(value["capabilities"]),
-        methods=frozenset(value["methods"]) if "methods" in value else None,
-        payload=BUILT_IN.get(name) or _decode_payload(name, value["payload"]),
-        credential=_decode_credential(value["credential"]) if "credential" in value else None,
-        networks=tuple(map(ip_network, value.get("networks", ()))),
-        bytes_out=value.get("budget", {}).get("bytes_out"),
-        expires_at=datetime.fromisoformat(value["expires_at"]).timestamp() if "expires_at" in value else None,
-        purpose=value.get("purpose"),
-        requested_by=value.get("requested_by"),
-        justification=value.get("justification"),
+def unreadable(cause: Exception) -> PolicyError:
+    """Return the error for a stored policy that does not decode, alone or inside an event or a record."""
+    return refusal(
+        f"this release cannot read a stored policy ({cause}), and will not ignore any part of it; "
+        "if a later release wrote it, upgrade ebpf-egress"
     )
+
+
+def encode_rule(rule: Rule) -> StoredRule:
+    destinations = rule.destinations
+    is_narrowed = any(destination.part_of for destination in destinations)
+    return StoredRule(
+        id=rule.id,
+        destination=tuple(map(str, destinations)),
+        part_of=tuple(str(destination.written) for destination in destinations) if is_narrowed else None,
+        class_=rule.class_,
+        capabilities=tuple(capability for capability in CAPABILITIES if capability in rule.capabilities),
+        methods=None if rule.methods is None else tuple(sorted(rule.methods)),
+        payload_class=rule.payload_class,
+        payload=None if rule.payload_class in BUILT_IN else encode_payload_class(rule.payload),
+        credential=None if rule.credential is None else _encode_credential(rule.credential),
+        networks=tuple(map(str, rule.networks)),
+        budget=None if rule.bytes_out is None else StoredRuleBudget(rule.bytes_out),
+        expires_at=None if rule.expires_at is None else timestamp(rule.expires_at),
+        purpose=rule.purpose,
+        requested_by=rule.requested_by,
+        justification=rule.justification,
+    )
+
+
+def decode_rule(rule: StoredRule) -> Rule:
+    """Raise ValueError if the rule has a value that this release does not know."""
+    written = zip(rule.destination, rule.part_of or rule.destination, strict=True)
+    if rule.payload is None:
+        _check_known("payload_class", [rule.payload_class], BUILT_IN)
+    _check_known("capabilities", rule.capabilities, CAPABILITIES)
+    return Rule(
+        id=rule.id,
+        destinations=tuple(_decode_destination(*pair) for pair in written),
+        class_=rule.class_,
+        capabilities=frozenset(rule.capabilities),
+        methods=None if rule.methods is None else frozenset(rule.methods),
+        payload=(
+            BUILT_IN[rule.payload_class]
+            if rule.payload is None
+            else decode_payload_class(rule.payload_class, rule.payload)
+        ),
+        credential=None if rule.credential is None else _decode_credential(rule.credential),
+        networks=tuple(map(ip_network, rule.networks)),
+        bytes_out=None if rule.budget is None else rule.budget.bytes_out,
+        expires_at=None if rule.expires_at is None else datetime.fromisoformat(rule.expires_at).timestamp(),
+        purpose=rule.purpose,
+        requested_by=rule.requested_by,
+        justification=rule.justification,
+    )
+
+
+def encode_payload_class(payload: PayloadClass) -> StoredPayloadClass:
+    return StoredPayloadClass(payload.max_bytes, payload.content_types, payload.json_schema, payload.forbid)
+
+
+def decode_payload_class(name: str, payload: StoredPayloadClass) -> PayloadClass:
+    _check_known("forbid", payload.forbid, FORBIDDABLE)
+    return PayloadClass(name, payload.max_bytes, payload.content_types, payload.json_schema, payload.forbid)
 
 
 def _decode_destination(text: str, written: str) -> Destination:
@@ -105,31 +121,30 @@ def _decode_destination(text: str, written: str) -> Destination:
     return destination if written == text else replace(destination, part_of=parse_destination(written))
 
 
-def _encode_credential(credential: Credential) -> Json | str:
+def _encode_credential(credential: Credential) -> StoredCredential | str:
     if credential.basic_user is not None:
-        return {"name": credential.name, "basic_user": credential.basic_user}
+        return StoredCredential(credential.name, basic_user=credential.basic_user)
     if credential.name:
-        return {"name": credential.name, "header": credential.header, "prefix": credential.prefix}
-    return "own" if credential.own_sha256 is None else {"own_sha256": sorted(credential.own_sha256)}
+        return StoredCredential(credential.name, credential.header, credential.prefix)
+    if credential.own_sha256 is None:
+        return "own"
+    return StoredCredential(own_sha256=tuple(sorted(credential.own_sha256)))
 
 
-def _decode_credential(value: Json | str) -> Credential:
-    if isinstance(value, str):
-        return Credential()
-    if "own_sha256" in value:
-        return Credential(own_sha256=frozenset(value["own_sha256"]))
-    return Credential(**value)
+def _decode_credential(credential: StoredCredential | str) -> Credential:
+    match credential:
+        case "own":
+            return Credential()
+        case StoredCredential(None, None, None, None, tuple(digests)):
+            return Credential(own_sha256=frozenset(digests))
+        case StoredCredential(str(name), None, None, str(user), None):
+            return Credential(name, basic_user=user)
+        case StoredCredential(str(name), str(header), str(prefix), None, None):
+            return Credential(name, header, prefix)
+    raise ValueError(f"unknown kind of `credential`: {msgspec.json.encode(credential).decode()}")
 
 
-def _encode_payload(payload: PayloadClass) -> Json:
-    return {
-        "max_bytes": payload.max_bytes,
-        "content_types": None if payload.content_types is None else list(payload.content_types),
-        "json_schema": payload.json_schema,
-        "forbid": list(payload.forbid),
-    }
-
-
-def _decode_payload(name: str, value: Json) -> PayloadClass:
-    types = None if value["content_types"] is None else tuple(value["content_types"])
-    return PayloadClass(name, value["max_bytes"], types, value["json_schema"], tuple(value["forbid"]))
+def _check_known(field: str, values: Iterable[str], known: Collection[str]) -> None:
+    for value in values:
+        if value not in known:
+            raise ValueError(f"unknown value {quoted(value)} of `{field}`")

@@ -1,7 +1,6 @@
-"""Policies from text, with no files."""
+"""Builds policies from text, with no files."""
 
 from datetime import datetime
-from pathlib import Path
 from textwrap import dedent
 
 import pytest
@@ -9,10 +8,10 @@ import yaml
 
 from ebpf_egress.config.sources import PolicyError
 from ebpf_egress.policy.load.assemble import assemble
-from ebpf_egress.policy.review.explain import Question, explain
+from ebpf_egress.policy.review.explain import DescribedRequest, explain
+from tests.support.paths import REPOSITORY
 
-ROOT = Path(__file__).parents[2]
-EXAMPLES = ROOT / "configs/contracts"
+EXAMPLES = REPOSITORY / "configs/contracts"
 NOW = datetime.fromisoformat("2027-01-01T00:00:00Z").timestamp()
 DAY = 86400
 
@@ -46,7 +45,7 @@ def error(make, *args, **options):
 
 def ask(policy, line, *headers, now=NOW, **facts):
     method, _, url = line.rpartition(" ")
-    return explain(policy, Question(url, method or None, headers, **facts), now)
+    return explain(policy, DescribedRequest(url, method or None, headers, **facts), now)
 
 
 def reason(policy, line, *headers, **facts):

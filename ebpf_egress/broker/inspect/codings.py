@@ -1,4 +1,4 @@
-"""Undoes a body's compression, within a ceiling, so that it can be classified."""
+"""Decompresses a body, up to a ceiling on its size, so that the matchers can read it."""
 
 import zlib
 from collections.abc import Callable
@@ -10,16 +10,16 @@ from ebpf_egress.broker.http.messages import Refused, tokens
 from ebpf_egress.broker.limits import HELD_BODY_BYTES
 from ebpf_egress.model.reasons import Reason
 
-MOST_CODINGS = 3
-MOST_MEMBERS = 64
+MAX_CODINGS = 3
+MAX_MEMBERS = 64
 # zstd's decoder takes no limit on its output. This much input gives 8 MiB at most.
 _ZSTD_STEP = 256
 
 
 def decoded(body: bytes, content_encoding: bytes, ceiling: int) -> bytes:
-    """All of the body must decode: what followed the compressed stream would go unread."""
+    """Decompress the body. All of it must decode, since bytes after the stream would be sent unchecked."""
     codings = [coding for coding in tokens(content_encoding) if coding not in (b"", b"identity")]
-    if len(codings) > MOST_CODINGS or not _DECODERS.keys() >= set(codings):
+    if len(codings) > MAX_CODINGS or not _DECODERS.keys() >= set(codings):
         raise Refused(Reason.PAYLOAD_UNREADABLE)
     for coding in reversed(codings if body else ()):
         try:
@@ -49,7 +49,7 @@ def _inflate(body: bytes, ceiling: int, window: int, members: int) -> bytes:
 
 
 def _gzip(body: bytes, ceiling: int) -> bytes:
-    return _inflate(body, ceiling, zlib.MAX_WBITS | 16, MOST_MEMBERS)
+    return _inflate(body, ceiling, zlib.MAX_WBITS | 16, MAX_MEMBERS)
 
 
 def _deflate(body: bytes, ceiling: int) -> bytes:
@@ -67,7 +67,7 @@ def _zstd(body: bytes, ceiling: int) -> bytes:
     decompressor = zstandard.ZstdDecompressor(max_window_size=HELD_BODY_BYTES)
     stream = decompressor.decompressobj()
     at = frames = 0
-    while at < len(body) and len(plain) <= ceiling and frames < MOST_MEMBERS:
+    while at < len(body) and len(plain) <= ceiling and frames < MAX_MEMBERS:
         if stream.eof:
             stream = decompressor.decompressobj()
             frames += 1

@@ -1,21 +1,14 @@
-"""The verdict on a request, whether it came by HTTP/1.1, HTTP/2 or /v1/fetch. No I/O.
+"""Gives the verdict on a request, whether it came by HTTP/1.1, HTTP/2 or /v1/fetch. It does no I/O.
 
-`decide()` rules on the head. This gathers its facts, says how much of the body must be seen first, and
-tries that against each rule that would permit the request.
+`decide()` makes every check of the head. This module gathers the facts for it, works out how much of the
+body must be seen first, and hands that body to the matchers of each rule that would permit the request.
 """
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ebpf_egress.broker import limits
-from ebpf_egress.broker.http.messages import (
-    METHOD_OVERRIDES,
-    PATH_OVERRIDES,
-    Headers,
-    Refused,
-    Request,
-    Response,
-)
+from ebpf_egress.broker.http.messages import Headers, Refused, RequestHead, ResponseHead
 from ebpf_egress.broker.inspect.codings import decoded
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import (
@@ -27,17 +20,23 @@ from ebpf_egress.policy.capabilities import (
     needed_by_request,
     needed_by_response,
 )
-from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS, presented_in
-from ebpf_egress.policy.decide import verdict as rules
-from ebpf_egress.policy.decide.reach import admits
-from ebpf_egress.policy.decide.verdict import Decision, allowed_by, refused
-from ebpf_egress.policy.effective import PayloadClass, Policy, Rule
-from ebpf_egress.policy.matchers.payload import holds_file, objection
-from ebpf_egress.policy.names import is_address
-from ebpf_egress.policy.payloads import BUILT_IN
+from ebpf_egress.policy.credentials import presented_in
+from ebpf_egress.policy.decide.verdict import (
+    Decision,
+    allowed_by,
+    candidates,
+    decide,
+    decide_content,
+    face_value_candidates,
+    refused,
+)
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.matchers.files import holds_file
+from ebpf_egress.policy.matchers.protocol import RequestContent, head_bytes
+from ebpf_egress.policy.request import RequestFacts
+from ebpf_egress.policy.rules import Rule
 
-_NEVER_OBSERVED = (Reason.HOST_DENIED, Reason.ADDRESS_GUARD)
-_BODYLESS_CLASSES = ("none", "identifier-only")
+_ENFORCED_IN_OBSERVE_MODE = (Reason.HOST_DENIED, Reason.ADDRESS_GUARD)
 
 
 class BufferMode(IntEnum):
@@ -50,27 +49,24 @@ class BufferMode(IntEnum):
 
 class Verdict(NamedTuple):
     decision: Decision
-    facts: rules.Request
+    facts: RequestFacts
     buffering: BufferMode = BufferMode.NOTHING
 
 
 class Judge:
+    """Judges the requests of one run under one revision of its policy."""
+
     def __init__(self, policy: Policy, observe: bool) -> None:
         self.policy = policy
         self._observe = observe
         self._repeated: dict[tuple[object, ...], Verdict] = {}
 
     def passes(self, decision: Decision) -> bool:
-        return decision.allowed or (self._observe and decision.reason not in _NEVER_OBSERVED)
+        """Say whether the request may go on: it is allowed, or observe mode lets its denial pass."""
+        return decision.allowed or (self._observe and decision.reason not in _ENFORCED_IN_OBSERVE_MODE)
 
-    def fields(self, decision: Decision) -> dict[str, Any]:
-        fields = decision.fields()
-        if not decision.allowed and self.passes(decision):
-            fields.update(decision="allow", would_deny=True)
-        return fields
-
-    def head(self, request: Request, foreign_cookies: list[str], now: float) -> Verdict:
-        """A bodyless request that is repeated, as in polling, keeps its verdict while its rule lives."""
+    def head(self, request: RequestHead, foreign_cookies: list[str], now: float) -> Verdict:
+        """Judge a head. A repeated request with no body, as in polling, keeps its verdict until expiry."""
         if request.length != 0 or request.websocket or request.payload_class is not None or foreign_cookies:
             return self._head(request, foreign_cookies, now)
         key = (request.scheme, request.host, request.port, request.method, request.target, *request.headers)
@@ -84,88 +80,89 @@ class Judge:
             self._repeated[key] = verdict
         return verdict
 
-    def _head(self, request: Request, foreign_cookies: list[str], now: float) -> Verdict:
+    def _head(self, request: RequestHead, foreign_cookies: list[str], now: float) -> Verdict:
         facts = _facts(request, foreign_cookies)
-        verdict = self._rule_on(request, facts, now)
+        verdict = self._decide(request, facts, now)
         if request.length == 0 or verdict.buffering is BufferMode.WHOLE:
             return verdict
         rule = verdict.decision.rule
         if rule:
             look = request.is_multipart or (UPLOAD not in rule.capabilities and not _is_framed(facts))
         else:
-            # The body may yet turn out to be a file, or to be empty.
-            look = (request.length is None and request.method in READ_METHODS) or (
-                rules.decide(self.policy, _with_file(request, facts), now).allowed
-            )
+            # The body may yet turn out to be empty, or to be a file.
+            as_file = decide(self.policy, _with_file(request, facts), now)
+            may_be_empty = request.length is None and request.method in READ_METHODS
+            look = may_be_empty or as_file.allowed or as_file.passed_over is not None
         return verdict._replace(buffering=BufferMode.START) if look else verdict
 
-    def start(self, request: Request, facts: rules.Request, start: bytes, now: float) -> Verdict:
+    def start(self, request: RequestHead, facts: RequestFacts, start: bytes, now: float) -> Verdict:
+        """Judge a request again, now that the start of its body shows whether it is a file."""
         if b"content-encoding" not in request.fields and holds_file(start, multipart=request.is_multipart):
             facts = _with_file(request, facts)
-        return self._rule_on(request, facts, now)
+        return self._decide(request, facts, now)
 
-    def ceiling(self, facts: rules.Request, now: float) -> int:
-        """The most of a body that it is worth holding."""
-        sizes = [rule.payload.max_bytes for rule in rules.candidates(self.policy, facts, now)]
+    def ceiling(self, facts: RequestFacts, now: float) -> int:
+        """Return the size past which no rule could permit a held body."""
+        sizes = [rule.payload.max_bytes for rule in face_value_candidates(self.policy, facts, now)]
         most = max((limits.HELD_BODY_BYTES if size is None else size for size in sizes), default=0)
         return min(most, limits.HELD_BODY_BYTES)
 
     def whole(
         self,
-        request: Request,
+        request: RequestHead,
         first: Verdict,
         body: bytes | None,
         trailers: Headers,
         values: list[bytes],
         now: float,
     ) -> Verdict:
-        """`body` is None if it outgrew the ceiling. `values` are the run's credentials."""
+        """Judge a whole request. `body` is None if it outgrew the ceiling. `values` are the credentials."""
         facts = first.facts
-        plain, trouble = b"", Reason.PAYLOAD_TOO_LARGE if body is None else None
+        plain, unreadable = b"", Reason.PAYLOAD_TOO_LARGE if body is None else None
         if body is not None:
             try:
                 plain = _decoded(request, body, self.ceiling(facts, now))
-            except Refused as unreadable:
-                trouble = unreadable.reason
+            except Refused as error:
+                unreadable = error.reason
             if not _is_framed(facts) and holds_file(plain, multipart=request.is_multipart):
                 facts = _with_file(request, facts)
-        decision = rules.decide(self.policy, facts, now)
-        denial = None
-        for rule in rules.candidates(self.policy, facts, now):
-            reason = self._objection(rule, request, facts, now)
-            if not reason and _needs_whole(rule, request, facts):
-                beside = _beside(request, trailers) + (body if body and body is not plain else b"")
-                classes = [rule.payload, *self._claimed(request)]
-                reason = trouble or next(
-                    filter(None, (objection(c, plain, beside, values) for c in classes)), None
-                )
-            if not reason:
-                return Verdict(allowed_by(rule, decision.capability), facts)
-            denial = denial or refused(reason, rule, decision.capability)
-        return Verdict(denial or decision, facts)
+        claimed = self.policy.payload_class(facts.claimed_payload_class or "any")
 
-    def response(self, verdict: Verdict, response: Response, now: float) -> Decision | None:
-        """None unless the response is a file transfer."""
+        def refusal(rule: Rule) -> Reason | None:
+            if not _needs_whole(rule, request, facts):
+                return None
+            if unreadable:
+                return unreadable
+            compressed = body if body and body is not plain else b""
+            other_bytes = head_bytes(request.target, request.headers, trailers) + compressed
+            content = RequestContent(facts, plain, other_bytes, values)
+            return rule.payload.content_refusal(content) or (
+                claimed.content_refusal(content) if claimed else None
+            )
+
+        return Verdict(decide_content(self.policy, facts, refusal, now), facts)
+
+    def response(self, verdict: Verdict, response: ResponseHead, now: float) -> Decision | None:
+        """Judge a response that is a file transfer. Return None for any other."""
         kind, disposition = response.fields.get(b"content-type"), response.fields.get(b"content-disposition")
         if response.bodyless or not needed_by_response(_text(kind), _text(disposition)):
             return None
         rule = verdict.decision.rule
         if rule is None or DOWNLOAD in rule.capabilities:
             return verdict.decision
-        others = rules.candidates(self.policy, verdict.facts, now)
-        if any(DOWNLOAD in other.capabilities and _as_good(other, rule) for other in others):
+        others = candidates(self.policy, verdict.facts, now)
+        if any(DOWNLOAD in other.capabilities and _can_replace(other, rule) for other in others):
             return verdict.decision
         return refused(Reason.CAPABILITY_NOT_ALLOWED, rule, DOWNLOAD)
 
-    def choices(self, request: Request, verdict: Verdict, now: float) -> list[Decision]:
-        """The decision, then those of wider rules that need no closer look. They admit other addresses."""
+    def choices(self, request: RequestHead, verdict: Verdict, now: float) -> list[Decision]:
+        """Return the decision, then one for each rule with other `networks` that needs no further check."""
         decision, facts = verdict.decision, verdict.facts
         wider = [
             allowed_by(other, decision.capability)
-            for other in rules.candidates(self.policy, facts, now)
+            for other in candidates(self.policy, facts, now)
             if decision.rule
             and other.networks != decision.rule.networks
-            and not self._objection(other, request, facts, now)
             and (other.payload.name == decision.rule.payload.name or not _needs_whole(other, request, facts))
             and (
                 request.length == 0
@@ -176,60 +173,27 @@ class Judge:
         return [decision, *wider]
 
     def again(self, verdict: Verdict, downloads: bool, now: float) -> Decision:
-        """For a request under way, after the policy has changed or a rule has expired."""
+        """Judge a request that is under way again, after the policy has changed or a rule has expired."""
         rule = verdict.decision.rule
         if rule is None:
             return verdict.decision
-        others = rules.candidates(self.policy, verdict.facts, now)
+        others = candidates(self.policy, verdict.facts, now)
         for other in sorted(others, key=lambda other: other.id != rule.id):
-            if _as_good(other, rule) and (DOWNLOAD in other.capabilities or not downloads):
+            if _can_replace(other, rule) and (DOWNLOAD in other.capabilities or not downloads):
                 return allowed_by(other, verdict.decision.capability)
         reason = Reason.RULE_DROPPED if rule.live(now) else Reason.RULE_EXPIRED
         return refused(reason, rule, verdict.decision.capability)
 
-    def _rule_on(self, request: Request, facts: rules.Request, now: float) -> Verdict:
-        decision = rules.decide(self.policy, facts, now)
+    def _decide(self, request: RequestHead, facts: RequestFacts, now: float) -> Verdict:
+        decision = decide(self.policy, facts, now)
         rule = decision.rule
-        if rule and (_needs_whole(rule, request, facts) or self._objection(rule, request, facts, now)):
+        # If a rule was passed over, the body decides too: it may be a file, which other rules permit.
+        if decision.passed_over or (rule and _needs_whole(rule, request, facts)):
             return Verdict(decision, facts, BufferMode.WHOLE)
         return Verdict(decision, facts)
 
-    def _objection(self, rule: Rule, request: Request, facts: rules.Request, now: float) -> Reason | None:
-        """What `decide()` cannot know from a head."""
-        if request.payload_class is not None:
-            claimed = self._claimed(request)
-            if not claimed or not _within(claimed[0], rule.payload):
-                return Reason.PAYLOAD_NOT_ALLOWED
-            if reason := claimed[0].refusal(facts):
-                return reason
-        if rule.opaque:
-            return None
-        if request.websocket and rule.payload.name != "any":
-            return Reason.PAYLOAD_NOT_ALLOWED
-        if request.method == "TRACE" and rule.credential and rule.credential.name:
-            return Reason.METHOD_NOT_ALLOWED  # The answer would hand the credential to the agent.
-        for name, value in facts.headers:
-            name = name.replace("_", "-")
-            if name in PATH_OVERRIDES and any(destination.path for destination in rule.destinations):
-                return Reason.PATH_AMBIGUOUS
-            if name in METHOD_OVERRIDES:
-                overridden = facts._replace(method=value.strip().upper(), capabilities=frozenset())
-                if rule not in rules.candidates(self.policy, overridden, now):
-                    return Reason.METHOD_NOT_ALLOWED
-        return None
 
-    def _claimed(self, request: Request) -> list[PayloadClass]:
-        name = request.payload_class or ""
-        claimed = BUILT_IN.get(name) or self.policy.payload_classes.get(name)
-        return [claimed] if claimed else []
-
-
-def guard_admits(rule: Rule, host: str, address: str) -> bool:
-    """`decide()` has guarded a host that is itself an address."""
-    return is_address(host) or admits(rule, address)
-
-
-def _facts(request: Request, foreign_cookies: list[str]) -> rules.Request:
+def _facts(request: RequestHead, foreign_cookies: list[str]) -> RequestFacts:
     path, _, query = request.target.decode("ascii", "surrogateescape").partition("?")
     headers = [
         (name.decode().lower(), value.decode("ascii", "surrogateescape")) for name, value in request.headers
@@ -242,7 +206,7 @@ def _facts(request: Request, foreign_cookies: list[str]) -> rules.Request:
         content_type=content_type,
         upgrade=request.websocket,
     )
-    return rules.Request(
+    return RequestFacts(
         request.scheme,
         request.host,
         request.port,
@@ -254,56 +218,49 @@ def _facts(request: Request, foreign_cookies: list[str]) -> rules.Request:
         content_type,
         headers,
         presented_in(headers, foreign_cookies),
+        request.websocket,
+        request.payload_class,
     )
 
 
-def _with_file(request: Request, facts: rules.Request) -> rules.Request:
+def _with_file(request: RequestHead, facts: RequestFacts) -> RequestFacts:
     needs = needed_by_request(
         request.method, facts.path or "/", has_body=True, content_type=facts.content_type, has_file=True
     )
     return facts._replace(capabilities=needs)
 
 
-def _needs_whole(rule: Rule, request: Request, facts: rules.Request) -> bool:
+def _needs_whole(rule: Rule, request: RequestHead, facts: RequestFacts) -> bool:
+    """Say whether this rule can permit the request only once all of it has been seen."""
     payload = rule.payload
-    if payload.forbid or request.payload_class not in (None, "any"):
+    if payload.reads_head or request.payload_class not in (None, "any"):
         return True
     if request.length == 0:
         return False
-    is_packed = b"content-encoding" in request.fields
-    if payload.reads_body or (payload.max_bytes is not None and is_packed):
+    is_compressed = b"content-encoding" in request.fields
+    if payload.reads_body or (payload.max_bytes is not None and is_compressed):
         return True
     if payload.max_bytes is not None and request.length is None and not _is_framed(facts):
         return payload.max_bytes <= limits.HELD_BODY_BYTES
-    return UPLOAD not in rule.capabilities and not _is_framed(facts) and (is_packed or request.is_multipart)
+    return (
+        UPLOAD not in rule.capabilities and not _is_framed(facts) and (is_compressed or request.is_multipart)
+    )
 
 
-def _decoded(request: Request, body: bytes, ceiling: int) -> bytes:
+def _decoded(request: RequestHead, body: bytes, ceiling: int) -> bytes:
     if request.fields.get(b"grpc-encoding", b"identity") != b"identity":
         raise Refused(Reason.PAYLOAD_UNREADABLE)
     return decoded(body, request.fields.get(b"content-encoding", b""), ceiling)
 
 
-def _beside(request: Request, trailers: Headers) -> bytes:
-    """The head and trailers, less the credentials and cookies, which `decide()` has accepted."""
-    headers = [h for h in request.headers if h[0].decode().lower() not in CREDENTIAL_HEADERS | {"cookie"}]
-    return b"\n".join([request.target, *map(b" ".join, headers + trailers), b""])
-
-
-def _is_framed(facts: rules.Request) -> bool:
-    """gRPC and git's fetch are binary but are no files, and a gRPC stream may wait for its answers."""
+def _is_framed(facts: RequestFacts) -> bool:
+    """Recognise gRPC and git's fetch. They are binary but not files, and gRPC may wait for an answer."""
     is_fetch = facts.method == "POST" and facts.capabilities == {READ}
     return is_fetch or media_type(facts.content_type).startswith("application/grpc")
 
 
-def _within(claimed: PayloadClass, allowed: PayloadClass) -> bool:
-    if claimed.name in _BODYLESS_CLASSES and allowed.name != "none":
-        return True
-    return allowed.name in ("any", claimed.name)
-
-
-def _as_good(other: Rule, rule: Rule) -> bool:
-    """Would `other` have let pass, with the same credential, whatever `rule` did?"""
+def _can_replace(other: Rule, rule: Rule) -> bool:
+    """Say whether `other` permits every body and address that `rule` does, with the same credential."""
     injected = [r.credential if r.credential and r.credential.name else None for r in (rule, other)]
     reaches = set(rule.networks) <= set(other.networks)
     return other.payload.name in ("any", rule.payload.name) and injected[0] == injected[1] and reaches

@@ -5,7 +5,7 @@ from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_network
 
 from ebpf_egress.policy.destinations import Destination
-from ebpf_egress.policy.names import Address, Network, network_within, parse_address
+from ebpf_egress.policy.names import Address, Network, is_address, network_within, parse_address
 from ebpf_egress.policy.rules import Rule
 
 SPECIAL: tuple[Network, ...] = tuple(
@@ -35,7 +35,7 @@ _SIX_TO_FOUR = IPv6Network("2002::/16")
 
 
 def forms(network: Network) -> tuple[Network, ...]:
-    """A network, and the IPv6 ones that a NAT64 or 6to4 gateway would turn into it."""
+    """Return a network, and the IPv6 ones that a NAT64 or 6to4 gateway would turn into it."""
     if network.version == 6:
         return (network,)
     first, length = int(network.network_address), network.prefixlen
@@ -50,7 +50,7 @@ GUARDED = tuple(form for network in SPECIAL for form in forms(network))
 
 @lru_cache(maxsize=4096)
 def readings(text: str) -> tuple[Address, ...]:
-    """An address, and the IPv4 address that a NAT64 or 6to4 gateway would turn it into."""
+    """Return an address, and the IPv4 address that a NAT64 or 6to4 gateway would turn it into."""
     address = parse_address(text)
     if isinstance(address, IPv6Address):
         inner = IPv4Address(address.packed[12:]) if address in _NAT64 else address.sixtofour
@@ -65,17 +65,25 @@ def is_guarded(address: str) -> bool:
 
 
 def admits(rule: Rule, address: str, own: Container[str] = ()) -> bool:
-    """May a name of this rule resolve to this address? `own` holds the node's addresses."""
+    """Say whether a name of this rule may resolve to this address. `own` holds the node's addresses."""
     if not is_guarded(address) and not any(str(reading) in own for reading in readings(address)):
         return True
     return any(reading in network for reading in readings(address) for network in rule.networks)
 
 
+def may_connect(rule: Rule, host: str, address: str, own: Container[str]) -> bool:
+    """Say whether a request for `host`, which `decide()` allowed by this rule, may go to this address.
+
+    `decide()` has already guarded a host that is itself an address.
+    """
+    return is_address(host) or admits(rule, address, own)
+
+
 @lru_cache(maxsize=1024)
 def open_networks(destination: Destination, extra: tuple[Network, ...]) -> tuple[Network, ...]:
-    """What an address or CIDR reaches, given its rule's `networks`.
+    """Return the networks that an address or CIDR reaches. `extra` is its rule's `networks`.
 
-    Naming a private address or range is saying so. A wider CIDR such as 0.0.0.0/0 is not.
+    A destination that names a private address or range opens it. A wider CIDR such as 0.0.0.0/0 does not.
     """
     named, written = ip_network(destination.host), ip_network(destination.written.host)
     parts = [named]

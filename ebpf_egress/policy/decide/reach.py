@@ -1,35 +1,23 @@
-"""What a name or an address may reach, and by which path: the questions asked before there is a request."""
+"""Says what a name or an address may reach, and by which path, before there is any request to judge."""
 
-import math
 from collections.abc import Container, Iterable
 from enum import Enum
 from ipaddress import ip_network
 from typing import NamedTuple
 
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.policy.decide.guard import GUARDED, admits, forms, open_networks
+from ebpf_egress.policy.decide.guard import admits, forms, open_networks
 from ebpf_egress.policy.decide.verdict import Decision, allowed_by, denial, denied_by, refused
 from ebpf_egress.policy.effective import Policy
-from ebpf_egress.policy.index import Entry
+from ebpf_egress.policy.index import IndexEntry
+from ebpf_egress.policy.limits import or_infinity
 from ebpf_egress.policy.names import Network, is_address, network_within, normal_host, parse_address
 from ebpf_egress.policy.rules import Rule
 
-__all__ = [
-    "GUARDED",
-    "Path",
-    "Route",
-    "address_decision",
-    "admits",
-    "denied_networks",
-    "is_denied",
-    "is_inspected",
-    "name_decision",
-    "network_routes",
-    "routes",
-]
 
+class RoutePath(Enum):
+    """How a connection leaves: unchecked, with its TLS server name checked, or through the broker."""
 
-class Path(Enum):
     DIRECT = "direct"
     TUNNEL = "tunnel"
     BROKER = "broker"
@@ -38,32 +26,34 @@ class Path(Enum):
 class Route(NamedTuple):
     protocol: str
     port: int
-    path: Path
-    rule: Rule  # the most specific
-    heir: Rule  # the last to expire
+    path: RoutePath
+    rule: Rule
+    """This is the most specific rule that permits the route."""
+    fallback_rule: Rule
+    """This is the rule that expires last. It keeps the route open once `rule` has expired."""
 
 
 def name_decision(policy: Policy, host: str, now: float) -> Decision:
-    """May this name be looked up at all?"""
+    """Decide whether this name may be looked up at all."""
     try:
         host = normal_host(host)
-    except ValueError:  # DNS can carry any bytes
+    except ValueError:  # A DNS name can hold any bytes.
         return refused(Reason.HOST_NOT_ALLOWED)
     if entry := policy.denial(host):
         return denied_by(entry)
-    sites = policy.index.sites(host)
-    firsts = (next((entry for entry in site.entries if entry.rule.live(now)), None) for site in sites)
+    matches = policy.index.matching_hosts(host)
+    firsts = (next((entry for entry in match.entries if entry.rule.live(now)), None) for match in matches)
     if live := min(filter(None, firsts), default=None):
         return allowed_by(live.rule)
-    if sites:
-        return refused(Reason.RULE_EXPIRED, min(site.entries[0] for site in sites).rule)
+    if matches:
+        return refused(Reason.RULE_EXPIRED, min(match.entries[0] for match in matches).rule)
     if dropped := policy.dropped_index.for_host(host):
         return refused(Reason.RULE_DROPPED, dropped[0].rule)
     return refused(Reason.HOST_NOT_ALLOWED)
 
 
 def routes(policy: Policy, host: str, address: str, now: float, own: Container[str] = ()) -> list[Route]:
-    """What `host`, resolved to `address`, may reach. `own` holds the node's addresses."""
+    """Return what `host`, resolved to `address`, may reach. `own` holds the node's addresses."""
     if is_denied(policy, host) or is_denied(policy, address):
         return []
     live = _live(policy, host, now)
@@ -84,9 +74,10 @@ def address_decision(
 
 
 def network_routes(policy: Policy, now: float) -> list[tuple[Network, Route]]:
-    """The routes of rules that name addresses. Each takes in the wider ones, so the longest prefix decides.
+    """Return the routes of the rules that name addresses or CIDRs.
 
-    `denied_networks` comes before them all.
+    A network's routes include those of wider networks, so the longest prefix decides. `denied_networks`
+    takes precedence over them all.
     """
     found: dict[tuple[Network, Route], None] = {}
     for entry in policy.index.entries:
@@ -121,38 +112,34 @@ def is_denied(policy: Policy, host: str) -> bool:
 def is_inspected(policy: Policy, host: str, port: int, now: float) -> bool:
     return any(
         entry.destination.port == port and entry.rule.inspects(entry.destination) and entry.rule.live(now)
-        for site in policy.index.sites(host)
-        for entry in site.entries
+        for match in policy.index.matching_hosts(host)
+        for entry in match.entries
     )
 
 
-def _live(policy: Policy, host: str, now: float) -> list[Entry]:
+def _live(policy: Policy, host: str, now: float) -> list[IndexEntry]:
     return [entry for entry in policy.index.for_host(host) if entry.rule.live(now)]
 
 
-def _admitted(entry: Entry, address: str, own: Container[str]) -> bool:
+def _admitted(entry: IndexEntry, address: str, own: Container[str]) -> bool:
     if is_address(entry.destination.host):
         parsed = parse_address(address)
         return any(parsed in network for network in open_networks(entry.destination, entry.rule.networks))
     return admits(entry.rule, address, own)
 
 
-def _routes(entries: Iterable[Entry], inspected: Container[int]) -> list[Route]:
-    groups: dict[tuple[str, int], list[Entry]] = {}
+def _routes(entries: Iterable[IndexEntry], inspected: Container[int]) -> list[Route]:
+    groups: dict[tuple[str, int], list[IndexEntry]] = {}
     for entry in entries:
         groups.setdefault((entry.destination.protocol, entry.destination.port), []).append(entry)
     found = []
     for (protocol, port), group in groups.items():
         if protocol == "tcp" and port in inspected:
-            path = Path.BROKER
+            path = RoutePath.BROKER
         elif raw := [entry for entry in group if not entry.destination.is_web]:
-            path, group = Path.DIRECT, raw
+            path, group = RoutePath.DIRECT, raw
         else:
-            path = Path.TUNNEL
-        heir = max((entry.rule for entry in group), key=_expiry)
-        found.append(Route(protocol, port, path, group[0].rule, heir))
+            path = RoutePath.TUNNEL
+        fallback_rule = max((entry.rule for entry in group), key=lambda rule: or_infinity(rule.expires_at))
+        found.append(Route(protocol, port, path, group[0].rule, fallback_rule))
     return found
-
-
-def _expiry(rule: Rule) -> float:
-    return math.inf if rule.expires_at is None else rule.expires_at

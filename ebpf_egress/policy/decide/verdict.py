@@ -1,23 +1,24 @@
-"""The verdict on one request. `explain`, the resolver and the broker all come here."""
+"""The verdict on one request. `explain`, the daemon and the broker all get theirs here."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
 
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy import names, paths
 from ebpf_egress.policy.capabilities import CAPABILITIES, READ, READ_METHODS, TUNNEL, WRITE, needed_by_request
 from ebpf_egress.policy.decide import guard
 from ebpf_egress.policy.effective import Policy
-from ebpf_egress.policy.index import Entry, RuleIndex
-from ebpf_egress.policy.request import Request
+from ebpf_egress.policy.index import IndexEntry, RuleIndex
+from ebpf_egress.policy.request import METHOD_OVERRIDES, PATH_OVERRIDES, RequestFacts
 from ebpf_egress.policy.rules import Deny, Rule
-
-__all__ = ["Decision", "Request", "allowed_by", "candidates", "decide", "denied_by", "refused"]
 
 _OPAQUE = frozenset({TUNNEL})
 _WRITE = frozenset({WRITE})
+_OVERRIDES = METHOD_OVERRIDES | PATH_OVERRIDES
 
-# The order of the checks. The nearest rule is the one that got furthest.
-_PROGRESS = (
+# A rule's checks run in this order. The nearest rule of a denial is the one that passed the most.
+_CHECK_ORDER = (
     Reason.ADDRESS_GUARD,
     Reason.PATH_AMBIGUOUS,
     Reason.METHOD_NOT_ALLOWED,
@@ -37,22 +38,11 @@ class Decision(NamedTuple):
     rule: Rule | None = None
     nearest_rule: Rule | None = None
     class_: str = "unknown"
-    capability: str | None = None  # of those needed: one that is lacking, else the strongest
+    capability: str | None = None
+    """This is a capability that the request needs and the rule lacks, or else the strongest that it needs."""
     deny_id: str | None = None
-
-    def fields(self) -> dict[str, Any]:
-        """Its part of an audit event. A named `deny` entry stands as the rule of its denial."""
-        about = self.rule or self.nearest_rule
-        return {
-            "decision": "allow" if self.allowed else "deny",
-            "reason": self.reason.slug,
-            "class": self.class_,
-            "capability": self.capability,
-            "payload_class": about.payload_class if about else None,
-            "rule": self.rule.id if self.rule else self.deny_id,
-            "nearest_rule": self.nearest_rule.id if self.nearest_rule else None,
-            "justification": about.justification if about else None,
-        }
+    passed_over: tuple[Reason, Rule] | None = None
+    """If the most specific rule permits the request only at face value, this is why, and that rule."""
 
 
 def allowed_by(rule: Rule, capability: str | None = None) -> Decision:
@@ -67,20 +57,49 @@ def denied_by(entry: Deny, capability: str | None = None) -> Decision:
     return Decision(False, Reason.HOST_DENIED, None, None, entry.class_ or "unknown", capability, entry.id)
 
 
-def decide(policy: Policy, request: Request, now: float) -> Decision:
+def decide(policy: Policy, request: RequestFacts, now: float) -> Decision:
+    """Judge everything that a request's head shows. `decide_content` adds the matchers' checks."""
     needs = _needs(request)
     if entry := denial(policy, request.host):
         return denied_by(entry, _strongest(needs))
-    decision = _judge(policy, policy.index, request, needs, now)
-    if not decision.allowed and policy.dropped:
-        before = _judge(policy, policy.dropped_index, request, needs, now)
+    decision = _decide_among(policy, policy.index, request, needs, now)
+    if rule := decision.rule:
+        if reason := _indirect_refusal(policy, rule, request, now):
+            others, capability = candidates(policy, request, now), decision.capability
+            decision = allowed_by(others[0], capability) if others else refused(reason, rule, capability)
+            return decision._replace(passed_over=(reason, rule))
+    elif policy.dropped:
+        before = _decide_among(policy, policy.dropped_index, request, needs, now)
         if before.allowed or (before.nearest_rule and not decision.nearest_rule):
             return refused(Reason.RULE_DROPPED, before.rule or before.nearest_rule, before.capability)
     return decision
 
 
-def candidates(policy: Policy, request: Request, now: float) -> list[Rule]:
-    """Every rule that permits the request as far as its head shows, the most specific first."""
+def decide_content(
+    policy: Policy, request: RequestFacts, refusal: Callable[[Rule], Reason | None], now: float
+) -> Decision:
+    """Allow by the first candidate whose `refusal`, which checks the request's content, gives None.
+
+    A denial gives the reason of the most specific rule.
+    """
+    decision = decide(policy, request, now)
+    first_refusal = decision.passed_over
+    for rule in candidates(policy, request, now):
+        reason = refusal(rule)
+        if reason is None:
+            return allowed_by(rule, decision.capability)
+        first_refusal = first_refusal or (reason, rule)
+    return refused(*first_refusal, decision.capability) if first_refusal else decision
+
+
+def candidates(policy: Policy, request: RequestFacts, now: float) -> list[Rule]:
+    """Return every rule that permits the request as far as its head shows, the most specific first."""
+    rules = face_value_candidates(policy, request, now)
+    return [rule for rule in rules if not _indirect_refusal(policy, rule, request, now)]
+
+
+def face_value_candidates(policy: Policy, request: RequestFacts, now: float) -> list[Rule]:
+    """Return the candidates before override headers, WebSocket frames and a claimed class are considered."""
     if denial(policy, request.host):
         return []
     needs, segments = _needs(request), paths.split(request.path or "/")
@@ -90,13 +109,15 @@ def candidates(policy: Policy, request: Request, now: float) -> list[Rule]:
 
 
 def denial(policy: Policy, host: str) -> Deny | None:
-    """The `deny` entry for a name or an address, in whatever form the address comes."""
+    """Return the `deny` entry for a name or an address, even if a NAT64 or 6to4 address wraps it."""
     if policy.deny and ":" in host:
         return next(filter(None, (policy.denial(str(form)) for form in guard.readings(host))), None)
     return policy.denial(host)
 
 
-def _judge(policy: Policy, index: RuleIndex, request: Request, needs: frozenset[str], now: float) -> Decision:
+def _decide_among(
+    policy: Policy, index: RuleIndex, request: RequestFacts, needs: frozenset[str], now: float
+) -> Decision:
     segments = paths.split(request.path or "/")
     entries, miss = _entries(index, request, segments)
     objections = []
@@ -107,22 +128,22 @@ def _judge(policy: Policy, index: RuleIndex, request: Request, needs: frozenset[
         objections.append((reason, entry))
     if not objections:
         return refused(miss[0], miss[1] and miss[1].rule, _strongest(needs))
-    reason, entry = max(objections, key=lambda objection: _PROGRESS.index(objection[0]))
+    reason, entry = max(objections, key=lambda objection: _CHECK_ORDER.index(objection[0]))
     needs = _needs_at(entry, request, needs)
     return refused(reason, entry.rule, _strongest(needs - entry.rule.capabilities or needs))
 
 
 def _entries(
-    index: RuleIndex, request: Request, segments: paths.Segments
-) -> tuple[list[Entry], tuple[Reason, Entry | None]]:
-    """The entries whose destination matches, in order. If none does: why, and the nearest."""
-    found: list[Entry] = []
-    misses: list[tuple[int, Entry, Reason]] = []
+    index: RuleIndex, request: RequestFacts, segments: paths.Segments
+) -> tuple[list[IndexEntry], tuple[Reason, IndexEntry | None]]:
+    """Return the entries whose destination matches, in order; if none does, the reason and the nearest."""
+    found: list[IndexEntry] = []
+    misses: list[tuple[int, IndexEntry, Reason]] = []
     resolved = paths.resolve(segments)
-    for site in index.sites(request.host):
-        trees = site.ports.get(request.port)
+    for host in index.matching_hosts(request.host):
+        trees = host.ports.get(request.port)
         if not trees:
-            nearest = site.entries[0]
+            nearest = host.entries[0]
             is_web = request.scheme in ("http", "https") and request.port in (80, 443)
             other_scheme = (
                 is_web and nearest.destination.is_web and nearest.destination.scheme != request.scheme
@@ -150,8 +171,8 @@ def _entries(
 
 def _objection(
     policy: Policy,
-    entry: Entry,
-    request: Request,
+    entry: IndexEntry,
+    request: RequestFacts,
     segments: paths.Segments,
     needs: frozenset[str],
     now: float,
@@ -169,11 +190,11 @@ def _objection(
     elif not rule.opaque:
         if rule.methods is not None and request.method not in rule.methods:
             return Reason.METHOD_NOT_ALLOWED
-        if request.method in ("TRACE", "TRACK"):  # the origin would echo an injected credential
+        if request.method in ("TRACE", "TRACK"):  # The origin would echo an injected credential.
             return Reason.METHOD_NOT_ALLOWED
         if not _needs_at(entry, request, needs) <= rule.capabilities:
             return Reason.CAPABILITY_NOT_ALLOWED
-        if reason := rule.payload.refusal(request):
+        if reason := rule.payload.head_refusal(request):
             return reason
         credential = rule.credential
         if request.credentials and not (credential and all(map(credential.accepts, request.credentials))):
@@ -183,7 +204,30 @@ def _objection(
     return None if rule.live(now) else Reason.RULE_EXPIRED
 
 
-def _needs(request: Request) -> frozenset[str]:
+def _indirect_refusal(policy: Policy, rule: Rule, request: RequestFacts, now: float) -> Reason | None:
+    """Check what may make a request do more than it seems to, under a rule that permits it at face value."""
+    if request.claimed_payload_class is not None:
+        claimed = policy.payload_class(request.claimed_payload_class)
+        if not claimed or not claimed.may_be_claimed_under(rule.payload):
+            return Reason.PAYLOAD_NOT_ALLOWED
+        if reason := claimed.head_refusal(request):
+            return reason
+    if request.websocket and not rule.opaque and rule.payload.name != "any":
+        return Reason.PAYLOAD_NOT_ALLOWED  # No matcher sees a WebSocket's frames.
+    for name, value in request.headers:
+        name = name.replace("_", "-")  # CGI-style servers read the two alike.
+        if name not in _OVERRIDES or rule.opaque:
+            continue
+        if name in METHOD_OVERRIDES:
+            overridden = request._replace(method=value.strip().upper(), capabilities=frozenset())
+            if rule not in face_value_candidates(policy, overridden, now):
+                return Reason.METHOD_NOT_ALLOWED
+        elif any(destination.path for destination in rule.destinations):
+            return Reason.PATH_AMBIGUOUS
+    return None
+
+
+def _needs(request: RequestFacts) -> frozenset[str]:
     if request.method is None:
         return _OPAQUE
     return request.capabilities or needed_by_request(
@@ -191,12 +235,13 @@ def _needs(request: Request) -> frozenset[str]:
     )
 
 
-def _needs_at(entry: Entry, request: Request, needs: frozenset[str]) -> frozenset[str]:
-    """git's fetch posts a body. Under a wildcard the agent could pick a host that keeps it: a write."""
+def _needs_at(entry: IndexEntry, request: RequestFacts, needs: frozenset[str]) -> frozenset[str]:
+    """Count git's fetch as a write under a wildcard, where the agent could post it to a host of its own."""
     if request.method not in READ_METHODS and READ in needs and "*" in entry.destination.written.host:
         return needs - {READ} | _WRITE
     return needs
 
 
+@cache
 def _strongest(needs: frozenset[str]) -> str:
     return max(needs, key=CAPABILITIES.index)

@@ -1,9 +1,9 @@
-"""The egress rules of a CiliumNetworkPolicy."""
+"""Imports the egress rules of a CiliumNetworkPolicy."""
 
 import re
 from collections.abc import Iterator
 
-from ebpf_egress.config.document import Node
+from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.sources import quoted
 from ebpf_egress.policy.importers.draft import WEB_PORTS, Draft, bracketed, items, mapping, text
 from ebpf_egress.policy.load.rule import METHODS
@@ -12,7 +12,7 @@ _MAX_RANGE = 64
 _HOSTS = ("toFQDNs", "toCIDR", "toCIDRSet")
 
 
-def policies(file: str, documents: list[Node]) -> Iterator[Draft]:
+def policies(file: str, documents: list[YamlNode]) -> Iterator[Draft]:
     for document in documents:
         for node in items(mapping(document).get("items")) or [document]:
             resource = mapping(node)
@@ -26,7 +26,7 @@ def policies(file: str, documents: list[Node]) -> Iterator[Draft]:
                 yield draft
 
 
-def _spec(draft: Draft, spec: dict[str, Node]) -> None:
+def _spec(draft: Draft, spec: dict[str, YamlNode]) -> None:
     for key, node in spec.items():
         if key not in ("egress", "egressDeny", "description", "labels"):
             draft.note(node.key_line, f"left out {quoted(key)}: a contract covers one agent's egress")
@@ -51,14 +51,14 @@ def _spec(draft: Draft, spec: dict[str, Node]) -> None:
             )
 
 
-def _is_dns(rule: dict[str, Node]) -> bool:
+def _is_dns(rule: dict[str, YamlNode]) -> bool:
     ports = [
         mapping(port) for block in items(rule.get("toPorts")) for port in items(mapping(block).get("ports"))
     ]
     return bool(ports) and all(text(port.get("port")) == "53" for port in ports)
 
 
-def _hosts(draft: Draft, rule: dict[str, Node]) -> Iterator[tuple[int, str]]:
+def _hosts(draft: Draft, rule: dict[str, YamlNode]) -> Iterator[tuple[int, str]]:
     for node in items(rule.get("toFQDNs")):
         name = text(mapping(node).get("matchName")) or text(mapping(node).get("matchPattern"))
         yield node.line, "**" if name == "*" else name
@@ -72,8 +72,8 @@ def _hosts(draft: Draft, rule: dict[str, Node]) -> Iterator[tuple[int, str]]:
             )
 
 
-def _allow(draft: Draft, line: int, host: str, blocks: list[Node]) -> None:
-    for node in blocks or [Node(line, {})]:
+def _allow(draft: Draft, line: int, host: str, blocks: list[YamlNode]) -> None:
+    for node in blocks or [YamlNode(line, {})]:
         block = mapping(node)
         layer7 = mapping(block.get("rules"))
         if others := sorted(set(block) - {"ports", "rules"} | set(layer7) - {"http"}):
@@ -89,8 +89,8 @@ def _allow(draft: Draft, line: int, host: str, blocks: list[Node]) -> None:
                 )
 
 
-def _ports(draft: Draft, line: int, nodes: list[Node]) -> Iterator[tuple[str, str]]:
-    for node in nodes or [Node(line, {})]:
+def _ports(draft: Draft, line: int, nodes: list[YamlNode]) -> Iterator[tuple[str, str]]:
+    for node in nodes or [YamlNode(line, {})]:
         entry = mapping(node)
         first = text(entry.get("port")) or "0"
         last = text(entry.get("endPort")) or first
@@ -106,7 +106,7 @@ def _ports(draft: Draft, line: int, nodes: list[Node]) -> Iterator[tuple[str, st
             draft.note(node.line, f"left out the port {quoted(first)}: {why}")
 
 
-def _allow_request(draft: Draft, origin: str, node: Node) -> None:
+def _allow_request(draft: Draft, origin: str, node: YamlNode) -> None:
     """Cilium's method and path are regular expressions. Those that say a list and a prefix carry over."""
     request = mapping(node)
     method, path = text(request.get("method")), text(request.get("path"))

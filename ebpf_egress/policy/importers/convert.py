@@ -1,9 +1,9 @@
-"""Tell which tool a file is from, and read each allowlist in it."""
+"""Works out which tool a file is from, and reads each allowlist in it."""
 
 import re
 
 from ebpf_egress.config import document, scalars
-from ebpf_egress.config.document import Node
+from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.sources import PolicyError, Problem, Source, quoted, refusal, suggestion
 from ebpf_egress.policy.importers import cilium, proxies
 from ebpf_egress.policy.importers.draft import Draft, items, mapping, text
@@ -12,7 +12,7 @@ FORMATS = ("list", "smokescreen", "sandbox-runtime", "cilium")
 
 _STRUCTURED = re.compile(r'^\s*(\{|\[\s*([{"\]]|$)|-?\s*[\w"-]+:(\s|$))', re.MULTILINE)
 _LIST_KEYS = ("endpoints", "allowed-endpoints")
-_TELLTALES = {
+_IDENTIFYING_KEYS = {
     "cilium": {"apiVersion"},
     "smokescreen": {"services", "default"},
     "sandbox-runtime": {"network", "allowedDomains"},
@@ -21,7 +21,7 @@ _TELLTALES = {
 
 
 def convert(source: Source, format: str | None = None, deep_wildcards: bool = False) -> list[Draft]:
-    """One draft for each service, policy or list in the file. Those with no name are numbered from 1."""
+    """Return a draft for each service, policy or list in the file. Unnamed ones are numbered from 1."""
     content = document.decode(source)
     if format in (None, "list") and not _STRUCTURED.search(content):
         entries = list(proxies.plain_lines(content))
@@ -40,7 +40,7 @@ def convert(source: Source, format: str | None = None, deep_wildcards: bool = Fa
 
 
 def select(drafts: list[Draft], name: str | None) -> Draft:
-    """Joining several would give each the reach of all, so one must be chosen."""
+    """Choose one draft. Joining several would give each the reach of all."""
     known = [draft.name for draft in drafts]
     if name is None and len(drafts) > 1:
         listed = ", ".join(known) if len(known) <= 8 else f"{', '.join(known[:3])}, ... {known[-1]}"
@@ -60,15 +60,17 @@ def agent_name(draft: Draft) -> str:
     return scalars.as_slug(name, "imported")
 
 
-def _structured(file: str, documents: list[Node], format: str | None, deep: bool) -> list[Draft]:
+def _structured(file: str, documents: list[YamlNode], format: str | None, deep: bool) -> list[Draft]:
     records = [record for node in documents for record in items(node)]
     if format in (None, "list") and records and all(isinstance(node.value, str) for node in records):
         return [proxies.plain_list(Draft(file, ""), records, deep)]
     keys = {key for record in records for key in mapping(record)}
-    format = format or next((name for name, telltales in _TELLTALES.items() if keys & telltales), None)
+    format = format or next((name for name, known in _IDENTIFYING_KEYS.items() if keys & known), None)
     if format == "cilium":
         return list(cilium.policies(file, documents))
-    found = [mapping(record) for record in records if format and _TELLTALES[format] & set(mapping(record))]
+    found = [
+        mapping(record) for record in records if format and _IDENTIFYING_KEYS[format] & set(mapping(record))
+    ]
     if format == "smokescreen":
         return [draft for acl in found for draft in proxies.smokescreen(file, acl)]
     if format == "sandbox-runtime":
@@ -76,6 +78,6 @@ def _structured(file: str, documents: list[Node], format: str | None, deep: bool
     return [proxies.plain_list(Draft(file, ""), _endpoints(record), deep) for record in found]
 
 
-def _endpoints(record: dict[str, Node]) -> list[Node]:
+def _endpoints(record: dict[str, YamlNode]) -> list[YamlNode]:
     nodes = [node for key in _LIST_KEYS for node in items(record.get(key))]
-    return [Node(node.line, word) for node in nodes for word in text(node).split() or [""]]
+    return [YamlNode(node.line, word) for node in nodes for word in text(node).split() or [""]]

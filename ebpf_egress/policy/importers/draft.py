@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TypedDict, Unpack
 
 import yaml
 
 from ebpf_egress.config import scalars
-from ebpf_egress.config.document import Node
+from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.sources import Place, Problem, quoted, refusal
 from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import given_by
@@ -16,10 +16,24 @@ from ebpf_egress.policy.destinations import Destination, parse_destination
 WEB_PORTS = ("443", "80")
 
 
+class _Permissions(TypedDict, total=False):
+    """The keys of an imported rule that say what it permits."""
+
+    methods: list[str]
+    credential: str
+    justification: str
+    capabilities: list[str]
+
+
+class _DraftRule(_Permissions):
+    id: str
+    destination: list[str]
+
+
 class Draft:
     def __init__(self, file: str, name: str) -> None:
         self.file, self.name = file, name
-        self.rules: dict[str, dict[str, Any]] = {}
+        self._rules: dict[str, _DraftRule] = {}
         self.denied: dict[str, None] = {}
         self._notes: dict[str, Problem] = {}
         self._ids: dict[str, int] = {}
@@ -38,23 +52,23 @@ class Draft:
             scheme = {"443": "https", "80": "http"}[port] if is_web else protocol
             self.allow_url(line, f"{scheme}://{bracketed(host)}:{port}")
 
-    def allow_url(self, line: int, url: str, **limits: Any) -> None:
+    def allow_url(self, line: int, url: str, **permissions: Unpack[_Permissions]) -> None:
         try:
             destination = parse_destination(url)
         except ValueError as error:
             self.note(line, f"left out {quoted(url)}: {error}")
             return
-        if destination.host == names.ANY_HOST and not limits:
+        if destination.host == names.ANY_HOST and not permissions:
             if destination.path is not None:
                 self.note(line, f"left out {quoted(url)}: a rule for any host must state its capabilities")
                 return
-            limits = {"capabilities": ["tunnel"]}
+            permissions = {"capabilities": ["tunnel"]}
         elif destination.host == names.ANY_HOST:
-            limits["capabilities"] = sorted(given_by(limits["methods"]))
-        key = f"{destination.host} {destination.path is None} {limits}"
-        if key not in self.rules:
-            self.rules[key] = {"id": self._new_id(destination), "destination": [], **limits}
-        rule = self.rules[key]
+            permissions["capabilities"] = sorted(given_by(permissions["methods"]))
+        key = f"{destination.host} {destination.path is None} {permissions}"
+        if key not in self._rules:
+            self._rules[key] = {"id": self._new_id(destination), "destination": [], **permissions}
+        rule = self._rules[key]
         if str(destination) not in rule["destination"]:
             rule["destination"].append(str(destination))
 
@@ -69,8 +83,8 @@ class Draft:
 
     def as_yaml(self, agent: str) -> str:
         rules = [
-            rule | {"destination": rule["destination"][0]} if len(rule["destination"]) == 1 else rule
-            for rule in self.rules.values()
+            {**rule, "destination": rule["destination"][0]} if len(rule["destination"]) == 1 else rule
+            for rule in self._rules.values()
         ]
         contract = {"version": 1, "agent": agent, "rules": rules}
         contract |= {"deny": list(self.denied)} if self.denied else {}
@@ -94,19 +108,19 @@ def split_port(entry: str) -> tuple[str, str | None]:
 
 
 def any_depth(host: str) -> str:
-    """For tools in which `*.a.test` matches at any depth."""
+    """Translate a pattern from a tool in which `*.a.test` matches at any depth."""
     return "*" + host if host.startswith("*.") or host == "*" else host
 
 
-def mapping(node: Node | None) -> dict[str, Node]:
+def mapping(node: YamlNode | None) -> dict[str, YamlNode]:
     return node.value if node and isinstance(node.value, dict) else {}
 
 
-def items(node: Node | None) -> list[Node]:
+def items(node: YamlNode | None) -> list[YamlNode]:
     if node is None or node.is_null:
         return []
     return node.value if isinstance(node.value, list) else [node]
 
 
-def text(node: Node | None) -> str:
+def text(node: YamlNode | None) -> str:
     return node.value.strip() if node and isinstance(node.value, str) and not node.is_null else ""

@@ -1,9 +1,9 @@
-"""Allowlists of hosts: plain lists, Smokescreen's ACL and sandbox-runtime's settings."""
+"""Imports allowlists of hosts: plain lists, Smokescreen's ACL and sandbox-runtime's settings."""
 
 import re
 from collections.abc import Iterator
 
-from ebpf_egress.config.document import Node
+from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.sources import quoted, refusal
 from ebpf_egress.policy import names
 from ebpf_egress.policy.importers.draft import WEB_PORTS, Draft, any_depth, items, mapping, split_port, text
@@ -11,19 +11,19 @@ from ebpf_egress.policy.importers.draft import WEB_PORTS, Draft, any_depth, item
 _ANY_PORT = "a host with no port could use any port; here it gets https on 443 and http on 80"
 
 
-def plain_lines(content: str) -> Iterator[Node]:
+def plain_lines(content: str) -> Iterator[YamlNode]:
     for number, line in enumerate(content.splitlines(), 1):
         line = re.sub(r"^\s*- |(^|\s)#.*", "", line)
-        yield from (Node(number, word.strip("\"'")) for word in re.findall(r"[^\s,;]+", line))
+        yield from (YamlNode(number, word.strip("\"'")) for word in re.findall(r"[^\s,;]+", line))
 
 
-def plain_list(draft: Draft, entries: list[Node], deep_wildcards: bool) -> Draft:
+def plain_list(draft: Draft, entries: list[YamlNode], deep_wildcards: bool) -> Draft:
     for node in entries:
         entry = text(node)
         host, port = split_port(entry)
         if "://" in entry or re.search(r"[A-Za-z].*/", entry.partition(":")[0]):
             draft.allow_url(node.line, entry)
-        elif host.startswith("."):  # Squid's way to write a domain and all under it
+        elif host.startswith("."):  # This is how Squid writes a domain and all its subdomains.
             draft.allow(node.line, host[1:], [port or "443"])
             draft.allow(node.line, "**" + host, [port or "443"])
         elif "." not in host and ":" not in host and port is None:
@@ -35,7 +35,7 @@ def plain_list(draft: Draft, entries: list[Node], deep_wildcards: bool) -> Draft
     return draft
 
 
-def smokescreen(file: str, acl: dict[str, Node]) -> Iterator[Draft]:
+def smokescreen(file: str, acl: dict[str, YamlNode]) -> Iterator[Draft]:
     services = [(text(mapping(node).get("name")), node) for node in items(acl.get("services"))]
     for name, node in services + ([("default", acl["default"])] if "default" in acl else []):
         draft, service = Draft(file, name), mapping(node)
@@ -57,7 +57,7 @@ def smokescreen(file: str, acl: dict[str, Node]) -> Iterator[Draft]:
         yield draft
 
 
-def sandbox_runtime(draft: Draft, settings: dict[str, Node]) -> Draft:
+def sandbox_runtime(draft: Draft, settings: dict[str, YamlNode]) -> Draft:
     network = mapping(settings.get("network")) or settings
     for node in items(network.get("allowedDomains")):
         host, port = split_port(text(node))
@@ -75,11 +75,13 @@ def sandbox_runtime(draft: Draft, settings: dict[str, Node]) -> Draft:
     return draft
 
 
-def _global_denial(draft: Draft, entry: Node, own: list[Node], shared: list[Node], action: str) -> None:
+def _global_denial(
+    draft: Draft, entry: YamlNode, own: list[YamlNode], shared: list[YamlNode], action: str
+) -> None:
     """In Smokescreen a service's own list beats the global denials; here `deny` beats every rule."""
     denied = any_depth(text(entry)).lower()
 
-    def touches(nodes: list[Node]) -> bool:
+    def touches(nodes: list[YamlNode]) -> bool:
         return any(names.overlap(denied, any_depth(text(node)).lower()) for node in nodes)
 
     if touches(own):
@@ -89,7 +91,7 @@ def _global_denial(draft: Draft, entry: Node, own: list[Node], shared: list[Node
     draft.deny(entry.line, denied)
 
 
-def _note_rest(draft: Draft, nodes: dict[str, Node], *understood: str) -> None:
+def _note_rest(draft: Draft, nodes: dict[str, YamlNode], *understood: str) -> None:
     for key, node in nodes.items():
         if key not in understood:
             draft.note(node.key_line, f"left out {quoted(key)}: a contract has no such setting")

@@ -1,29 +1,30 @@
-"""From files and flags to the policy of one run."""
+"""Builds the policy of one run from files and flags."""
 
 import os.path
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ebpf_egress.config import scalars
 from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted, refusal
+from ebpf_egress.model.flags import PolicyFlags
 from ebpf_egress.policy.destinations import parse_destination
-from ebpf_egress.policy.effective import Budget, Policy, Rule
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.limits import CONTRACT_ORDER, limit_parser, or_infinity
 from ebpf_egress.policy.load import merge, narrow
-from ebpf_egress.policy.load.contract import LIMITS, Contract, Reach, Spec, Stated, load
+from ebpf_egress.policy.load.budget import Stated, StatedBudget, StatedLimits, tightest
+from ebpf_egress.policy.load.contract import Contract, Spec, StatedReach, load
 from ebpf_egress.policy.load.rule import capability, credential_name, plain_rule
+from ebpf_egress.policy.rules import Budget, Rule
 
 T = TypeVar("T")
-Flags = Mapping[str, Any]
 Read = Callable[[str], Sequence[tuple[str, bytes]]]
 
 AD_HOC_AGENT = "ad-hoc"
 
-_BUDGET_FLAGS = {"max_destinations": "destinations", "max_bytes": "bytes_out", "window": "window"}
 
-
-def assemble(flags: Flags, read: Read, now: float, require: Collection[str] = ()) -> Policy:
-    """`read` gives a file, or a folder's YAML files. Raises PolicyError with every problem found."""
+def assemble(flags: PolicyFlags, read: Read, now: float, require: Collection[str] = ()) -> Policy:
+    """Build a policy, or raise PolicyError with every problem. `read` gives a file or a folder's files."""
     problems: list[Problem] = []
     asked = _flag_spec(flags, problems)
     spec = _load_spec(str(flags["spec"]), read, problems) if flags.get("spec") else Spec()
@@ -40,9 +41,9 @@ def assemble(flags: Flags, read: Read, now: float, require: Collection[str] = ()
         raise refusal("there is no policy; give -c FILE, --spec FILE or --allow DESTINATION")
     _raise(problems)
 
-    ceilings = merge.stated_budget(contracts)
+    ceilings = tightest(contract.budget for contract in contracts).limits
     policy = narrow.apply(policy, spec, ceilings, problems)
-    policy = narrow.apply(policy, asked, ceilings | spec.budget, problems)
+    policy = narrow.apply(policy, asked, {**ceilings, **spec.budget.limits}, problems)
     if paths and (allowed := _each(flags, "allow", parse_destination, problems)):
         policy = narrow.keep_destinations(policy, allowed, problems)
     problems += merge.unmet(policy.rules, require)
@@ -54,7 +55,7 @@ def assemble(flags: Flags, read: Read, now: float, require: Collection[str] = ()
 
 def extra_rules(
     policy: Policy,
-    flags: Flags,
+    flags: PolicyFlags,
     read: Read,
     now: float,
     by: str,
@@ -62,7 +63,7 @@ def extra_rules(
     expires_at: float | None = None,
     require: Collection[str] = (),
 ) -> tuple[Rule, ...]:
-    """The rules that `widen` adds. Each ends at its own expiry or at `expires_at`, whichever is sooner."""
+    """Return the rules that `widen` adds. Each ends at the sooner of its own expiry and `expires_at`."""
     problems: list[Problem] = []
     contracts = _load_contracts(_listed(flags, "contracts"), read, problems)
     for contract in contracts:
@@ -87,7 +88,7 @@ def extra_rules(
         for rule in written + _allow_rules(flags, "widen", problems)
     )
     for rule in rules:
-        problems += (merge.about(rule, cause) for cause in _useless(policy, rule, now))
+        problems += (merge.about(rule, cause) for cause in _why_ineffective(policy, rule, now))
     problems += merge.unmet(rules, require)
     problems += merge.ties(policy.widened(rules), now)
     _raise(problems)
@@ -96,12 +97,12 @@ def extra_rules(
     return rules
 
 
-def budget_from(base: Budget, flags: Flags) -> Budget:
-    """For `reauthorize`, where a person may grant more than the contract does."""
+def budget_from(base: Budget, flags: PolicyFlags) -> Budget:
+    """Apply the budget flags of `reauthorize`, with which a person may grant more than the contract does."""
     problems: list[Problem] = []
     limits = _flag_limits(flags, problems)
     _raise(problems)
-    return replace(base, **{key: stated.value for key, stated in limits.items()})
+    return StatedBudget(limits).applied_to(base)
 
 
 def spec_contracts(spec: Spec) -> list[str]:
@@ -140,40 +141,43 @@ def _load_contracts(paths: Iterable[str], read: Read, problems: list[Problem]) -
     return contracts
 
 
-def _flag_spec(flags: Flags, problems: list[Problem]) -> Spec:
-    budget = _flag_limits(flags, problems)
+def _flag_spec(flags: PolicyFlags, problems: list[Problem]) -> Spec:
+    limits, credentials = _flag_limits(flags, problems), None
     if flags.get("credentials") is not None:
         names = [name for text in _listed(flags, "credentials") for name in text.split(",") if name.strip()]
         listed = _each({"credentials": names}, "credentials", credential_name, problems)
-        budget["credentials"] = Stated(tuple(sorted(set(listed))), Place("--credentials"))
+        credentials = Stated(tuple(sorted(set(listed))), Place("--credentials"))
     identity = next(iter(_each(flags, "identity", scalars.identity, problems)), None)
     words = [word for text in _listed(flags, "reach") for word in text.split(",")]
     reach = _each({"reach": words}, "reach", _reach, problems)
-    return Spec(identity=identity, reach=tuple(reach) or None, budget=budget)
+    return Spec(identity=identity, reach=tuple(reach) or None, budget=StatedBudget(limits, credentials))
 
 
-def _flag_limits(flags: Flags, problems: list[Problem]) -> dict[str, Stated]:
+def _flag_limits(flags: PolicyFlags, problems: list[Problem]) -> StatedLimits:
     return {
-        key: Stated(value, _place(flag))
-        for flag, key in _BUDGET_FLAGS.items()
-        for value in _each(flags, flag, LIMITS[key], problems)
+        dimension: Stated(value, _place(dimension.flag))
+        for dimension in CONTRACT_ORDER
+        if dimension.flag
+        for value in _each(flags, dimension.flag, limit_parser(dimension), problems)
     }
 
 
-def _reach(text: str) -> Reach:
+def _reach(text: str) -> StatedReach:
     name, colon, wanted = text.partition(":")
-    return Reach(name.strip(), frozenset({capability(wanted.strip())}) if colon else None, Place("--reach"))
+    return StatedReach(
+        name.strip(), frozenset({capability(wanted.strip())}) if colon else None, Place("--reach")
+    )
 
 
-def _allow_rules(flags: Flags, stem: str, problems: list[Problem]) -> tuple[Rule, ...]:
+def _allow_rules(flags: PolicyFlags, stem: str, problems: list[Problem]) -> tuple[Rule, ...]:
     rules = dict.fromkeys(
         _each(flags, "allow", lambda text: plain_rule("", parse_destination(text)), problems)
     )
     return tuple(replace(rule, id=f"{stem}-{n}", place=Place("--allow")) for n, rule in enumerate(rules, 1))
 
 
-def _useless(policy: Policy, rule: Rule, now: float) -> Iterable[str]:
-    """Why adding this rule would not give the reach that the operator expects."""
+def _why_ineffective(policy: Policy, rule: Rule, now: float) -> Iterable[str]:
+    """Give each reason why adding this rule would not give the reach that the operator expects."""
     if not rule.live(now):
         yield "it has already expired"
     if rule.credential and rule.credential.name not in (None, *policy.budget.credentials):
@@ -186,7 +190,7 @@ def _useless(policy: Policy, rule: Rule, now: float) -> Iterable[str]:
 def _sooner(own: float | None, limit: float | None) -> float | None:
     if limit is None:
         return own
-    return min(merge.amount(own), round(limit, 3))
+    return min(or_infinity(own), round(limit, 3))
 
 
 def _free_id(wanted: str, taken: set[str]) -> str:
@@ -198,7 +202,7 @@ def _free_id(wanted: str, taken: set[str]) -> str:
     return wanted
 
 
-def _each(flags: Flags, flag: str, parse: Callable[[str], T], problems: list[Problem]) -> list[T]:
+def _each(flags: PolicyFlags, flag: str, parse: Callable[[str], T], problems: list[Problem]) -> list[T]:
     values = []
     for text in _listed(flags, flag):
         try:
@@ -208,7 +212,7 @@ def _each(flags: Flags, flag: str, parse: Callable[[str], T], problems: list[Pro
     return values
 
 
-def _listed(flags: Flags, flag: str) -> list[str]:
+def _listed(flags: PolicyFlags, flag: str) -> list[str]:
     value = flags.get(flag)
     if value is None:
         return []

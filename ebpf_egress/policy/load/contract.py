@@ -1,18 +1,18 @@
-"""Read one file: a contract, a single exception or a run spec."""
+"""Reads one file: a contract, a single exception or a run spec."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ebpf_egress.config import document, scalars
-from ebpf_egress.config.document import Node
+from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted
 from ebpf_egress.policy import names
 from ebpf_egress.policy.destinations import parse_port
+from ebpf_egress.policy.load.budget import StatedBudget, read_budget
 from ebpf_egress.policy.load.payload import read_payload_classes
-from ebpf_egress.policy.load.rule import RULE_KEYS, capability, credential_name, read_rule
+from ebpf_egress.policy.load.rule import RULE_KEYS, capability, read_rule
 from ebpf_egress.policy.payloads import PayloadClass
 from ebpf_egress.policy.rules import Deny, Inbound, Rule
 
@@ -21,25 +21,13 @@ EXCEPTION_KEYS = ("requesting_agent", *RULE_KEYS)
 SPEC_KEYS = ("version", "contract", "identity", "reach", "budget")
 DENY_KEYS = ("hosts", "id", "class")
 INBOUND_KEYS = ("port", "from")
-LIMITS: dict[str, Callable[[str], float | None]] = {
-    "destinations": scalars.limit(scalars.count),
-    "bytes_out": scalars.limit(scalars.size),
-    "window": scalars.limit(scalars.duration),
-    "names": scalars.limit(scalars.count),
-}
-BUDGET_KEYS = (*LIMITS, "credentials")
 
 
-class Stated(NamedTuple):
-    """A budget value that somebody wrote down, unlike a default."""
+class StatedReach(NamedTuple):
+    """A class or rule that a run asks to keep. With None for `capabilities`, it keeps all that it has."""
 
-    value: Any
-    place: Place
-
-
-class Reach(NamedTuple):
-    name: str  # a class or a rule's id
-    capabilities: frozenset[str] | None  # None is all that it has
+    name: str
+    capabilities: frozenset[str] | None
     place: Place
 
 
@@ -47,9 +35,10 @@ class Reach(NamedTuple):
 class Contract:
     source: Source
     agent: str
-    place: Place  # of the agent's name
+    place: Place
+    """This is where the file names its agent."""
     rules: tuple[Rule, ...]
-    budget: dict[str, Stated] = field(default_factory=dict)
+    budget: StatedBudget = field(default_factory=StatedBudget)
     deny: tuple[Deny, ...] = ()
     inbound: tuple[Inbound, ...] = ()
     payload_classes: tuple[tuple[PayloadClass, Place], ...] = ()
@@ -62,14 +51,15 @@ class Spec:
 
     source: Source | None = None
     contracts: tuple[str, ...] = ()
-    place: Place = field(default_factory=Place)  # of `contract`
+    place: Place = field(default_factory=Place)
+    """This is where the run spec names its contract."""
     identity: str | None = None
-    reach: tuple[Reach, ...] | None = None
-    budget: dict[str, Stated] = field(default_factory=dict)
+    reach: tuple[StatedReach, ...] | None = None
+    budget: StatedBudget = field(default_factory=StatedBudget)
 
 
 def load(source: Source, problems: list[Problem]) -> Contract | Spec | None:
-    """As much of the file as could be read, so that later checks can add their problems too."""
+    """Return as much of the file as could be read, so that later checks can add their problems too."""
     found: list[Problem] = []
     try:
         node = document.parse(source, found)
@@ -95,7 +85,7 @@ def _contract(source: Source, fields: Fields) -> Contract:
         agent=fields.get("agent", scalars.agent) or "",
         place=fields.at("agent"),
         rules=tuple(_rule(fields, node, number) for number, node in enumerate(fields.items("rules"), 1)),
-        budget=_budget(fields),
+        budget=read_budget(fields),
         deny=tuple(_deny(fields, node) for node in fields.items("deny")),
         inbound=tuple(_inbound(fields.within(n, INBOUND_KEYS, "inbound")) for n in fields.items("inbound")),
         payload_classes=tuple(read_payload_classes(fields)),
@@ -119,11 +109,11 @@ def _spec(source: Source, fields: Fields) -> Spec:
         place=fields.at("contract"),
         identity=fields.get("identity", scalars.identity),
         reach=_reach(fields.section("reach", None)) if "reach" in fields else None,
-        budget=_budget(fields),
+        budget=read_budget(fields),
     )
 
 
-def _rule(contract: Fields, node: Node, number: int) -> Rule:
+def _rule(contract: Fields, node: YamlNode, number: int) -> Rule:
     written = node.value.get("id") if isinstance(node.value, dict) else None
     name = quoted(written.value) if written and isinstance(written.value, str) else str(number)
     fields = contract.within(node, ("id", *RULE_KEYS), f"rule {name}")
@@ -131,26 +121,13 @@ def _rule(contract: Fields, node: Node, number: int) -> Rule:
     return read_rule(fields, fields.get("id", scalars.slug) or f"#{number}")
 
 
-def _budget(parent: Fields) -> dict[str, Stated]:
-    fields = parent.section("budget", BUDGET_KEYS)
-    stated = {
-        key: Stated(fields.get(key, parse), fields.at(key)) for key, parse in LIMITS.items() if key in fields
-    }
-    if "credentials" in fields:
-        node = fields.nodes["credentials"]
-        if not (isinstance(node.value, str) and node.value.lower() == "unlimited"):
-            listed = fields.each("credentials", credential_name, may_be_empty=not node.is_null)
-            stated["credentials"] = Stated(listed, fields.at("credentials"))
-    return stated
-
-
-def _reach(fields: Fields) -> tuple[Reach, ...]:
-    # A wrong list has been complained of; going on with everything avoids a second complaint.
+def _reach(fields: Fields) -> tuple[StatedReach, ...]:
+    # An invalid list has been reported already. Reading it as every capability avoids a second error.
     asked = {name: frozenset(fields.each(name, capability)) for name in fields.nodes}
-    return tuple(Reach(name, listed or None, fields.at(name)) for name, listed in asked.items())
+    return tuple(StatedReach(name, listed or None, fields.at(name)) for name, listed in asked.items())
 
 
-def _deny(contract: Fields, node: Node) -> Deny:
+def _deny(contract: Fields, node: YamlNode) -> Deny:
     if not isinstance(node.value, dict):
         host = contract.read("deny", node, _denied_host)
         return Deny((host,) if host else (), place=Place(contract.file, node.line))

@@ -1,15 +1,16 @@
-"""Join one agent's files into a policy, and check what no single file can show."""
+"""Joins one agent's files into a policy, and checks what no single file can show."""
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
 
 from ebpf_egress.config.sources import Problem, Source, quoted, suggestion
 from ebpf_egress.policy.capabilities import READ, READ_METHODS, WRITING
-from ebpf_egress.policy.effective import Budget, PayloadClass, Policy, Rule
-from ebpf_egress.policy.load.contract import Contract, Stated
-from ebpf_egress.policy.payloads import BUILT_IN
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.load.budget import tightest
+from ebpf_egress.policy.load.contract import Contract
+from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
+from ebpf_egress.policy.rules import Budget, Rule
 
 
 def merge(contracts: Sequence[Contract], now: float, problems: list[Problem]) -> Policy:
@@ -21,17 +22,16 @@ def merge(contracts: Sequence[Contract], now: float, problems: list[Problem]) ->
     classes = payload_classes(contracts, {}, problems)
     rules = with_payloads((rule for contract in contracts for rule in contract.rules), classes, problems)
     problems += _duplicates(rules)
-    stated = {key: value for key, (value, _) in stated_budget(contracts).items()}
-    capped = tuple(sorted(stated))
-    stated.setdefault("credentials", named_credentials(rules))
+    # Each file's budget is the most that a run may have, so the tightest holds.
+    stated = tightest(contract.budget for contract in contracts)
     policy = Policy(
         agent=first.agent,
-        budget=Budget(**stated),
+        budget=stated.applied_to(Budget(credentials=named_credentials(rules))),
         rules=rules,
         deny=tuple(entry for contract in contracts for entry in contract.deny),
         inbound=tuple(entry for contract in contracts for entry in contract.inbound),
         payload_classes=classes,
-        capped=capped,
+        capped=tuple(sorted(stated.keys)),
         sources=tuple(pin(contract.source) for contract in contracts),
     )
     problems += ties(policy, now)
@@ -39,24 +39,8 @@ def merge(contracts: Sequence[Contract], now: float, problems: list[Problem]) ->
 
 
 def pin(source: Source) -> tuple[str, str]:
+    """Return a file's name and SHA-256, which the policy records."""
     return source.name, sha256(source.data).hexdigest()
-
-
-def amount(limit: float | None) -> float:
-    return math.inf if limit is None else limit
-
-
-def stated_budget(contracts: Iterable[Contract]) -> dict[str, Stated]:
-    """Each file's budget is the most that a run may have, so the tightest holds."""
-    tightest: dict[str, Stated] = {}
-    for contract in contracts:
-        for key, stated in contract.budget.items():
-            held = tightest.setdefault(key, stated)
-            if key == "credentials":
-                tightest[key] = Stated(tuple(sorted(set(held.value) & set(stated.value))), held.place)
-            elif amount(stated.value) < amount(held.value):
-                tightest[key] = stated
-    return tightest
 
 
 def named_credentials(rules: Iterable[Rule]) -> tuple[str, ...]:
@@ -93,7 +77,7 @@ def about(rule: Rule, message: str) -> Problem:
 
 
 def unmet(rules: Iterable[Rule], require: Collection[str]) -> Iterator[Problem]:
-    """What the node's `require` finds missing in these rules."""
+    """Report each field that the node's `require` setting asks for and a rule lacks."""
     for rule in rules:
         for key in ("justification", "expires_at"):
             if key in require and getattr(rule, key) is None:
@@ -101,7 +85,7 @@ def unmet(rules: Iterable[Rule], require: Collection[str]) -> Iterator[Problem]:
 
 
 def ties(policy: Policy, now: float) -> Iterator[Problem]:
-    """Equally specific rules that permit one request with different credentials."""
+    """Report equally specific rules that permit one request with different credentials."""
     for entry in policy.index.entries if any(rule.credential for rule in policy.rules) else ():
         _, rule, destination = entry
         if rule.opaque or not rule.live(now):
@@ -117,7 +101,7 @@ def ties(policy: Policy, now: float) -> Iterator[Problem]:
 
 
 def share_requests(one: Rule, other: Rule) -> bool:
-    """Could one request pass the methods and capabilities of both?"""
+    """Say whether one request could pass the methods and capabilities of both rules."""
     shared = one.capabilities & other.capabilities
     lists = [rule.methods for rule in (one, other) if rule.methods is not None]
     if not lists:

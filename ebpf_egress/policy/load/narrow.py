@@ -1,40 +1,41 @@
-"""Apply a run spec or flags to a policy. They only ever take away; asking for more is a problem."""
+"""Applies a run spec or flags to a policy. They can only take away, and asking for more is an error."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ebpf_egress import text
-from ebpf_egress.config import scalars
 from ebpf_egress.config.sources import Place, PolicyError, Problem, quoted
 from ebpf_egress.policy.capabilities import EVERYTHING
-from ebpf_egress.policy.effective import Destination, Policy, Rule
-from ebpf_egress.policy.load.contract import Reach, Spec, Stated
-from ebpf_egress.policy.load.merge import amount
+from ebpf_egress.policy.destinations import Destination
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.limits import or_infinity, spell_limit
+from ebpf_egress.policy.load.budget import StatedLimits
+from ebpf_egress.policy.load.contract import Spec, StatedReach
+from ebpf_egress.policy.rules import Rule
 
 
-def apply(policy: Policy, spec: Spec, ceilings: Mapping[str, Stated], problems: list[Problem]) -> Policy:
+def apply(policy: Policy, spec: Spec, ceilings: StatedLimits, problems: list[Problem]) -> Policy:
     if spec.identity and policy.identity not in (None, spec.identity):
         message = f'the run spec acts for "{policy.identity}", so this cannot be {quoted(spec.identity)}'
         problems.append(Problem(Place("--identity"), message))
-    for key, (value, place) in spec.budget.items():
-        if key == "credentials":
-            held = ", ".join(policy.budget.credentials) or "none"
-            for name in sorted(set(value) - set(policy.budget.credentials)):
-                problems.append(
-                    Problem(place, f"the credential {quoted(name)} is not in the budget ({held})")
-                )
-        elif key in ceilings and amount(value) > amount(ceilings[key].value):
-            most = f"{spell_limit(key, ceilings[key].value)} at {ceilings[key].place}"
-            message = f"{key}: {spell_limit(key, value)} is more than the {most}; a run can only ask for less"
-            problems.append(Problem(place, message))
-    budget = replace(policy.budget, **{key: stated.value for key, stated in spec.budget.items()})
-    capped = tuple(sorted({*policy.capped, *spec.budget}))
+    for dimension, (asked, place) in spec.budget.limits.items():
+        ceiling = ceilings.get(dimension)
+        if ceiling and or_infinity(asked) > or_infinity(ceiling.value):
+            most = f"{spell_limit(dimension, ceiling.value)} at {ceiling.place}"
+            message = f"{dimension.name}: {spell_limit(dimension, asked)} is more than the {most}"
+            problems.append(Problem(place, f"{message}; a run can only ask for less"))
+    if spec.budget.credentials:
+        names, place = spec.budget.credentials
+        held = ", ".join(policy.budget.credentials) or "none"
+        for name in sorted(set(names) - set(policy.budget.credentials)):
+            problems.append(Problem(place, f"the credential {quoted(name)} is not in the budget ({held})"))
+    budget = spec.budget.applied_to(policy.budget)
+    capped = tuple(sorted({*policy.capped, *spec.budget.keys}))
     policy = replace(policy, budget=budget, capped=capped, identity=spec.identity or policy.identity)
     return policy if spec.reach is None else _keep_reach(policy, spec.reach, problems)
 
 
 def keep_destinations(policy: Policy, allowed: Sequence[Destination], problems: list[Problem]) -> Policy:
-    """`--allow` beside a contract: what both permit."""
+    """Keep only what both the contract and the `--allow` flags permit."""
     for destination in allowed:
         parts = (entry.destination for entry in policy.index.entries)
         if policy.denial(destination.host) or not any(part.cut_to(destination) for part in parts):
@@ -43,15 +44,7 @@ def keep_destinations(policy: Policy, allowed: Sequence[Destination], problems: 
     return policy.keeping(_cut(rule, allowed) for rule in policy.rules)
 
 
-def spell_limit(key: str, value: float | None) -> str:
-    if value is None:
-        return "unlimited"
-    if key == "window":
-        return text.duration(value) if value == int(value) else f"{value}s"
-    return scalars.exact_size(int(value)) if key == "bytes_out" else str(value)
-
-
-def _keep_reach(policy: Policy, asked: Sequence[Reach], problems: list[Problem]) -> Policy:
+def _keep_reach(policy: Policy, asked: Sequence[StatedReach], problems: list[Problem]) -> Policy:
     kept: dict[str, frozenset[str]] = {}
     for name, capabilities, place in asked:
         rules = [rule for rule in policy.rules if rule.named(name)]

@@ -1,4 +1,4 @@
-"""Read a contract's payload classes."""
+"""Reads a contract's payload classes."""
 
 import json
 import math
@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from ebpf_egress.config import scalars
-from ebpf_egress.config.document import Node
+from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.sources import Place, quoted, suggestion
+from ebpf_egress.policy.matchers.schema import JsonSchema
 from ebpf_egress.policy.payloads import BUILT_IN, FORBIDDABLE, PayloadClass
 
 PAYLOAD_KEYS = ("max_bytes", "content_types", "json_schema", "forbid")
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_NOTES = (
+_OTHER_KEYWORDS = (
     *(
         "$schema",
         "$defs",
@@ -52,11 +53,11 @@ def _content_type(text: str) -> str:
     return text.lower()
 
 
-def _schema(fields: Fields) -> Any:
+def _schema(fields: Fields) -> JsonSchema | None:
     from jsonschema import Draft202012Validator, SchemaError
 
     node = fields.nodes["json_schema"]
-    schema = _json(node)
+    schema: JsonSchema = _json(node)
     try:
         Draft202012Validator.check_schema(schema)
     except SchemaError as error:
@@ -64,13 +65,13 @@ def _schema(fields: Fields) -> Any:
             node = node.value[step]  # type: ignore[index,assignment]
         fields.complain(f"json_schema: {error.message[:200]}", node.line)
         return None
-    for cause in _surprises(schema, (*Draft202012Validator.VALIDATORS, *_NOTES)):
+    for cause in _unsafe_keywords(schema, (*Draft202012Validator.VALIDATORS, *_OTHER_KEYWORDS)):
         fields.complain(f"json_schema: {cause}", node.key_line)
     return schema
 
 
-def _surprises(schema: Any, keywords: tuple[str, ...]) -> Iterator[str]:
-    """JSON Schema ignores a misspelt keyword, and may fetch a reference. A contract can afford neither."""
+def _unsafe_keywords(schema: JsonSchema, keywords: tuple[str, ...]) -> Iterator[str]:
+    """Report misspelt keywords, which JSON Schema would ignore, and references that it would fetch."""
     from referencing import Registry
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012
@@ -94,8 +95,8 @@ def _surprises(schema: Any, keywords: tuple[str, ...]) -> Iterator[str]:
                     yield f"{key} {quoted(value)} must point into this schema, as in #/$defs/name"
 
 
-def _json(node: Node) -> Any:
-    """Only what JSON itself would read as a number, boolean or null is one; `no` and `010` are text."""
+def _json(node: YamlNode) -> Any:
+    """Convert YAML to JSON values by JSON's own rules for scalars, so that `no` and `010` stay text."""
     if isinstance(node.value, dict):
         return {key: _json(child) for key, child in node.value.items()}
     if isinstance(node.value, list):

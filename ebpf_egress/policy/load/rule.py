@@ -1,4 +1,4 @@
-"""Read one rule, and work out what its fields together permit."""
+"""Reads one rule, and works out what its fields together permit."""
 
 import re
 
@@ -38,7 +38,7 @@ capability = scalars.one_of(CAPABILITIES)
 
 
 def read_rule(fields: Fields, id: str) -> Rule:
-    """A payload class that is not built in comes back as a bare name, since another file may define it."""
+    """Read a rule. A payload class that is not built in has only its name, as another file may define it."""
     fields.need("destination")
     destinations = fields.each("destination", parse_destination)
     methods, capabilities = _permissions(fields, destinations)
@@ -62,7 +62,7 @@ def read_rule(fields: Fields, id: str) -> Rule:
 
 
 def plain_rule(id: str, destination: Destination) -> Rule:
-    """The rule that has a destination and nothing else."""
+    """Return the rule that has a destination and nothing else."""
     if destination.host == names.ANY_HOST:
         raise ValueError("any host must state its capabilities, so it needs a rule in a contract")
     if destination.path is None:
@@ -128,7 +128,7 @@ def _short_credential(text: str) -> Credential:
 
 
 def _header_text(fields: Fields, key: str, forbidden: str = "") -> str:
-    """Taken exactly: it may be empty, and a space at its end counts."""
+    """Read text exactly as written. It may be empty, and a space at its end counts."""
     node = fields.nodes[key]
     text = node.value
     if (

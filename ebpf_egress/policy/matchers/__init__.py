@@ -1,1 +1,1 @@
-"""Checks the bytes of a request's body against a rule."""
+"""Checks what a request carries. Nothing here does I/O, so a large body can be checked in a thread."""

@@ -1,9 +1,14 @@
-"""The `secrets` classifier: private keys, well-known token shapes and the run's injected credentials."""
+"""The matcher for `forbid: [secrets]`. It finds private keys, well-known tokens and injected credentials."""
 
 import binascii
 import re
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 from urllib.parse import unquote_to_bytes
+
+from ebpf_egress.model.reasons import Reason
+from ebpf_egress.policy.matchers.files import is_compressed
+from ebpf_egress.policy.matchers.protocol import RequestContent
 
 SHORTEST_VALUE = 6
 _SHAPES = re.compile(
@@ -38,8 +43,20 @@ _LONGEST_SHAPE = 600
 _LONGEST_ESCAPE = 6
 
 
+class SecretsMatcher:
+    """Refuses a secret anywhere in a request, and compressed data, in which a secret would go unseen."""
+
+    reads_head: ClassVar[bool] = True
+    reads_body: ClassVar[bool] = True
+
+    def refusal(self, content: RequestContent) -> Reason | None:
+        if any(holds_secret(data, content.credentials) for data in (content.body, content.other_bytes)):
+            return Reason.SECRET_IN_PAYLOAD
+        return Reason.PAYLOAD_UNREADABLE if is_compressed(content.body) else None
+
+
 def holds_secret(data: bytes, values: Sequence[bytes]) -> bool:
-    """Looks through one layer of percent, JSON and UTF-16 encoding, and then one of base64."""
+    """Search through one layer of percent, JSON and UTF-16 encoding, and then one of base64."""
     needles = [form for value in values if len(value) >= SHORTEST_VALUE for form in _forms(value)]
     overlap = _LONGEST_ESCAPE * max([_LONGEST_SHAPE, *map(len, values)])
     for start in range(0, len(data), _WINDOW):
@@ -50,7 +67,7 @@ def holds_secret(data: bytes, values: Sequence[bytes]) -> bool:
 
 
 def redacted(path: bytes, values: Sequence[bytes]) -> bytes:
-    """For the log."""
+    """Return the path with each secret masked, so that it can be logged."""
     if b"%" in path:
         if not holds_secret(path, values):
             return path
@@ -71,7 +88,7 @@ def _views(data: bytes) -> Iterator[bytes]:
     if plain != data:
         yield plain
     runs = [run.translate(_URL_SAFE) for run in _BASE64.findall(plain)]
-    # Letters before an encoded value, such as a path's, put it out of step.
+    # Letters before an encoded value, as in a path, shift base64's groups of four, so each offset is tried.
     for skip in range(4 if runs else 0):
         yield b"".join(binascii.a2b_base64(run[skip:] + _padding(len(run) - skip)) for run in runs)
 

@@ -1,4 +1,4 @@
-"""Does one rule permit all that another does? If not, in what respects?"""
+"""Finds the respects in which one rule permits more than another."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,14 @@ from typing import NamedTuple
 from ebpf_egress.config import scalars
 from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import CAPABILITIES, READ, READ_METHODS, TUNNEL, WRITE, WRITING
+from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.decide import guard
-from ebpf_egress.policy.effective import Credential, PayloadClass, Policy, Rule
-from ebpf_egress.policy.index import Entry
-from ebpf_egress.policy.load.merge import amount
-from ebpf_egress.policy.payloads import BUILT_IN
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.index import IndexEntry
+from ebpf_egress.policy.limits import or_infinity
+from ebpf_egress.policy.load.merge import share_requests
+from ebpf_egress.policy.payloads import BODYLESS, BUILT_IN, PayloadClass
+from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.stored import timestamp
 
 
@@ -25,25 +28,34 @@ class Gap(NamedTuple):
     inner: str
 
 
-def in_force(policy: Policy, entry: Entry, now: float) -> bool:
+def in_force(policy: Policy, entry: IndexEntry, now: float) -> bool:
+    """Say whether an entry can allow anything: it is unexpired, not denied, and its credential budgeted."""
     credential = entry.rule.credential
     budgeted = credential is None or credential.name in (None, *policy.budget.credentials)
     return budgeted and entry.rule.live(now) and not policy.denial(entry.destination.host)
 
 
-def gaps(outer: Entry, inner: Entry, method: str | None = None) -> list[Gap]:
-    """For an outer destination that covers the inner one. With `method`, for that method alone."""
+def gaps(outer: IndexEntry, inner: IndexEntry, method: str | None = None) -> list[Gap]:
+    """List where `inner` permits more than `outer`, whose destination covers it, for one method or all."""
     return list(_gaps(outer, inner, method))
 
 
 def permits(rule: Rule) -> str:
-    """A rule's permissions in a few words."""
+    """Describe a rule's permissions in a few words."""
     if rule.opaque:
         return "any traffic"
     words = [_methods(rule)] if rule.methods else [_capabilities(rule)]
     words += [f"payload {rule.payload_class}"] if rule.payload_class != "any" else []
     words += [f"credential {rule.credential}"] if rule.credential else []
     return "; ".join(words)
+
+
+def compete(one: IndexEntry, other: IndexEntry) -> bool:
+    """Say whether one request could pass both entries' rules, if their destinations overlap."""
+    if one.rule.opaque or other.rule.opaque or share_requests(one.rule, other.rule):
+        return True
+    # git's fetch is a read on a named host and a write under a wildcard, so it needs no shared capability.
+    return all(_fetches_git(entry) and "POST" in (entry.rule.methods or {"POST"}) for entry in (one, other))
 
 
 def networks_within(inner: Iterable[names.Network], outer: Iterable[names.Network]) -> bool:
@@ -55,7 +67,7 @@ def networks_within(inner: Iterable[names.Network], outer: Iterable[names.Networ
     return all(any(names.network_within(network, wide) for wide in joined) for network in inner)
 
 
-def _gaps(outer_entry: Entry, inner_entry: Entry, method: str | None) -> Iterator[Gap]:
+def _gaps(outer_entry: IndexEntry, inner_entry: IndexEntry, method: str | None) -> Iterator[Gap]:
     outer, inner = outer_entry.rule, inner_entry.rule
     if inner.opaque and not outer.opaque:
         yield Gap("capabilities", permits(outer), permits(inner))
@@ -75,35 +87,35 @@ def _gaps(outer_entry: Entry, inner_entry: Entry, method: str | None) -> Iterato
         yield Gap(
             "networks", *(", ".join(map(str, _networks(e))) or "none" for e in (outer_entry, inner_entry))
         )
-    if amount(inner.bytes_out) > amount(outer.bytes_out):
+    if or_infinity(inner.bytes_out) > or_infinity(outer.bytes_out):
         yield Gap("budget", _share(outer), _share(inner))
-    if amount(inner.expires_at) > amount(outer.expires_at):
+    if or_infinity(inner.expires_at) > or_infinity(outer.expires_at):
         yield Gap("expiry", _expiry(outer), _expiry(inner))
 
 
 def _implied_methods(rule: Rule) -> frozenset[str] | None:
-    """POST is for git's fetch."""
+    """Return the methods that a rule's capabilities allow, or None for any. git's fetch reads by POST."""
     return None if rule.capabilities & WRITING else READ_METHODS | {"POST"}
 
 
-def _fetches_git(entry: Entry) -> bool:
+def _fetches_git(entry: IndexEntry) -> bool:
     return (WRITE if "*" in entry.destination.written.host else READ) in entry.rule.capabilities
 
 
-def _networks(entry: Entry) -> tuple[names.Network, ...]:
+def _networks(entry: IndexEntry) -> tuple[names.Network, ...]:
     if names.is_address(entry.destination.host):
         return guard.open_networks(entry.destination, entry.rule.networks)
     return entry.rule.networks
 
 
 def _payload_within(inner: PayloadClass, outer: PayloadClass) -> bool:
-    if outer.name in ("none", "identifier-only"):
+    if outer.name in BODYLESS:
         return inner.name in ("none", outer.name)
-    if inner.name in ("none", "identifier-only"):
+    if inner.name in BODYLESS:
         return not outer.reads_body
     types = inner.content_types
     return (
-        amount(inner.max_bytes) <= amount(outer.max_bytes)
+        or_infinity(inner.max_bytes) <= or_infinity(outer.max_bytes)
         and (outer.content_types is None or (types is not None and all(map(outer.accepts_type, types))))
         and (outer.json_schema is None or _canonical(outer) == _canonical(inner))
         and set(outer.forbid) <= set(inner.forbid)
@@ -111,7 +123,7 @@ def _payload_within(inner: PayloadClass, outer: PayloadClass) -> bool:
 
 
 def _canonical(payload: PayloadClass) -> str:
-    """As text, since Python holds 1 and True equal and JSON Schema does not."""
+    """Return the schema as text, since Python holds 1 and True equal and JSON Schema does not."""
     return json.dumps(payload.json_schema, sort_keys=True)
 
 

@@ -1,15 +1,15 @@
-"""What a change to a policy widens and narrows, by meaning. Whatever cannot be shown harmless widens."""
+"""Finds what a change to a policy widens and narrows. A change that is not provably harmless widens."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ebpf_egress.config import scalars
-from ebpf_egress.policy.effective import Policy, Rule
-from ebpf_egress.policy.index import Entry
-from ebpf_egress.policy.load.contract import LIMITS
-from ebpf_egress.policy.load.merge import amount, share_requests
-from ebpf_egress.policy.load.narrow import spell_limit
-from ebpf_egress.policy.review.compare import Gap, gaps, in_force, networks_within, permits
+from ebpf_egress.model.dimensions import BYTES_OUT, Dimension
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.index import IndexEntry
+from ebpf_egress.policy.limits import CONTRACT_ORDER, or_infinity, spell_limit
+from ebpf_egress.policy.review.compare import Gap, compete, gaps, in_force, networks_within, permits
+from ebpf_egress.policy.rules import Rule
 
 
 class Change(NamedTuple):
@@ -26,13 +26,14 @@ class Change(NamedTuple):
 class Diff(NamedTuple):
     widened: list[Change]
     narrowed: list[Change]
-    other: list[Change]  # what a reviewer should see, though it changes no verdict
+    other: list[Change]
+    """A reviewer should see these, though they change no verdict."""
 
 
 def diff(old: Policy, new: Policy, now: float) -> Diff:
     widened = [*_beyond(old, new, now)]
     flagged = {(change.rule, change.destination) for change in widened}
-    widened += (c for c in _handed_over(old, new, now) if (c.rule, c.destination) not in flagged)
+    widened += (c for c in _reassigned(old, new, now) if (c.rule, c.destination) not in flagged)
     widened += (
         Change(key, getattr(old, key), getattr(new, key))
         for key in ("agent", "identity")
@@ -44,7 +45,7 @@ def diff(old: Policy, new: Policy, now: float) -> Diff:
 
 
 def _beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
-    """What `new` permits that `old` does not."""
+    """Yield what `new` permits that `old` does not."""
     yield from _rules_beyond(old, new, now)
     for host in (host for entry in old.deny for host in entry.hosts):
         if not new.denial(host):
@@ -54,16 +55,18 @@ def _beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
         for source in inbound.sources:
             if not networks_within([source], before):
                 yield Change("inbound", None, f"port {inbound.port} from {source}")
-    for key in LIMITS:
-        was, now_is = getattr(old.budget, key), getattr(new.budget, key)
-        if amount(now_is) > amount(was) or (key in old.capped and key not in new.capped and was is not None):
-            yield Change(f"budget.{key}", _limit(old, key), _limit(new, key))
+    for dimension in CONTRACT_ORDER:
+        was, now_is = old.budget.limit(dimension), new.budget.limit(dimension)
+        lost_ceiling = dimension.name in old.capped and dimension.name not in new.capped and was is not None
+        if or_infinity(now_is) > or_infinity(was) or lost_ceiling:
+            yield Change(f"budget.{dimension.name}", _limit(old, dimension), _limit(new, dimension))
     for name in sorted(set(new.budget.credentials) - set(old.budget.credentials)):
         yield Change("budget.credentials", None, name)
 
 
 def _rules_beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
-    heirs: dict[Rule, dict[str, float]] = {}  # the new rules that divide an old rule's share
+    # For each old rule with a share of bytes, this holds the shares of the new rules that replace it.
+    successors: dict[Rule, dict[str, float]] = {}
     for entry in sorted(_in_force(new, now), key=lambda entry: entry.order[-1]):
         rule, destination = entry.rule, str(entry.destination)
         covering = [e for e in old.index.covering(entry.destination) if in_force(old, e, now)]
@@ -77,36 +80,34 @@ def _rules_beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
             lacks, nearest = min(found, key=lambda pair: (len(pair[0]) > 0, pair[1].rule.id != rule.id))
             missing.update(dict.fromkeys(lacks))
             if not lacks and nearest.rule.bytes_out is not None:
-                heirs.setdefault(nearest.rule, {})[rule.id] = amount(rule.bytes_out)
+                successors.setdefault(nearest.rule, {})[rule.id] = or_infinity(rule.bytes_out)
         yield from (Change(gap.aspect, gap.outer, gap.inner, rule.id, destination) for gap in missing)
-    for rule, shares in heirs.items():
-        if (total := sum(shares.values())) > amount(rule.bytes_out):
-            was = f"a share of {spell_limit('bytes_out', rule.bytes_out)}"
+    for rule, shares in successors.items():
+        if (total := sum(shares.values())) > or_infinity(rule.bytes_out):
+            was = f"a share of {spell_limit(BYTES_OUT, rule.bytes_out)}"
             yield Change("budget", was, f"{scalars.exact_size(int(total))} over {', '.join(shares)}", rule.id)
 
 
-def _handed_over(old: Policy, new: Policy, now: float) -> Iterator[Change]:
-    """Requests that were allowed before, but now fall to a rule with another credential or a larger share."""
-    for heir in _in_force(new, now):
-        for former in old.index.overlapping(heir.destination):
-            gap = _stronger(heir.rule, former.rule)
-            if not gap or not in_force(old, former, now):
-                continue
-            if not (heir.rule.opaque or former.rule.opaque or share_requests(heir.rule, former.rule)):
+def _reassigned(old: Policy, new: Policy, now: float) -> Iterator[Change]:
+    """Find requests that stay allowed but now fall to a rule with another credential or a larger share."""
+    for successor in _in_force(new, now):
+        for former in old.index.overlapping(successor.destination):
+            gap = _stronger(successor.rule, former.rule)
+            if not (gap and in_force(old, former, now) and compete(successor, former)):
                 continue
             still_shielded = any(
-                not _stronger(e.rule, former.rule) for e in _ahead(new, heir, taking=former, now=now)
+                not _stronger(e.rule, former.rule) for e in _ahead(new, successor, taking=former, now=now)
             )
             never_had = any(
-                not _stronger(heir.rule, e.rule) for e in _ahead(old, former, taking=heir, now=now)
+                not _stronger(successor.rule, e.rule) for e in _ahead(old, former, taking=successor, now=now)
             )
             if not (still_shielded or never_had):
                 was = f'{gap.outer}, by rule "{former.rule.id}" on {former.destination}'
-                yield Change(gap.aspect, was, gap.inner, heir.rule.id, str(heir.destination))
+                yield Change(gap.aspect, was, gap.inner, successor.rule.id, str(successor.destination))
 
 
-def _ahead(policy: Policy, of: Entry, taking: Entry, now: float) -> Iterator[Entry]:
-    """The entries that outrank `of` and permit every request that `taking` does."""
+def _ahead(policy: Policy, of: IndexEntry, taking: IndexEntry, now: float) -> Iterator[IndexEntry]:
+    """Yield the entries that outrank `of` and permit every request that `taking` does."""
     for entry in policy.index.covering(taking.destination):
         if entry.order < of.order and in_force(policy, entry, now):
             lacks = {gap.aspect for gap in gaps(entry, taking)}
@@ -118,18 +119,18 @@ def _ahead(policy: Policy, of: Entry, taking: Entry, now: float) -> Iterator[Ent
 def _stronger(rule: Rule, than: Rule) -> Gap | None:
     if rule.credential and rule.credential.name and rule.credential != than.credential:
         return Gap("credential", str(than.credential or "none"), str(rule.credential))
-    if amount(rule.bytes_out) > amount(than.bytes_out):
-        return Gap("budget", *(spell_limit("bytes_out", r.bytes_out) for r in (than, rule)))
+    if or_infinity(rule.bytes_out) > or_infinity(than.bytes_out):
+        return Gap("budget", *(spell_limit(BYTES_OUT, r.bytes_out) for r in (than, rule)))
     return None
 
 
-def _in_force(policy: Policy, now: float) -> list[Entry]:
+def _in_force(policy: Policy, now: float) -> list[IndexEntry]:
     return [entry for entry in policy.index.entries if in_force(policy, entry, now)]
 
 
-def _limit(policy: Policy, key: str) -> str:
-    value = spell_limit(key, getattr(policy.budget, key))
-    return value if key in policy.capped else f"{value} by default, with no ceiling"
+def _limit(policy: Policy, dimension: Dimension) -> str:
+    value = spell_limit(dimension, policy.budget.limit(dimension))
+    return value if dimension.name in policy.capped else f"{value} by default, with no ceiling"
 
 
 def _notes(old: Policy, new: Policy, now: float) -> Iterator[Change]:

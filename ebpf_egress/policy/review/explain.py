@@ -1,10 +1,10 @@
-"""The verdict on a request that a person describes, with enough around it to act on."""
+"""Gives the verdict on a request that a person describes, with the facts that they need to act on it."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
 from difflib import get_close_matches
-from typing import Any, NamedTuple
+from os import fsencode
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 from urllib.parse import urlsplit
 
 from ebpf_egress.config.sources import quoted, refusal, suggestion
@@ -12,11 +12,14 @@ from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import CAPABILITIES, DOWNLOAD, READ_METHODS, needed_by_request
 from ebpf_egress.policy.credentials import presented_in
-from ebpf_egress.policy.decide import reach
-from ebpf_egress.policy.decide.verdict import Decision, Request, decide, refused
+from ebpf_egress.policy.decide import guard, reach
+from ebpf_egress.policy.decide.verdict import Decision, decide_content, refused
 from ebpf_egress.policy.destinations import DEFAULT_PORTS, SCHEMES, parse_port
-from ebpf_egress.policy.effective import Policy, Rule
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.matchers.protocol import RequestContent, head_bytes
+from ebpf_egress.policy.request import HOP_BY_HOP, RequestFacts
 from ebpf_egress.policy.review.compare import permits
+from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.stored import timestamp
 
 _BODIES = (
@@ -26,34 +29,83 @@ _BODIES = (
 )
 
 
-class Question(NamedTuple):
+class DescribedRequest(NamedTuple):
     url: str
     method: str | None = None
-    headers: Sequence[str] = ()  # "Name: value"
+    headers: Sequence[str] = ()
+    """Each header is written as "Name: value"."""
     body_size: int | None = None
     download: bool = False
-    address: str | None = None  # what the host resolves to
+    address: str | None = None
+    """This is the address that the host resolves to."""
 
 
 class Revision(NamedTuple):
+    """A run's policy from the moment at which the run started, was narrowed or was widened."""
+
     since: float
     policy: Policy
 
 
-def explain(policy: Policy, question: Question, now: float) -> dict[str, Any]:
+class ExplainedDestination(TypedDict):
+    scheme: str
+    host: str
+    port: int
+
+
+# This is what `explain --json` prints. The optional keys describe the rule or the nearest rule, if any.
+Explanation = TypedDict(
+    "Explanation",
+    {
+        "decision": Literal["allow", "deny"],
+        "reason": str,
+        "class": str,
+        "capability": str | None,
+        "payload_class": str | None,
+        "rule": str | None,
+        "nearest_rule": str | None,
+        "justification": str | None,
+        "agent": str,
+        "destination": ExplainedDestination,
+        "method": str | None,
+        "path": str | None,
+        "at": str,
+        "enforced_by": Literal["broker", "kernel"] | None,
+        "policy_hash": str,
+        "rule_destinations": NotRequired[list[str]],
+        "rule_permits": NotRequired[str],
+        "rule_capabilities": NotRequired[list[str]],
+        "credential": NotRequired[str | None],
+        "purpose": NotRequired[str | None],
+        "requested_by": NotRequired[str | None],
+        "expires_at": NotRequired[str | None],
+        "defined_at": NotRequired[str | None],
+    },
+)
+
+
+def explain(policy: Policy, described: DescribedRequest, now: float) -> Explanation:
     try:
-        requests = _requests(question)
+        described = _with_declared_size(described)
+        request, head = _read(described)
     except ValueError as error:
-        raise refusal(f"{quoted(question.url)}: {error}") from None
-    decisions = [decide(policy, request, now) for request in requests]
+        raise refusal(f"{quoted(described.url)}: {error}") from None
+    decisions = [_decide(policy, facts, head, now) for facts in _possible_requests(request, described)]
     decision = next((decision for decision in decisions if decision.allowed), decisions[0])
-    request = requests[0]
-    if decision.rule and question.address:
-        decision = _at_address(policy, decision, request, question.address, now)
+    if decision.rule and described.address:
+        decision = _at_address(policy, decision, request, described.address, now)
     if decision.reason is Reason.HOST_NOT_ALLOWED:
         decision = decision._replace(nearest_rule=_lookalike(policy, request.host))
-    about = decision.rule or decision.nearest_rule
-    return decision.fields() | {
+    rule = decision.rule or decision.nearest_rule
+    answer: Explanation = {
+        "decision": "allow" if decision.allowed else "deny",
+        "reason": decision.reason.slug,
+        "class": decision.class_,
+        "capability": decision.capability,
+        "payload_class": rule.payload_class if rule else None,
+        "rule": decision.rule.id if decision.rule else decision.deny_id,
+        "nearest_rule": decision.nearest_rule.id if decision.nearest_rule else None,
+        "justification": rule.justification if rule else None,
         "agent": policy.agent,
         "destination": {"scheme": request.scheme, "host": request.host, "port": request.port},
         "method": request.method,
@@ -61,37 +113,46 @@ def explain(policy: Policy, question: Question, now: float) -> dict[str, Any]:
         "at": timestamp(round(now, 3)),
         "enforced_by": _enforcer(policy, request, now) if decision.allowed else None,
         "policy_hash": policy.hash,
-        **_details(about),
     }
+    if rule:
+        answer["rule_destinations"] = list(map(str, rule.destinations))
+        answer["rule_permits"] = permits(rule)
+        answer["rule_capabilities"] = [name for name in CAPABILITIES if name in rule.capabilities]
+        answer["credential"] = str(rule.credential) if rule.credential else None
+        answer["purpose"] = rule.purpose
+        answer["requested_by"] = rule.requested_by
+        answer["expires_at"] = None if rule.expires_at is None else timestamp(rule.expires_at)
+        answer["defined_at"] = str(rule.place) or None
+    return answer
 
 
-def explain_run(history: Sequence[Revision], question: Question, at: float | None) -> dict[str, Any]:
-    """At one moment of a run; or, with none, whether the run could have done it at any time."""
+def explain_run(history: Sequence[Revision], described: DescribedRequest, at: float | None) -> Explanation:
+    """Answer for one moment of a run. With no moment, say whether the run could have done it at any time."""
     if at is not None:
         in_force = [revision for revision in history if revision.since <= at] or history[:1]
-        return explain(in_force[-1].policy, question, at)
-    answers = [explain(policy, question, since) for since, policy in history]
+        return explain(in_force[-1].policy, described, at)
+    answers = [explain(policy, described, since) for since, policy in history]
     return next((answer for answer in answers if answer["decision"] == "allow"), answers[-1])
 
 
-def revisions(events: Iterable[Mapping[str, Any]]) -> list[Revision]:
-    """A run's policy at its start and after each narrowing and widening, from its audit events."""
-    return [
-        Revision(datetime.fromisoformat(event["ts"]).timestamp(), Policy.from_json(event["policy"]))
-        for event in events
-        if event.get("policy")
-    ]
+def _decide(policy: Policy, request: RequestFacts, head: bytes, now: float) -> Decision:
+    """Decide as the broker does. The matchers see the head alone, since the body's bytes are unknown."""
+    content = RequestContent(request, b"", head)
+    return decide_content(policy, request, lambda rule: rule.payload.content_refusal(content), now)
 
 
-def _requests(question: Question) -> list[Request]:
-    """A write whose body is not described stands for a write with any kind of body."""
-    request = _request(question)
+def _possible_requests(request: RequestFacts, described: DescribedRequest) -> list[RequestFacts]:
+    """Return the requests to try. A write whose body is not described stands for one with any body."""
     if request.method is None:
         return [request]
     requests = [request]
-    if request.method not in READ_METHODS and request.content_type is None and question.body_size is None:
+    if (
+        request.method not in READ_METHODS
+        and not request.has_body
+        and request.content_type is None
+        and described.body_size is None
+    ):
         requests += [request._replace(body_size=1, content_type=kind) for kind in _BODIES]
-    upgrade = "upgrade" in dict(request.headers)
     return [
         one._replace(
             capabilities=needed_by_request(
@@ -99,16 +160,17 @@ def _requests(question: Question) -> list[Request]:
                 one.path or "/",
                 has_body=one.has_body,
                 content_type=one.content_type,
-                upgrade=upgrade,
+                upgrade=one.websocket,
             )
-            | ({DOWNLOAD} if question.download else set())
+            | ({DOWNLOAD} if described.download else set())
         )
         for one in requests
     ]
 
 
-def _request(question: Question) -> Request:
-    text = question.url.strip()
+def _read(described: DescribedRequest) -> tuple[RequestFacts, bytes]:
+    """Return the facts that the broker would gather from this head, and the bytes that it would search."""
+    text = described.url.strip()
     url = urlsplit(text if re.match(r"[A-Za-z]+://", text) else f"https://{text}")
     scheme = {"ws": "http", "wss": "https"}.get(url.scheme, url.scheme)
     if scheme not in SCHEMES:
@@ -121,50 +183,78 @@ def _request(question: Question) -> Request:
     port = parse_port(match[2]) if match[2] else DEFAULT_PORTS.get(scheme)
     if port is None:
         raise ValueError(f"the port is missing; write {scheme}://HOST:PORT")
-    method = (question.method or "GET").upper()
+    method = (described.method or "GET").upper()
     if scheme not in DEFAULT_PORTS or method == "CONNECT":
-        if question.method and method != "CONNECT":
+        if described.method and method != "CONNECT":
             raise ValueError(f"{scheme}:// has no methods")
-        return Request(scheme, host, port)
+        return RequestFacts(scheme, host, port), b""
     if not re.fullmatch("[A-Z-]{1,32}", method):
         raise ValueError(f"{quoted(method)} is not a method; the order is METHOD URL")
-    headers = [_header(line) for line in question.headers]
-    headers += [("authorization", f"Basic {user}")] if user else []
-    headers += [("upgrade", "websocket")] if scheme != url.scheme else []
+    sent = [_header(line) for line in described.headers]
+    sent += [("Authorization", f"Basic {user}")] if user else []
+    is_chunked = bool(_tokens(sent, "transfer-encoding"))
+    connection, protocols = _tokens(sent, "connection"), _tokens(sent, "upgrade")
+    # The broker removes hop-by-hop headers, and those that Connection names, before it judges a request.
+    removed = {*HOP_BY_HOP, "host", "content-length", *connection}
+    sent = [(name, value) for name, value in sent if name.lower() not in removed]
+    headers = [(name.lower(), value) for name, value in sent]
     content_type = dict(headers).get("content-type")
-    size = int(content_type is not None) if question.body_size is None else question.body_size
+    implies_body = content_type is not None or is_chunked
+    size = int(implies_body) if described.body_size is None else described.body_size
+    upgrades = method == "GET" and not size and "upgrade" in connection
     cookies = [cookie.strip() for name, value in headers if name == "cookie" for cookie in value.split(";")]
-    return Request(
+    path = url.path or "/"
+    request = RequestFacts(
         scheme,
         host,
         port,
         method,
-        url.path or "/",
+        path,
         url.query,
         body_size=size,
         content_type=content_type,
         headers=headers,
         credentials=presented_in(headers, cookies),
+        websocket=scheme != url.scheme or (upgrades and "websocket" in protocols),
     )
+    target = f"{path}?{url.query}" if url.query else path
+    return request, head_bytes(fsencode(target), [(fsencode(name), fsencode(value)) for name, value in sent])
 
 
 def _header(line: str) -> tuple[str, str]:
     name, colon, value = line.partition(":")
     if not colon:
         raise ValueError('write a header as "Name: value"')
-    return name.strip().lower(), value.strip()
+    return name.strip(), value.strip()
 
 
-def _at_address(policy: Policy, decision: Decision, request: Request, address: str, now: float) -> Decision:
+def _tokens(headers: list[tuple[str, str]], wanted: str) -> set[str]:
+    values = (value.lower() for name, value in headers if name.lower() == wanted)
+    return {token.strip() for value in values for token in value.split(",")}
+
+
+def _with_declared_size(described: DescribedRequest) -> DescribedRequest:
+    """Take the body's size from Content-Length, unless it was given."""
+    lengths = _tokens([_header(line) for line in described.headers], "content-length")
+    if described.body_size is not None or not lengths:
+        return described
+    if not re.fullmatch("[0-9]{1,18}", length := ",".join(lengths)):
+        raise ValueError("write Content-Length as one number of bytes")
+    return described._replace(body_size=int(length))
+
+
+def _at_address(
+    policy: Policy, decision: Decision, request: RequestFacts, address: str, now: float
+) -> Decision:
     verdict = reach.address_decision(policy, request.host, address, now)
     if not verdict.allowed:
         return verdict
-    is_admitted = decision.rule and (names.is_address(request.host) or reach.admits(decision.rule, address))
+    is_admitted = decision.rule and guard.may_connect(decision.rule, request.host, address, own=())
     return decision if is_admitted else refused(Reason.ADDRESS_GUARD, decision.rule, decision.capability)
 
 
 def _lookalike(policy: Policy, host: str) -> Rule | None:
-    """The rule for the most similar host: its apex or subdomains, a sibling or a near spelling."""
+    """Find the rule for the most similar host: its apex or subdomains, a sibling or a near spelling."""
     if names.is_address(host):
         return None
     hosts = {e.destination.host.lstrip("*."): e.rule for e in reversed(policy.index.entries)}
@@ -173,21 +263,6 @@ def _lookalike(policy: Policy, host: str) -> Rule | None:
     return hosts[close[0]] if close else None
 
 
-def _enforcer(policy: Policy, request: Request, now: float) -> str:
+def _enforcer(policy: Policy, request: RequestFacts, now: float) -> Literal["broker", "kernel"]:
     is_brokered = request.scheme != "udp" and reach.is_inspected(policy, request.host, request.port, now)
     return "broker" if is_brokered else "kernel"
-
-
-def _details(rule: Rule | None) -> dict[str, Any]:
-    if rule is None:
-        return {}
-    return {
-        "rule_destinations": list(map(str, rule.destinations)),
-        "rule_permits": permits(rule),
-        "rule_capabilities": [capability for capability in CAPABILITIES if capability in rule.capabilities],
-        "credential": str(rule.credential) if rule.credential else None,
-        "purpose": rule.purpose,
-        "requested_by": rule.requested_by,
-        "expires_at": None if rule.expires_at is None else timestamp(rule.expires_at),
-        "defined_at": str(rule.place) or None,
-    }

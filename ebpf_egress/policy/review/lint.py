@@ -1,4 +1,4 @@
-"""Warnings: what is valid, but probably not what the author or a reviewer wants."""
+"""Warns of what is valid, but probably not what the author or a reviewer wants."""
 
 from collections.abc import Collection, Iterable, Iterator
 from ipaddress import ip_network
@@ -6,11 +6,13 @@ from ipaddress import ip_network
 from ebpf_egress.config.sources import Problem
 from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import DOWNLOAD, READ, READ_METHODS, WRITING
-from ebpf_egress.policy.effective import Destination, Policy, Rule
-from ebpf_egress.policy.index import Entry
+from ebpf_egress.policy.destinations import Destination
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.load.merge import about
 from ebpf_egress.policy.load.rule import DEFAULT_METHODS
 from ebpf_egress.policy.review.compare import gaps, in_force
+from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.stored import timestamp
 
 SOON = 14 * 86400
@@ -23,11 +25,12 @@ _OPEN_TO_ALL = (
     *("pages.dev", "workers.dev", "r2.dev", "r2.cloudflarestorage.com", "trycloudflare.com", "fly.dev"),
     *("ngrok.io", "ngrok.app", "ngrok-free.app"),
 )
-_REGISTRY_LABELS = ("ac", "co", "com", "edu", "gov", "net", "org")  # as in co.uk
+# A country's registry often sells names under one of these labels, as in co.uk.
+_REGISTRY_LABELS = ("ac", "co", "com", "edu", "gov", "net", "org")
 
 
 def warnings(policy: Policy, now: float, exceptions: Collection[str] = ()) -> list[Problem]:
-    """`exceptions` are the ids of the rules that came from single-exception files."""
+    """List the warnings. `exceptions` are the ids of the rules that came from single-exception files."""
     found = list(unchecked_by_tunnels(policy, policy.rules, now))
     told = {problem.place for problem in found}
     for rule in policy.rules:
@@ -46,7 +49,7 @@ def warnings(policy: Policy, now: float, exceptions: Collection[str] = ()) -> li
 
 
 def unchecked_by_tunnels(policy: Policy, rules: Iterable[Rule], now: float) -> Iterator[Problem]:
-    """Where a tunnel permits what an inspected rule would refuse, and either is one of `rules`."""
+    """Warn where a tunnel permits what an inspected rule would refuse, if either is one of `rules`."""
     ids = {rule.id for rule in rules}
     live = [entry for entry in policy.index.entries if in_force(policy, entry, now)]
     for _, rule, to in live:
@@ -82,7 +85,7 @@ def _of_rule(policy: Policy, rule: Rule, is_exception: bool, now: float) -> Iter
         yield "one destination has a path, so all are inspected; a tunnel needs a rule of its own"
 
 
-def _of_destination(policy: Policy, entry: Entry) -> Iterator[str]:
+def _of_destination(policy: Policy, entry: IndexEntry) -> Iterator[str]:
     _, rule, to = entry
     if policy.denial(to.host):
         yield f"shadowed: deny names {to.host}, so {to} is never reached"
@@ -113,7 +116,7 @@ def _breadth(destination: Destination) -> str | None:
     return None
 
 
-def _shadowed(policy: Policy, entry: Entry, now: float) -> Iterator[str]:
+def _shadowed(policy: Policy, entry: IndexEntry, now: float) -> Iterator[str]:
     for other in policy.index.covering(entry.destination):
         if other.rule is entry.rule or not in_force(policy, other, now) or gaps(other, entry):
             continue

@@ -1,4 +1,4 @@
-"""Compare what an agent's tools use with what its contract permits, both ways."""
+"""Compares what an agent's tools use with what its contract permits, both ways."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,17 +6,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ebpf_egress.config import document, scalars
-from ebpf_egress.config.document import Node
+from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted
 from ebpf_egress.policy.capabilities import READ, READ_METHODS, WRITE, WRITING
 from ebpf_egress.policy.credentials import Presented, presented_in
-from ebpf_egress.policy.destinations import parse_destination
-from ebpf_egress.policy.effective import Destination, Policy, Rule
-from ebpf_egress.policy.index import Entry
+from ebpf_egress.policy.destinations import Destination, parse_destination
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.load.merge import about
 from ebpf_egress.policy.load.rule import METHODS
 from ebpf_egress.policy.review.compare import in_force
+from ebpf_egress.policy.rules import Rule
 
 MANIFEST_KEYS = ("tools", "version", "agent")
 TOOL_KEYS = ("name", "origins", "methods", "description")
@@ -26,9 +27,12 @@ _MCP_URLS = ("url", "serverUrl", "httpUrl")
 
 
 class Use(NamedTuple):
+    """One origin that one tool talks to."""
+
     tool: str
     origin: Destination
-    methods: tuple[str, ...]  # none if the tool does not say
+    methods: tuple[str, ...]
+    """This is empty if the tool does not say which methods it uses."""
     place: Place
     is_mcp: bool = False
     credentials: Sequence[Presented] = ()
@@ -40,9 +44,11 @@ class Manifest(NamedTuple):
     place: Place
 
 
-class Drift(NamedTuple):
-    missing: list[Problem]  # a tool uses it, and the contract does not permit it
-    unused: list[Problem]  # the reverse
+class ManifestDrift(NamedTuple):
+    missing: list[Problem]
+    """A tool uses these, and the contract does not permit them."""
+    unused: list[Problem]
+    """The contract permits these, and no tool uses them."""
 
 
 def read_manifest(source: Source) -> Manifest:
@@ -64,8 +70,8 @@ def read_manifest(source: Source) -> Manifest:
     return manifest
 
 
-def drift(policy: Policy, manifests: Iterable[Manifest], now: float) -> Drift:
-    found = Drift([], [])
+def drift(policy: Policy, manifests: Iterable[Manifest], now: float) -> ManifestDrift:
+    found = ManifestDrift([], [])
     live = [entry for entry in policy.index.entries if in_force(policy, entry, now)]
     uses: list[Use] = []
     for manifest in manifests:
@@ -89,7 +95,7 @@ def drift(policy: Policy, manifests: Iterable[Manifest], now: float) -> Drift:
     return found
 
 
-def _serves(entry: Entry, origin: Destination) -> bool:
+def _serves(entry: IndexEntry, origin: Destination) -> bool:
     """An origin with no path says nothing about paths, so a rule for any part of it will do."""
     to = entry.destination
     return to.covers(origin if origin.path else replace(origin, path=to.path))
@@ -113,7 +119,7 @@ def _spare_writes(rule: Rule, users: list[Use]) -> str:
     if rule.opaque or not rule.capabilities & WRITING or not all(use.methods for use in users):
         return ""
     used = {method for use in users for method in use.methods}
-    used |= {"DELETE"} if any(use.is_mcp for use in users) else set()  # it ends an MCP session
+    used |= {"DELETE"} if any(use.is_mcp for use in users) else set()  # DELETE ends an MCP session.
     if rule.methods:
         return ", ".join(sorted(rule.methods - READ_METHODS - used))
     return "" if used - READ_METHODS else ", ".join(sorted(rule.capabilities & WRITING))
@@ -136,7 +142,7 @@ def _mcp_uses(config: Fields) -> Iterator[Use]:
                 url = re.sub(r"(?<=://)[^/?#]*@|[?#].*", "", str(node.value))
                 if "${" in url:
                     server.complain("its URL has a variable; expand it first", node.line)
-                elif origin := server.read("url", Node(node.line, url), parse_destination):
+                elif origin := server.read("url", YamlNode(node.line, url), parse_destination):
                     headers = [(header.lower(), "") for header in server.section("headers", None).nodes]
                     place = Place(config.file, node.line)
                     yield Use(
@@ -144,7 +150,7 @@ def _mcp_uses(config: Fields) -> Iterator[Use]:
                     )
 
 
-def _mcp_urls(server: Fields) -> list[Node]:
+def _mcp_urls(server: Fields) -> list[YamlNode]:
     """A server that is a local command has none, unless the command is the `mcp-remote` bridge."""
     words = [node for node in server.items("command") + server.items("args") if isinstance(node.value, str)]
     if any("mcp-remote" in str(node.value) for node in words):

@@ -1,4 +1,4 @@
-"""A diff as text for a terminal, or Markdown for a pull request."""
+"""Writes a diff as text for a terminal, or Markdown for a pull request."""
 
 import re
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def _sentence(change: Change) -> str:
 
 
 def _code(text: str | None) -> str:
-    """A code span, so that nothing in a contract can become a link, a mention or a new cell."""
+    """Wrap text in a code span, so that nothing in a contract can become a link, a mention or a cell."""
     if text is None:
         return ""
     text = printable(text).replace("\\", "\\\\").replace("|", "\\|")

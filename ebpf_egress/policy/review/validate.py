@@ -1,4 +1,4 @@
-"""Check files as a run would read them, and gather every error and warning."""
+"""Checks files as a run would read them, and gathers every error and warning."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ def validate(paths: Sequence[str], read: Read, now: float) -> Findings:
 
 
 def _load(path: str, read: Read, now: float, findings: Findings) -> Iterator[Contract]:
-    """Gives the contracts at a path, and checks its run specs on the way."""
+    """Yield the contracts at a path, and check its run specs on the way."""
     try:
         sources = [Source(*file) for file in read(path)]
     except InvalidInput as error:

@@ -1,12 +1,13 @@
 """Any bytes as a contract or run spec: a policy that survives storage, or an error fit for a terminal."""
 
-import json
+import msgspec
 
 from ebpf_egress.config.sources import PolicyError
 from ebpf_egress.policy.decide.reach import name_decision, network_routes, routes
-from ebpf_egress.policy.decide.verdict import Request, decide
+from ebpf_egress.policy.decide.verdict import decide
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.assemble import assemble
+from ebpf_egress.policy.request import RequestFacts
 
 NOW = 1_800_000_000
 CONTRACT = b"""\
@@ -55,11 +56,11 @@ def check(data):
 
 
 def check_policy(policy):
-    stored = Policy.from_json(json.loads(json.dumps(policy.to_json(), allow_nan=False).encode()))
+    stored = Policy.from_json(msgspec.json.encode(policy.to_stored()))
     assert stored.hash == policy.hash
     network_routes(policy, NOW)
     for host in ("api.a.test", "db.a.test", "x.c.test"):
-        request = Request("https", host, 443, "GET", "/v1/x/y")
+        request = RequestFacts("https", host, 443, "GET", "/v1/x/y")
         verdict = decide(policy, request, NOW)
         assert decide(stored, request, NOW).reason == verdict.reason
         if verdict.allowed:

@@ -2,7 +2,7 @@
 
 import orjson
 
-from ebpf_egress.broker.downstream.api import BadCall, read_fetch
+from ebpf_egress.broker.downstream.api import InvalidApiCall, read_fetch
 from ebpf_egress.broker.downstream.http2 import read_request
 from ebpf_egress.broker.http.messages import Refused
 from ebpf_egress.broker.inspect.judge import Judge
@@ -22,7 +22,7 @@ def check(data):
     try:
         request, body = _fetch(data) if data.startswith(b"{") else _http2(data)
         request.settle_host(None)
-    except (Refused, BadCall, orjson.JSONDecodeError):
+    except (Refused, InvalidApiCall, orjson.JSONDecodeError):
         return
     check_rewritten(request, body, [])
     verdict = JUDGE.whole(request, JUDGE.head(request, [], 0), body, [], [], 0)

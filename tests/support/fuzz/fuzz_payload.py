@@ -8,9 +8,11 @@ import zstandard
 
 from ebpf_egress.broker.http.messages import Refused
 from ebpf_egress.broker.inspect.codings import decoded
-from ebpf_egress.policy.effective import PayloadClass
-from ebpf_egress.policy.matchers.payload import holds_file, objection
+from ebpf_egress.policy.matchers.files import holds_file
+from ebpf_egress.policy.matchers.protocol import RequestContent
 from ebpf_egress.policy.matchers.secrets import holds_secret, redacted
+from ebpf_egress.policy.payloads import PayloadClass
+from ebpf_egress.policy.request import RequestFacts
 
 CODINGS = [b"", b"gzip", b"deflate", b"br", b"zstd"]
 BODY = b'{"id": 7, "note": "a%41\\u0041 c2VjcmV0LXZhbHVl", "list": [1e9, {}]}'
@@ -30,7 +32,8 @@ def check(data):
         return
     assert len(body) <= max(CEILING, len(data))
     holds_file(body, multipart=True)
-    objection(PayloadClass("c", None, None, SCHEMA, ("secrets",)), body, b"", [VALUE])
+    content = RequestContent(RequestFacts("https", "a.test", 443, "POST"), body, b"", [VALUE])
+    PayloadClass("c", None, None, SCHEMA, ("secrets",)).content_refusal(content)
     half = len(body) // 2
     assert holds_secret(body[:half] + VALUE + body[half:], [VALUE])
     assert VALUE not in redacted(body[:half] + VALUE + body[half:], [VALUE])

@@ -8,9 +8,9 @@ from ebpf_egress.policy import payloads
 from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
 from ebpf_egress.policy.decide.guard import SPECIAL
-from tests.support.policies import ROOT
+from tests.support.paths import REPOSITORY
 
-PAGE = (ROOT / "docs/contracts.md").read_text()
+PAGE = (REPOSITORY / "docs/contracts.md").read_text()
 
 
 def test_every_example_gives_the_output_shown(cli, monkeypatch):

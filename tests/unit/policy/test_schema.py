@@ -13,10 +13,12 @@ from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.load import contract as load
 from ebpf_egress.policy.load import payload as load_payload
 from ebpf_egress.policy.load import rule as load_rule
-from tests.support.policies import EXAMPLES, ROOT, contract
-from tests.unit.policy.test_properties import some_contract
+from ebpf_egress.policy.load.budget import BUDGET_KEYS
+from tests.support.paths import REPOSITORY
+from tests.support.policies import EXAMPLES, contract
+from tests.support.random_policies import some_contract
 
-SCHEMA = json.loads((ROOT / "configs/schema/contract.schema.json").read_text())
+SCHEMA = json.loads((REPOSITORY / "configs/schema/contract.schema.json").read_text())
 DEFS = SCHEMA["$defs"]
 
 
@@ -32,7 +34,7 @@ def test_it_is_a_schema_with_the_loaders_keys_and_words():
         "exception": load.EXCEPTION_KEYS,
         "spec": load.SPEC_KEYS,
         "rule": ("id", *load_rule.RULE_KEYS),
-        "budget": load.BUDGET_KEYS,
+        "budget": BUDGET_KEYS,
         "deny": load.DENY_KEYS,
         "inbound": load.INBOUND_KEYS,
         "payload_class": load_payload.PAYLOAD_KEYS,

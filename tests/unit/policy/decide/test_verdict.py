@@ -2,8 +2,8 @@ from hashlib import sha256
 
 import pytest
 
-from ebpf_egress.policy.capabilities import needed_by_request, needed_by_response
-from ebpf_egress.policy.decide.verdict import Request, candidates, decide
+from ebpf_egress.policy.decide.verdict import candidates, decide
+from ebpf_egress.policy.request import RequestFacts
 from tests.support.policies import DAY, NOW, ask, policy, reason
 
 WRITES = "justification: T-1"
@@ -122,9 +122,10 @@ def test_the_most_specific_rule_that_permits_supplies_the_ticket():
         "id: star, destination: 'api.a.test/v1/*'",
         "id: path, destination: api.a.test/v1/x, justification: T-2, class: docs",
     )
-    request = Request("https", "api.a.test", 443, "GET", "/v1/x/y")
+    request = RequestFacts("https", "api.a.test", 443, "GET", "/v1/x/y")
     assert [rule.id for rule in candidates(rules, request, NOW)] == ["path", "star", "a", "b", "label", "any"]
-    assert decide(rules, request, NOW).fields() == {
+    assert decide(rules, request, NOW).rule.id == "path"
+    expected = {
         "decision": "allow",
         "reason": "allowed",
         "class": "docs",
@@ -134,6 +135,8 @@ def test_the_most_specific_rule_that_permits_supplies_the_ticket():
         "nearest_rule": None,
         "justification": "T-2",
     }
+    answer = ask(rules, "https://api.a.test/v1/x/y")
+    assert {key: answer[key] for key in expected} == expected
     assert ask(rules, "POST https://api.a.test/v1/x")["rule"] == "any"
 
 
@@ -165,30 +168,4 @@ def test_deny_beats_every_rule_and_is_named_in_the_log():
     rules = policy("destination: x.gov.test", top="deny: [{id: gov, class: portal, hosts: ['**.gov.test']}]")
     answer = ask(rules, "x.gov.test")
     assert (answer["reason"], answer["rule"], answer["class"]) == ("host-denied", "gov", "portal")
-    assert candidates(rules, Request("https", "x.gov.test", 443), NOW) == []
-
-
-@pytest.mark.parametrize(
-    ("method", "facts", "needed"),
-    [
-        ("POST", {"content_type": "multipart/form-data; boundary=x"}, "form-submission"),
-        ("POST", {"content_type": "multipart/form-data", "has_file": True}, "file-transfer-outbound"),
-        ("PUT", {"content_type": "image/png"}, "file-transfer-outbound"),
-        ("PUT", {"content_type": "text/plain", "has_file": True}, "file-transfer-outbound"),
-        ("POST", {"content_type": "application/grpc"}, "authenticated-write"),
-        ("POST", {}, "authenticated-write"),
-    ],
-)
-def test_what_a_body_needs(method, facts, needed):
-    assert needed_by_request(method, has_body=True, **facts) == {needed}
-
-
-def test_what_a_response_needs():
-    files = [
-        ("application/octet-stream",),
-        ("Application/ZIP; x=y",),
-        ("text/csv", 'Attachment; filename="a"'),
-    ]
-    pages = [("text/html",), ("image/png", "inline"), ("font/woff2",), (None,), ("application/json",)]
-    assert {needed_by_response(*response) for response in files} == {frozenset({"file-transfer-inbound"})}
-    assert not any(needed_by_response(*response) for response in pages)
+    assert candidates(rules, RequestFacts("https", "x.gov.test", 443), NOW) == []

@@ -5,7 +5,8 @@ import time
 import pytest
 
 from ebpf_egress.audit.log.writer import AuditLog
-from ebpf_egress.policy.review.explain import Question, Revision, explain_run
+from ebpf_egress.policy.review.explain import DescribedRequest, Revision, explain_run
+from tests.support.events import started
 from tests.support.policies import EXAMPLES, ask, contract, policy
 
 RULES = contract("id: api, destination: a.test/v1, justification: T-1, expires_at: 2100-01-01T00:00:00Z")
@@ -65,7 +66,15 @@ def test_the_address_guard(cli):
 
 
 @pytest.mark.parametrize(
-    "words", [["ftp://a.test"], ["tcp://a.test"], ["https://a.test", "GET"], ["https://[::1"], [""]]
+    "words",
+    [
+        ["ftp://a.test"],
+        ["tcp://a.test"],
+        ["https://a.test", "GET"],
+        ["https://[::1"],
+        ["a.test", "-H", "Content-Length: x"],
+        [""],
+    ],
 )
 def test_a_bad_question_is_bad_usage(cli, words):
     result = cli("explain", "--allow", "a.test", *words)
@@ -79,7 +88,8 @@ def test_a_run_is_asked_about_at_one_moment_or_at_any():
 
     def decisions(at):
         return [
-            explain_run(history, Question(host), at)["decision"] for host in ("a.test", "b.test", "c.test")
+            explain_run(history, DescribedRequest(host), at)["decision"]
+            for host in ("a.test", "b.test", "c.test")
         ]
 
     assert decisions(None) == ["allow", "deny", "allow"]
@@ -90,9 +100,7 @@ def test_a_run_is_asked_about_at_one_moment_or_at_any():
 def test_a_past_run_is_read_from_the_audit_log(cli, tmp_path, monkeypatch):
     log = AuditLog(str(tmp_path / "state/audit"), "node", retention=time.time())
     for run, host in (("r-1", "a.test"), ("r-2", "b.test")):
-        log.append(
-            {"event": "run_started", "run_id": run, "policy": policy(f"destination: {host}").to_json()}
-        )
+        log.append(started(policy(f"destination: {host}"), run))
     log.close()
     (tmp_path / "node.yaml").write_text(f"state_dir: {tmp_path / 'state'}")
     monkeypatch.setenv("EBPF_EGRESS_CONFIG", str(tmp_path / "node.yaml"))

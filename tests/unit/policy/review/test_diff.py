@@ -1,8 +1,12 @@
+from collections import Counter
+from random import Random
+
 import pytest
 from markdown_it import MarkdownIt
 
 from ebpf_egress.policy.review.diff import diff
 from tests.support.policies import NOW, contract, policy
+from tests.support.random_policies import ENOUGH, SEEDS, check_within, edited, some_contract, valid
 
 A = "destination: a.test"
 WRITE = f"{A}, justification: T, methods:"
@@ -120,6 +124,15 @@ def test_changes_that_look_harmless_but_widen(old, new, aspect):
     assert aspects(diff(made(old), made(new), NOW).widened) == {aspect}
 
 
+def test_a_git_fetch_that_leaves_a_wildcard_rules_share_widens():
+    rest = [
+        "destination: '*.test', justification: T, methods: POST, budget: {bytes_out: 99}",
+        "destination: 'tcp://**.test:443'",
+    ]
+    old, new = made([f"{A}/x", *rest]), made([f"{A}/x, capabilities: read-only-fetch", *rest])
+    assert aspects(diff(old, new, NOW).widened) == {"budget"}
+
+
 def test_the_command_exits_1_on_a_widening_only(cli):
     files = {"old.yaml": contract(f"{WRITE} [POST]"), "new.yaml": contract(f"{WRITE} [POST, PUT], class: c")}
     assert cli("diff", "old.yaml", "new.yaml", files=files) == (
@@ -165,3 +178,23 @@ def test_a_contracts_text_stays_text_in_markdown(cli):
     html = MarkdownIt().enable("table").render(markdown)
     assert html.count("<td>") == 5
     assert "<td><code>`a` | [b](https://b.test) &lt;img src=x&gt; @team</code></td>" in html
+
+
+def injected(rule):
+    return rule.credential and rule.credential.name
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_diff_with_no_widening_never_admits_a_new_request(seed):
+    random, seen = Random(seed), Counter()
+    for _ in range(200):
+        contract = some_contract(random)
+        one, other = valid(contract), valid(edited(random, contract))
+        assert diff(one, one, NOW) == ([], [], []), contract
+        for old, new in ((one, other), (other, one)) if other and other != one else ():
+            if not diff(old, new, NOW).widened:
+                for before, after in check_within(new, old, random, seen):
+                    context = (before.id, after.id, old.to_stored(), new.to_stored())
+                    assert injected(after) in (None, injected(before)), context
+                    assert (after.bytes_out or 1000) <= (before.bytes_out or 1000), context
+    assert min(seen[True, True], seen[True, False]) > ENOUGH, "the cases must exercise both outcomes"

@@ -1,13 +1,11 @@
-"""A file means what its author meant, or the error names the line and the cause."""
-
 import json
 import re
 
 import pytest
 import yaml
 
-from ebpf_egress.config import document
-from ebpf_egress.policy.effective import Budget, Credential
+from ebpf_egress.policy.credentials import Credential
+from ebpf_egress.policy.rules import Budget
 from tests.support.policies import EXAMPLES, NOW, contract, error, load, policy
 
 HEAD = "version: 1\nagent: a\n"
@@ -70,41 +68,9 @@ def test_quoting_every_value_keeps_the_meaning(quote):
     assert load(redump(default_style=quote)(text)).hash == load(text).hash
 
 
-@pytest.mark.parametrize(
-    "word", ["no", "Off", "yes", "true", "010", "0x1F", "1e3", "1.10", "1_000", "2027-01-01"]
-)
-def test_a_scalar_that_yaml_would_convert_stays_text(word):
-    loaded = load(
-        f"version: 1\nagent: {word}\nrules: [{{id: {word}, destination: a.test, justification: {word}}}]"
-    )
-    assert (loaded.agent, loaded.rules[0].id, loaded.rules[0].justification) == (word, word, word)
-
-
 def test_a_json_schema_has_only_jsons_own_types():
     loaded = policy(top="payload_classes: {p: {json_schema: {enum: [no, 010, 1:30, 7, true, '7', null]}}}")
     assert loaded.payload_classes["p"].json_schema == {"enum": ["no", "010", "1:30", 7, True, "7", None]}
-
-
-@pytest.mark.parametrize(
-    ("key", "written", "value"),
-    [
-        ("bytes_out", "10MB", 10_000_000),
-        ("bytes_out", "'10 MiB'", 10 << 20),
-        ("bytes_out", "1.5Gi", 3 << 29),
-        ("bytes_out", "1_000_000", 1_000_000),
-        ("bytes_out", "0", 0),
-        ("bytes_out", "Unlimited", None),
-        ("window", "1h30m", 5400),
-        ("window", "1h 05m", 3900),
-        ("window", "90", 90),
-        ("window", "0.5", 0.5),
-        ("window", "2 days", 172800),
-        ("destinations", "'5'", 5),
-        ("names", "unlimited", None),
-    ],
-)
-def test_budget_spellings(key, written, value):
-    assert getattr(policy(top=f"budget:\n  {key}: {written}").budget, key) == value
 
 
 def test_defaults():
@@ -127,14 +93,6 @@ def test_defaults():
 )
 def test_credential_forms(written, credential):
     assert policy(f"destination: a.test, credential: {written}").rules[0].credential == credential
-
-
-def test_anchors_and_merges_work_and_own_keys_win():
-    loaded = load(
-        HEAD
-        + "rules:\n- &base {id: x, destination: a.test, methods: GET}\n- {<<: *base, id: y, methods: [HEAD]}"
-    )
-    assert [(rule.id, rule.methods) for rule in loaded.rules] == [("x", {"GET"}), ("y", {"HEAD"})]
 
 
 @pytest.mark.parametrize(
@@ -231,25 +189,3 @@ def test_different_credentials_do_not_tie_if_no_request_passes_both():
     reads, writes = "destination: a.test, credential: s", "destination: a.test, credential: t"
     assert policy(reads, f"{writes}, methods: [POST], justification: T").budget.credentials == ("s", "t")
     assert not policy(reads, f"{writes}, expires_at: 2020-01-01T00:00:00Z").rules[1].live(NOW)
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("#" * (document.MAX_BYTES + 1), "limit of 4 MiB"),
-        ("[" * 100_000, "limit of 32 levels"),
-        (
-            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(40)),
-            "limit of 32 levels",
-        ),
-        (
-            "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25)),
-            "500,000 values",
-        ),
-        (f"a: &a {'x' * 1_000_000}\nb: [{'*a, ' * 20}]", "16 MiB"),
-        ("a: &a [*a]", "no anchor"),
-    ],
-    ids=["size", "nesting", "nesting by alias", "aliases", "aliased text", "cycle"],
-)
-def test_a_file_past_a_limit_is_refused_before_the_rest_is_read(text, cause):
-    assert cause in error(load, text + "\n\t@ this would be a syntax error")
