@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The reasons that the kernel gives. ebpf_egress/model/reasons.py holds the whole, append-only table. */
+/* These are the reasons that the kernel gives. ebpf_egress/model/reasons.py holds the whole, append-only table. */
 #pragma once
+#include "include/base.h"
 
 enum reason {
 	ALLOWED = 0,
@@ -30,4 +31,20 @@ enum reason {
 	RATE_LIMITED = 28,
 };
 
-#define ends_run(reason) ((reason) >= RUN_ENDED && (reason) <= WINDOW_OVER)
+/* After a refusal for one of these reasons, the run is over. A test compares them with TERMINAL_REASONS in
+ * ebpf_egress/model/dimensions.py.
+ */
+INLINE bool ends_run(enum reason reason)
+{
+	switch (reason) {
+	case RUN_ENDED:
+	case BYTES_EXHAUSTED:
+	case DESTINATIONS_EXHAUSTED:
+	case NAMES_EXHAUSTED:
+	case RULE_BYTES_EXHAUSTED:
+	case WINDOW_OVER:
+		return true;
+	default:
+		return false;
+	}
+}

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* Who is at the other end of traffic that stays on the node. */
+/* These functions find who is at the other end of traffic that stays on the node. */
 #pragma once
-#include "maps.h"
-#include "packet.h"
+#include "include/maps.h"
+#include "lib/packet.h"
 
 #define CGROUP_DEPTH 24
 
@@ -13,9 +13,9 @@ INLINE struct sandbox *this_sandbox(void)
 	return bpf_map_lookup_elem(&sandboxes, bpf_get_local_storage(&cgroups, 0));
 }
 
-/* The socket that would receive a packet. The caller releases it. */
-INLINE struct bpf_sock *receiver(void *ctx, u16 protocol, const struct address *source, u16 source_port,
-				 const struct address *target, u16 target_port)
+/* Find the socket that would receive a packet. The caller releases it. */
+INLINE sock_ctx *receiver(volatile void *ctx, u16 protocol, const struct address *source, u16 source_port,
+			  const struct address *target, u16 target_port)
 {
 	struct {
 		be32 source, target;
@@ -33,29 +33,32 @@ INLINE struct bpf_sock *receiver(void *ctx, u16 protocol, const struct address *
 				 bpf_sk_lookup_udp(ctx, &v6, sizeof(v6), BPF_F_CURRENT_NETNS, 0);
 }
 
-/* The tag dies with the socket, so whoever takes over the port of a dead daemon is a stranger. */
-INLINE bool serves(struct bpf_sock *sk, const struct sandbox *sandbox)
+/* Say whether a socket is our listener for this sandbox. The mark is stored with the socket, so a process that takes
+ * over the port of a dead daemon does not have it.
+ */
+INLINE bool serves(sock_ctx *sk, const struct sandbox *sandbox)
 {
 	u32 *served = bpf_sk_storage_get(&listeners, sk, NULL, 0);
 	return served && *served == sandbox->number;
 }
 
-/* Who listens at an address, as far as connect() can tell: it sees our tags, but not a socket's cgroup. */
-OUTLINE enum peer listener_at(struct bpf_sock_addr *ctx, const struct sandbox *sandbox,
-			      const struct address *address, u16 port)
+/* Find who listens at an address, as far as connect() can tell: it sees our socket storage, but not a socket's cgroup.
+ */
+NOINLINE enum peer listener_at(sock_addr_ctx *ctx, const struct sandbox *sandbox, const struct address *address,
+			       u16 port)
 {
-	struct bpf_sock *sk = receiver(ctx, IPPROTO_TCP, address, 0, address, port);
+	sock_ctx *sk = receiver(ctx, IPPROTO_TCP, address, 0, address, port);
 	if (!sk)
 		return PEER_NONE;
-	struct flow *tag = bpf_sk_storage_get(&flows, sk, NULL, 0);
-	enum peer peer = tag && tag->sandbox == sandbox->number ? PEER_OWN : PEER_FOREIGN;
+	struct flow *stored = bpf_sk_storage_get(&flows, sk, NULL, 0);
+	enum peer peer = stored && stored->sandbox == sandbox->number ? PEER_OWN : PEER_FOREIGN;
 	if (serves(sk, sandbox))
 		peer = PEER_OUR_LISTENER;
 	bpf_sk_release(sk);
 	return peer;
 }
 
-INLINE bool in_sandbox(struct bpf_sock *sk, const struct sandbox *sandbox)
+INLINE bool in_sandbox(sock_ctx *sk, const struct sandbox *sandbox)
 {
 #pragma nounroll
 	for (int level = 1; level <= CGROUP_DEPTH; level++) {
@@ -66,12 +69,11 @@ INLINE bool in_sandbox(struct bpf_sock *sk, const struct sandbox *sandbox)
 	return false;
 }
 
-/* Who owns the socket at the far end of a packet on the loopback device. */
-OUTLINE enum peer peer_of(struct __sk_buff *skb, const struct sandbox *sandbox, const struct packet *packet,
-			  bool outgoing)
+/* Find who owns the socket at the far end of a packet on the loopback device. */
+NOINLINE enum peer peer_of(skb_ctx *skb, const struct sandbox *sandbox, const struct packet *packet, bool outgoing)
 {
 	u32 leaves_by = skb->ifindex, came_by = skb->ingress_ifindex;
-	if ((outgoing ? leaves_by : came_by) != LOOPBACK_IFINDEX || reaches_many(&packet->target))
+	if ((outgoing ? leaves_by : came_by) != LOOPBACK_IFINDEX || is_multicast_or_broadcast(&packet->target))
 		return PEER_FOREIGN;
 	const struct address *near = outgoing ? &packet->source : &packet->target;
 	const struct address *far = outgoing ? &packet->target : &packet->source;
@@ -88,7 +90,7 @@ OUTLINE enum peer peer_of(struct __sk_buff *skb, const struct sandbox *sandbox, 
 	if (outgoing && opens_connection(packet) && !packet->payload)
 		near_port = 0;
 
-	struct bpf_sock *sk = receiver(skb, packet->protocol, near, near_port, far, far_port);
+	sock_ctx *sk = receiver(skb, packet->protocol, near, near_port, far, far_port);
 	if (!sk)
 		return certain ? PEER_NONE : PEER_FOREIGN;
 	enum peer peer = PEER_FOREIGN;

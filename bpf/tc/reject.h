@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* Turning a packet into a reset or an ICMP error, so that a guest is refused at once and does not hang. */
+/* These functions turn a packet into a reset or an ICMP error, so that a guest is refused at once and does not hang. */
 #pragma once
-#include "link_maps.h"
-#include "packet.h"
+#include "lib/packet.h"
+#include "tc/maps.h"
 
 #define TCP_HEADER 20
 #define TCP_CHECKSUM_AT 16
@@ -14,10 +14,10 @@ INLINE u32 ip_header_length(const struct address *address)
 	return is_ipv4(address) ? IPV4_HEADER : IPV6_HEADER;
 }
 
-INLINE u32 acknowledged(struct __sk_buff *skb, const struct packet *packet)
+INLINE u32 acknowledged(skb_ctx *skb, const struct packet *packet)
 {
 	be32 ack = 0;
-	bpf_skb_load_bytes(skb, ETHERNET + ip_header_length(&packet->source) + 8, &ack, sizeof(ack));
+	bpf_skb_load_bytes(skb, ETH_HLEN + ip_header_length(&packet->source) + 8, &ack, sizeof(ack));
 	return swap32(ack);
 }
 
@@ -28,14 +28,13 @@ INLINE u16 fold(u32 sum)
 }
 
 /* Make the packet `length` bytes of `protocol`, and give the sum of its pseudo-header, or -1. */
-SHARED long write_ip(struct __sk_buff *skb, const struct address *source, const struct address *target,
-		      u8 protocol, u32 length)
+GLOBAL long write_ip(skb_ctx *skb, const struct address *source, const struct address *target, u8 protocol, u32 length)
 {
 	if (!source || !target)
 		return -1;
 	be32 header[10] = {};
 	u32 sum = swap32(protocol << 16 | length);
-	if (bpf_skb_change_tail(skb, ETHERNET + ip_header_length(source) + length, 0))
+	if (bpf_skb_change_tail(skb, ETH_HLEN + ip_header_length(source) + length, 0))
 		return -1;
 
 	if (is_ipv4(source)) {
@@ -44,7 +43,7 @@ SHARED long write_ip(struct __sk_buff *skb, const struct address *source, const 
 		header[3] = source->word[3];
 		header[4] = target->word[3];
 		header[2] |= fold(bpf_csum_diff(NULL, 0, header, IPV4_HEADER, 0)) << 16;
-		if (bpf_skb_store_bytes(skb, ETHERNET, header, IPV4_HEADER, 0))
+		if (bpf_skb_store_bytes(skb, ETH_HLEN, header, IPV4_HEADER, 0))
 			return -1;
 		return bpf_csum_diff(NULL, 0, header + 3, 8, sum);
 	}
@@ -52,24 +51,26 @@ SHARED long write_ip(struct __sk_buff *skb, const struct address *source, const 
 	header[1] = swap32(length << 16 | protocol << 8 | HOP_LIMIT);
 	*(struct address *)(header + 2) = *source;
 	*(struct address *)(header + 6) = *target;
-	if (bpf_skb_store_bytes(skb, ETHERNET, header, IPV6_HEADER, 0))
+	if (bpf_skb_store_bytes(skb, ETH_HLEN, header, IPV6_HEADER, 0))
 		return -1;
 	return bpf_csum_diff(NULL, 0, header + 2, 32, sum);
 }
 
-INLINE bool write_macs(struct __sk_buff *skb, const struct mac *source, const struct mac *target)
+INLINE bool write_macs(skb_ctx *skb, const struct mac *source, const struct mac *target)
 {
 	struct mac macs[2] = { *target, *source };
 	return !bpf_skb_store_bytes(skb, 0, macs, sizeof(macs), 0);
 }
 
-/* With `ack` set it answers a SYN. The checksum is built by the helper, which knows if it is offloaded. */
-OUTLINE bool write_reset(struct __sk_buff *skb, const struct connection_key *key, bool to_guest, u32 seq, u64 ack)
+/* Turn the packet into a reset. With `ack` set, it answers a SYN. The helper builds the checksum, because it knows
+ * whether that is offloaded.
+ */
+NOINLINE bool write_reset(skb_ctx *skb, const struct connection_key *key, bool to_guest, u32 seq, u64 ack)
 {
 	u32 ports = to_guest ? key->peer_port << 16 | key->guest_port : key->guest_port << 16 | key->peer_port;
 	u32 flags = ack ? TCP_RST | TCP_ACK : TCP_RST;
 	be32 tcp[5] = { swap32(ports), swap32(seq), swap32(ack), swap32(5 << 28 | flags << 16) };
-	u32 at = ETHERNET + ip_header_length(&key->guest);
+	u32 at = ETH_HLEN + ip_header_length(&key->guest);
 
 	long pseudo = write_ip(skb, to_guest ? &key->peer : &key->guest, to_guest ? &key->guest : &key->peer,
 			       IPPROTO_TCP, TCP_HEADER);
@@ -78,14 +79,14 @@ OUTLINE bool write_reset(struct __sk_buff *skb, const struct connection_key *key
 	       !bpf_l4_csum_replace(skb, at + TCP_CHECKSUM_AT, 0, pseudo, BPF_F_PSEUDO_HDR);
 }
 
-/* "Administratively prohibited", quoting the datagram's headers. */
-OUTLINE bool write_prohibition(struct __sk_buff *skb, const struct connection_key *key)
+/* Turn a datagram into an ICMP "administratively prohibited" error that quotes its headers. */
+NOINLINE bool write_icmp_prohibited(skb_ctx *skb, const struct connection_key *key)
 {
 	be32 icmp[2 + (IPV6_HEADER + 8) / 4] = {};
 	bool v4 = is_ipv4(&key->guest);
 	u32 length = v4 ? 8 + IPV4_HEADER + 8 : sizeof(icmp);
-	if (v4 ? bpf_skb_load_bytes(skb, ETHERNET, icmp + 2, IPV4_HEADER + 8) :
-		 bpf_skb_load_bytes(skb, ETHERNET, icmp + 2, IPV6_HEADER + 8))
+	if (v4 ? bpf_skb_load_bytes(skb, ETH_HLEN, icmp + 2, IPV4_HEADER + 8) :
+		 bpf_skb_load_bytes(skb, ETH_HLEN, icmp + 2, IPV6_HEADER + 8))
 		return false;
 
 	long pseudo = write_ip(skb, &key->peer, &key->guest, v4 ? IPPROTO_ICMP : IPPROTO_ICMPV6, length);
@@ -94,26 +95,26 @@ OUTLINE bool write_prohibition(struct __sk_buff *skb, const struct connection_ke
 	icmp[0] = swap32(v4 ? 3 << 24 | 13 << 16 : 1 << 24 | 1 << 16);
 	icmp[0] |= fold(bpf_csum_diff(NULL, 0, icmp, sizeof(icmp), v4 ? 0 : pseudo)) << 16;
 	if (v4)
-		return !bpf_skb_store_bytes(skb, ETHERNET + IPV4_HEADER, icmp, 8 + IPV4_HEADER + 8, 0);
+		return !bpf_skb_store_bytes(skb, ETH_HLEN + IPV4_HEADER, icmp, 8 + IPV4_HEADER + 8, 0);
 
 	/* If the datagram's checksum was offloaded it is still to be written, over a field that we leave unused.
 	 * This makes that come to nothing, and cancels out if it was not.
 	 */
-	u32 at = ETHERNET + IPV6_HEADER;
+	u32 at = ETH_HLEN + IPV6_HEADER;
 	return !bpf_skb_store_bytes(skb, at, icmp, sizeof(icmp), 0) &&
 	       !bpf_l4_csum_replace(skb, at + UDP_CHECKSUM_AT, 0, pseudo, BPF_F_PSEUDO_HDR) &&
 	       !bpf_l4_csum_replace(skb, at + UDP_CHECKSUM_AT, 0, ~(u32)pseudo, 0);
 }
 
 /* Answer a packet from the guest that will not pass. */
-SHARED int turn_back(struct __sk_buff *skb, const struct ethernet *frame, const struct packet *packet,
-		      const struct connection_key *key)
+GLOBAL int reject(skb_ctx *skb, const struct ethernet *frame, const struct packet *packet,
+		  const struct connection_key *key)
 {
 	if (!frame || !packet || !key)
 		return TC_DROP;
 	bool written;
 	if (packet->protocol == IPPROTO_UDP) {
-		written = !reaches_many(&key->peer) && write_prohibition(skb, key);
+		written = !is_multicast_or_broadcast(&key->peer) && write_icmp_prohibited(skb, key);
 	} else if (packet->flags & TCP_ACK) {
 		written = write_reset(skb, key, true, acknowledged(skb, packet), 0);
 	} else {
@@ -125,7 +126,7 @@ SHARED int turn_back(struct __sk_buff *skb, const struct ethernet *frame, const 
 }
 
 /* Hand the guest a reset in place of a segment that will not pass. */
-SHARED int pass_as_reset(struct __sk_buff *skb, const struct connection_key *key, u32 seq)
+GLOBAL int pass_as_reset(skb_ctx *skb, const struct connection_key *key, u32 seq)
 {
 	return key && write_reset(skb, key, true, seq, 0) ? TC_NEXT : TC_DROP;
 }
@@ -133,7 +134,7 @@ SHARED int pass_as_reset(struct __sk_buff *skb, const struct connection_key *key
 /* Reset both ends of a connection, using up the packet. The peer's reset comes in as if from the guest, and
  * takes the connection's entry with it.
  */
-SHARED int reset_both(struct __sk_buff *skb, const struct link_state *state, struct connection *connection)
+GLOBAL int reset_both(skb_ctx *skb, const struct link_state *state, struct connection *connection)
 {
 	if (!state || !connection)
 		return TC_DROP;

@@ -1,17 +1,17 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* Steering a guest's packets to our listeners. They are in a namespace of the daemon's, behind one veth, so
- * steering needs none of the node's routes or firewall, and ends with the daemon. The source becomes the link's
- * index, as an address, and a port of our choosing: guests may share an address.
+/* This steers a guest's packets to our listeners. They are in a namespace of the daemon's, behind one veth, so steering
+ * needs none of the node's routes or firewall, and ends with the daemon. Guests may share an address, so the source
+ * address is made from the link's index, and we choose the source port.
  */
 #pragma once
-#include "link_refusals.h"
-#include "ticket.h"
-#include "verdict.h"
+#include "lib/orig_dst.h"
+#include "lib/verdict.h"
+#include "tc/reject.h"
 
-#define STEERED_IPV4 0x40000000 /* 64.0.0.0/3, seen only in that namespace */
+#define STEERED_IPV4 0x40000000 /* This is 64.0.0.0/3, which is seen only in that namespace. */
 #define STEERED_IPV6 0xfd000000
 #define LINK_INDEX_BITS 0x1fffffff
-#define LISTENER_MAC ((struct mac){ { 0x0002, 0, 0x0800 } }) /* 02:00:00:00:00:08 */
+#define LISTENER_MAC ((struct mac){ { 0x0002, 0, 0x0800 } }) /* This is 02:00:00:00:00:08. */
 #define PORT_TRIES 8
 
 INLINE struct address steered_address(bool v4, u32 link)
@@ -26,10 +26,11 @@ INLINE struct address listener_address(bool v4)
 }
 
 /* Give a packet the addresses and ports in `to`, whose `guest` is the source. */
-OUTLINE bool translate(struct __sk_buff *skb, const struct packet *packet, const struct connection_key *to)
+NOINLINE bool translate(skb_ctx *skb, const struct packet *packet, const struct connection_key *to)
 {
 	bool udp = packet->protocol == IPPROTO_UDP;
-	u32 at = ETHERNET + ip_header_length(&packet->source), checksum_at = at + (udp ? UDP_CHECKSUM_AT : TCP_CHECKSUM_AT);
+	u32 at = ETH_HLEN + ip_header_length(&packet->source),
+	    checksum_at = at + (udp ? UDP_CHECKSUM_AT : TCP_CHECKSUM_AT);
 	u64 optional = udp ? BPF_F_MARK_MANGLED_0 : 0;
 	be32 old_ports = swap32(packet->source_port << 16 | packet->target_port);
 	be32 ports = swap32(to->guest_port << 16 | to->peer_port);
@@ -37,10 +38,10 @@ OUTLINE bool translate(struct __sk_buff *skb, const struct packet *packet, const
 
 	if (is_ipv4(&packet->source)) {
 		be32 addresses[2] = { to->guest.word[3], to->peer.word[3] };
-		if (bpf_skb_store_bytes(skb, ETHERNET + 12, addresses, sizeof(addresses), 0) ||
-		    bpf_l3_csum_replace(skb, ETHERNET + 10, 0, change, 0))
+		if (bpf_skb_store_bytes(skb, ETH_HLEN + 12, addresses, sizeof(addresses), 0) ||
+		    bpf_l3_csum_replace(skb, ETH_HLEN + 10, 0, change, 0))
 			return false;
-	} else if (bpf_skb_store_bytes(skb, ETHERNET + 8, to, 2 * sizeof(struct address), 0)) {
+	} else if (bpf_skb_store_bytes(skb, ETH_HLEN + 8, to, 2 * sizeof(struct address), 0)) {
 		return false;
 	}
 	return !bpf_skb_store_bytes(skb, at, &ports, sizeof(ports), 0) &&
@@ -48,15 +49,15 @@ OUTLINE bool translate(struct __sk_buff *skb, const struct packet *packet, const
 	       !bpf_l4_csum_replace(skb, checksum_at, old_ports, ports, sizeof(ports) | optional);
 }
 
-/* The veth to our listeners, or 0 if it has gone with the daemon. */
-INLINE u32 steering_link(struct __sk_buff *skb)
+/* Return the veth to our listeners, or 0 if it has gone with the daemon. */
+INLINE u32 steering_link(skb_ctx *skb)
 {
 	u32 first = 0, length = 1;
 	u32 *index = bpf_map_lookup_elem(&steering, &first);
 	return index && *index && bpf_check_mtu(skb, *index, &length, 0, 0) >= 0 ? *index : 0;
 }
 
-INLINE bool find_way_back(void *table, struct link_state *state, struct connection *connection)
+INLINE bool allocate_steered_port(void *table, struct link_state *state, struct connection *connection)
 {
 	struct connection_key back = {};
 #pragma nounroll
@@ -68,32 +69,33 @@ INLINE bool find_way_back(void *table, struct link_state *state, struct connecti
 	return connection->steered_port;
 }
 
-SHARED int steer(struct __sk_buff *skb, const struct sandbox *sandbox, const struct connection *connection,
-		  struct packet *packet, u32 link)
+GLOBAL int steer(skb_ctx *skb, const struct sandbox *sandbox, const struct connection *connection,
+		 struct packet *packet, u32 link)
 {
 	if (!sandbox || !connection || !packet)
 		return TC_DROP;
 	bool v4 = is_ipv4(&packet->target), stream = packet->protocol == IPPROTO_TCP;
 	struct connection_key to = { steered_address(v4, skb->ifindex), listener_address(v4), connection->steered_port,
-				     our_port(sandbox, &packet->target, stream) };
+				     listener_port(sandbox, &packet->target, stream) };
 	struct mac listener = LISTENER_MAC;
 	if (!translate(skb, packet, &to) || bpf_skb_store_bytes(skb, 0, &listener, sizeof(listener), 0))
 		return TC_DROP;
 
 	packet->source_port = to.guest_port;
-	enum reason reason = !stream || opens_connection(packet) ? issue_ticket(skb, &connection->flow, packet) : ALLOWED;
+	enum reason reason =
+		!stream || opens_connection(packet) ? record_orig_dst(skb, &connection->flow, packet) : ALLOWED;
 	if (!reason)
 		return bpf_redirect(link, 0);
 	report_denial(&connection->flow, reason, LAYER_PACKET);
 	return TC_DROP;
 }
 
-/* On the node's end of that veth: undo the translation, and send the packet to the guest. */
+/* This runs on the node's end of that veth. It undoes the translation, and sends the packet to the guest. */
 SEC("tc")
-int from_listeners(struct __sk_buff *skb)
+int from_listeners(skb_ctx *skb)
 {
 	struct packet packet = {};
-	if (read_packet(skb, ETHERNET, &packet))
+	if (read_packet(skb, ETH_HLEN, &packet))
 		return TC_DROP;
 	u32 link = swap32(packet.target.word[3]) & LINK_INDEX_BITS;
 	struct link_state *state = bpf_map_lookup_elem(&link_states, &link);

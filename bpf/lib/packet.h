@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* Reading the IP and transport headers of a packet. */
+/* This reads the IP and transport headers of a packet. */
 #pragma once
-#include "address.h"
-#include "reasons.h"
+#include "include/address.h"
+#include "include/reasons.h"
 
 enum tcp_flag { TCP_FIN = 1, TCP_SYN = 2, TCP_RST = 4, TCP_ACK = 16 };
 
@@ -13,13 +13,13 @@ struct packet {
 	u16 flags;
 	u32 seq;
 	u32 payload_at;
-	u32 payload; /* its length, before any segmentation */
+	u32 payload; /* This is the payload's length, before any segmentation. */
 };
 
 /* Read the packet whose IP header is at `at`. Options and extension headers are refused: they would carry
  * bytes that nobody counts, and a routing header sends the packet somewhere else.
  */
-SHARED enum reason read_packet(struct __sk_buff *skb, u32 at, struct packet *packet)
+GLOBAL enum reason read_packet(skb_ctx *skb, u32 at, struct packet *packet)
 {
 	union {
 		struct {

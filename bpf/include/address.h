@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* One address type for both families: IPv4 is held as ::ffff:a.b.c.d. */
+/* Both families use one address type, in which IPv4 is held as ::ffff:a.b.c.d. */
 #pragma once
-#include "abi.h"
+#include "include/base.h"
 
 struct address {
 	be32 word[4];
@@ -40,8 +40,8 @@ INLINE bool is_loopback(const struct address *a)
 	return !(a->word[0] | a->word[1] | a->word[2]) && a->word[3] == swap32(1);
 }
 
-/* Multicast and the broadcasts that the loopback device delivers. */
-INLINE bool reaches_many(const struct address *a)
+/* The broadcasts meant here are those that the loopback device delivers. */
+INLINE bool is_multicast_or_broadcast(const struct address *a)
 {
 	if (is_ipv4(a))
 		return swap32(a->word[3]) >> 28 >= 14 || a->word[3] == swap32(0x7fffffff);

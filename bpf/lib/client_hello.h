@@ -1,16 +1,16 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* A ClientHello reader that can stop at any byte, so a hello may span any packets and records. */
+/* This ClientHello parser can stop at any byte, so the message may span any packets and TLS records. */
 #pragma once
-#include "maps.h"
-#include "reasons.h"
+#include "include/maps.h"
+#include "include/reasons.h"
 
 #define HELLO_LIMIT 16384
 #define RECORD_LIMIT 16384
 #define RECORD_HEADER 5
-#define NAME_LIMIT 254 /* with a trailing dot */
-#define HELLO_STEPS (HELLO_LIMIT * 8) /* enough for a hello in one-byte records */
+#define NAME_LIMIT 254		      /* This includes a trailing dot. */
+#define HELLO_STEPS (HELLO_LIMIT * 8) /* This is enough for a ClientHello in one-byte records. */
 
-/* The field that is read next. */
+/* This names the field that is read next. */
 enum hello_field {
 	MESSAGE_TYPE,
 	MESSAGE_LENGTH,
@@ -28,19 +28,19 @@ enum hello_field {
 };
 
 struct hello {
-	u32 at, end;	 /* the part of the packet that is still to be read */
-	u32 header_read; /* of the current record's header */
+	u32 at, end;	 /* This part of the packet is still to be read. */
+	u32 header_read; /* This much of the current record's header has been read. */
 	u32 record_left;
 	u32 message_left;
 	u32 field, field_read, value;
 	u32 skip;
-	u32 name_left; /* in the server_name extension */
+	u32 name_left; /* This much is left of the server_name extension. */
 	u32 name_length;
 	u32 digest;
-	u32 held;   /* the length of the first packet when it was last held back */
-	u8 fault;   /* a reason */
-	u8 named;   /* the name is complete */
-	u8 checked; /* and was accepted */
+	u32 held;   /* The first packet had this length when it was last held back. */
+	u8 fault;   /* This is a reason, or 0. */
+	u8 named;   /* The SNI is complete. */
+	u8 checked; /* The SNI was accepted. */
 	u8 done;
 	struct name_key name;
 };
@@ -79,11 +79,12 @@ INLINE u32 field_width(u32 field)
 {
 	if (field == MESSAGE_LENGTH)
 		return 3;
-	return field == MESSAGE_TYPE || field == SESSION_LENGTH || field == COMPRESSION_LENGTH ||
-			       field == NAME_TYPE ? 1 : 2;
+	return field == MESSAGE_TYPE || field == SESSION_LENGTH || field == COMPRESSION_LENGTH || field == NAME_TYPE ?
+		       1 :
+		       2;
 }
 
-/* Act on a complete number. False if no ClientHello could hold it. */
+/* Act on a complete number. Return false if no ClientHello could hold it. */
 INLINE bool take_field(struct hello *hello, u32 field, u32 value)
 {
 	hello->field = field + 1;
@@ -92,7 +93,7 @@ INLINE bool take_field(struct hello *hello, u32 field, u32 value)
 		return value == 1;
 	case MESSAGE_LENGTH:
 		hello->message_left = value;
-		hello->skip = 2 + 32; /* version and random */
+		hello->skip = 2 + 32; /* Skip the version and the random bytes. */
 		if (value > HELLO_LIMIT - 4)
 			hello->fault = HELLO_TOO_LONG;
 		return true;
@@ -102,7 +103,7 @@ INLINE bool take_field(struct hello *hello, u32 field, u32 value)
 		if (value)
 			return true;
 		hello->field = NAME_EXTENSION_LENGTH;
-		return !hello->named; /* of two names, a server might read the other */
+		return !hello->named; /* If there were two names, a server might read the other. */
 	case NAME_EXTENSION_LENGTH:
 		hello->name_left = value;
 		return value <= hello->message_left;
@@ -141,11 +142,11 @@ INLINE void consume(struct hello *hello, u32 length)
 }
 
 struct hello_reader {
-	struct __sk_buff *skb;
+	skb_ctx *skb;
 	struct hello *hello;
 };
 
-/* Read one byte, or skip a run of them. Gives 1 to stop. */
+/* Read one byte, or skip several. Return 1 to stop the loop. */
 static long hello_step(u64 index, struct hello_reader *reader)
 {
 	struct hello *hello = reader->hello;
@@ -186,7 +187,7 @@ static long hello_step(u64 index, struct hello_reader *reader)
 }
 
 /* Read the next bytes of the stream, which are at [at, end) in the packet. */
-INLINE void read_hello(struct __sk_buff *skb, struct hello *hello, u32 at, u32 end)
+INLINE void read_client_hello(skb_ctx *skb, struct hello *hello, u32 at, u32 end)
 {
 	struct hello_reader reader = { skb, hello };
 	hello->at = at;

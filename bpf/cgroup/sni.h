@@ -1,16 +1,18 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The server-name check on a tunnel: an address is not a name, since CDNs share addresses. */
+/* This checks the SNI of a tunnel. Checking the address is not enough, since hosts on a CDN share addresses. */
 #pragma once
-#include "hello.h"
-#include "packet.h"
-#include "verdict.h"
+#include "lib/client_hello.h"
+#include "lib/packet.h"
+#include "lib/verdict.h"
 
 MAP(hellos, SK_STORAGE, int, struct hello, 0, BPF_F_NO_PREALLOC);
 
-enum greeting { GREETING_PASSES, GREETING_WAITS, GREETING_DENIED };
+enum hello_verdict { HELLO_PASS, HELLO_WAIT, HELLO_DENY };
 
-/* The name must be one that this sandbox resolved to this address. No name suits only a rule for the address. */
-INLINE enum reason judge_name(struct flow *flow, struct hello *hello)
+/* The SNI must be a name that this sandbox resolved to this address. A ClientHello with no SNI passes only under a rule
+ * for the address.
+ */
+INLINE enum reason judge_sni(struct flow *flow, struct hello *hello)
 {
 	struct grant *grant;
 	if (hello->named) {
@@ -28,50 +30,50 @@ INLINE enum reason judge_name(struct flow *flow, struct hello *hello)
 	return reason;
 }
 
-/* Dropping the start of a hello makes TCP send it again with the next write, so that nothing leaves before we
- * have seen the name. That works only while all that is queued fits one burst, which on a real network is two
- * segments. If the same bytes come again, no more are coming to join them.
+/* Dropping the start of a ClientHello makes TCP send it again with the next write, so that nothing leaves before we
+ * have seen the SNI. That works only while all that is queued fits one burst, which on a real network is two segments.
+ * If the same bytes come again, no more are coming to join them.
  */
-INLINE bool can_hold(struct bpf_sock *sk, const struct hello *hello, u32 length)
+INLINE bool can_hold(sock_ctx *sk, const struct hello *hello, u32 length)
 {
-	struct bpf_tcp_sock *tcp = bpf_tcp_sock(sk);
+	tcp_sock_ctx *tcp = bpf_tcp_sock(sk);
 	u32 segment = tcp ? tcp->mss_cache : 0;
 	return length != hello->held && length != segment && length < 2 * segment;
 }
 
 /* Take a segment of a tunnel whose ClientHello has not been accepted yet. A denial is reported here. */
-OUTLINE enum greeting greet(struct __sk_buff *skb, struct bpf_sock *sk, struct flow *flow,
-			    const struct packet *packet)
+NOINLINE enum hello_verdict check_client_hello(skb_ctx *skb, sock_ctx *sk, struct flow *flow,
+					       const struct packet *packet)
 {
 	u32 known = flow->next_seq - payload_seq(packet);
 	if ((s32)known < 0)
-		return GREETING_WAITS; /* after a gap, we cannot tell what these bytes are */
+		return HELLO_WAIT; /* After a gap, we cannot tell what these bytes are. */
 	if (known >= packet->payload)
-		return GREETING_PASSES;
+		return HELLO_PASS;
 
-	struct hello *hello = bpf_sk_storage_get(&hellos, sk, NULL, BPF_STORAGE_CREATE);
+	struct hello *hello = bpf_sk_storage_get(&hellos, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
 	if (!hello)
-		return GREETING_WAITS;
+		return HELLO_WAIT;
 	bool untouched = !(hello->header_read | hello->field);
-	read_hello(skb, hello, packet->payload_at + known, packet->payload_at + packet->payload);
+	read_client_hello(skb, hello, packet->payload_at + known, packet->payload_at + packet->payload);
 
 	enum reason reason = hello->fault;
 	if (!reason && !hello->checked && (hello->named || hello->done)) {
-		reason = judge_name(flow, hello);
+		reason = judge_sni(flow, hello);
 		hello->checked = true;
 	}
 	if (reason) {
 		report_named_denial(flow, reason, LAYER_TLS, &hello->name, hello->digest);
-		return GREETING_DENIED;
+		return HELLO_DENY;
 	}
 
 	if (hello->done) {
-		flow->greeted = true;
+		flow->verified = true;
 		bpf_sk_storage_delete(&hellos, sk);
 	} else if (untouched && !hello->checked && !(packet->flags & TCP_SYN) && can_hold(sk, hello, packet->payload)) {
 		__builtin_memset(hello, 0, sizeof(*hello));
 		hello->held = packet->payload;
-		return GREETING_WAITS;
+		return HELLO_WAIT;
 	}
-	return GREETING_PASSES;
+	return HELLO_PASS;
 }

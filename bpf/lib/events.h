@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* What the kernel tells the daemon. Enforcement never waits on it, and what does not fit is counted. */
+/* The hooks send these events to the daemon. Enforcement never waits on them, and those that do not fit are counted. */
 #pragma once
-#include "pace.h"
-#include "reasons.h"
-#include "tally.h"
+#include "include/reasons.h"
+#include "lib/tally.h"
+#include "lib/token_bucket.h"
 
 enum event_kind { EVENT_CONTACT, EVENT_DENIAL, EVENT_RESET, EVENT_ENDED };
 enum layer { LAYER_CONNECT, LAYER_TLS, LAYER_PACKET };
@@ -24,12 +24,12 @@ struct event {
 	u8 reason;
 	u8 layer;
 	struct flow flow;
-	u64 bytes; /* debited with a contact */
+	u64 bytes; /* This much was debited with a contact. */
 	u64 bytes_used;
 	u32 destinations_used;
 	u32 unused;
-	struct socket_id socket; /* to reset */
-	u8 server_name[256];	 /* as the client sent it, for a denied ClientHello */
+	struct socket_id socket; /* This is the socket to reset. */
+	u8 server_name[256];	 /* This is the SNI of a denied ClientHello, as the client sent it. */
 };
 
 struct {
@@ -37,8 +37,9 @@ struct {
 	int (*max_entries)[8 << 20];
 } events SEC(".maps");
 
-#define RESET_GAP_NS 1000000ULL /* a run may ask for 1,000 resets a second, */
-#define RESET_BURST 500		/* after this many at once */
+/* A run may ask for 500 resets at once, and for 1,000 a second after that. */
+#define RESET_GAP_NS 1000000ULL
+#define RESET_BURST 500
 
 INLINE struct event *begin_event(struct ledger *ledger, enum event_kind kind)
 {
@@ -46,7 +47,7 @@ INLINE struct event *begin_event(struct ledger *ledger, enum event_kind kind)
 	if (!event) {
 		/* A lost reset is asked for again, and a lost end is found in the ledger. */
 		if (kind == EVENT_CONTACT || kind == EVENT_DENIAL)
-			count(ledger->events_lost);
+			fetch_and_increment(ledger->events_lost);
 		return NULL;
 	}
 	__builtin_memset(event, 0, sizeof(*event));
@@ -57,7 +58,7 @@ INLINE struct event *begin_event(struct ledger *ledger, enum event_kind kind)
 	return event;
 }
 
-OUTLINE void report_end(struct ledger *ledger, u32 run)
+NOINLINE void report_end(struct ledger *ledger, u32 run)
 {
 	struct event *event = begin_event(ledger, EVENT_ENDED);
 	if (!event)
@@ -66,7 +67,7 @@ OUTLINE void report_end(struct ledger *ledger, u32 run)
 	bpf_ringbuf_submit(event, 0);
 }
 
-OUTLINE void report_contact(const struct flow *flow, enum layer layer, u32 bytes)
+NOINLINE void report_contact(const struct flow *flow, enum layer layer, u32 bytes)
 {
 	struct ledger *ledger = ledger_of(flow->run);
 	struct event *event = ledger ? begin_event(ledger, EVENT_CONTACT) : NULL;
@@ -80,13 +81,13 @@ OUTLINE void report_contact(const struct flow *flow, enum layer layer, u32 bytes
 }
 
 /* Count a denial, and report it if it is the first of its kind. `digest` tells server names apart. */
-SHARED bool report_named_denial(const struct flow *flow, enum reason reason, enum layer layer,
+GLOBAL bool report_named_denial(const struct flow *flow, enum reason reason, enum layer layer,
 				const struct name_key *server_name, u32 digest)
 {
 	struct ledger *ledger = flow ? ledger_of(flow->run) : NULL;
 	if (!ledger)
 		return false;
-	count(ledger->denials);
+	fetch_and_increment(ledger->denials);
 
 	struct tally_key key = {
 		.run = flow->run,
@@ -100,8 +101,8 @@ SHARED bool report_named_denial(const struct flow *flow, enum reason reason, enu
 	};
 	struct tally *tally = tally_for(ledger, &key);
 	if (!tally)
-		count(ledger->events_lost);
-	struct event *event = tally && !count(tally->amount) ? begin_event(ledger, EVENT_DENIAL) : NULL;
+		fetch_and_increment(ledger->events_lost);
+	struct event *event = tally && !fetch_and_increment(tally->amount) ? begin_event(ledger, EVENT_DENIAL) : NULL;
 	if (!event)
 		return false;
 	event->flow = *flow;
@@ -120,10 +121,10 @@ INLINE void report_denial(const struct flow *flow, enum reason reason, enum laye
 }
 
 /* A cgroup hook can only drop, which would leave the client hanging: the daemon destroys the socket. */
-OUTLINE void ask_for_reset(struct __sk_buff *skb, struct bpf_sock *sk, const struct sandbox *sandbox)
+NOINLINE void ask_for_reset(skb_ctx *skb, sock_ctx *sk, const struct sandbox *sandbox)
 {
 	struct ledger *ledger = ledger_of(sandbox->run);
-	if (!ledger || !keeps_pace(&ledger->resets_paced_to, RESET_GAP_NS, RESET_BURST))
+	if (!ledger || !take_token(&ledger->reset_bucket, RESET_GAP_NS, RESET_BURST))
 		return;
 
 	struct event *event = begin_event(ledger, EVENT_RESET);

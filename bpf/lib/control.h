@@ -1,19 +1,19 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The only way for user space to change a live run, by BPF_PROG_RUN. Reading a ledger and writing it back
+/* User space changes a live run only by running this program, with BPF_PROG_RUN. Reading a ledger and writing it back
  * would refund whatever was debited in between.
  */
 #pragma once
-#include "budget.h"
+#include "lib/budget.h"
 
-#define REQUEST_AT 16 /* the request travels as a packet, after room for an Ethernet header */
+#define REQUEST_AT 16 /* The request travels as a packet, after room for an Ethernet header. */
 
 enum operation { OP_DEBIT, OP_END, OP_SET_EXPIRY };
 
-struct request {
+struct control_request {
 	u32 operation;
-	u32 state;   /* OP_END */
-	u64 expires; /* OP_SET_EXPIRY, for debit.rule */
-	struct debit debit; /* debit.to.run names the run, for every operation */
+	u32 state;	    /* OP_END uses this. With RUN_ACTIVE, it ends only a run that is past its deadline. */
+	u64 expires;	    /* OP_SET_EXPIRY gives this expiry to debit.rule. */
+	struct debit debit; /* In every operation, debit.to.run names the run. */
 };
 
 INLINE enum reason end_run(u32 run, enum run_state state)
@@ -46,9 +46,9 @@ INLINE enum reason set_expiry(u32 run, u32 number, u64 expires)
 }
 
 SEC("tc")
-int control(struct __sk_buff *skb)
+int control(skb_ctx *skb)
 {
-	struct request request;
+	struct control_request request;
 	if (bpf_skb_load_bytes(skb, REQUEST_AT, &request, sizeof(request)))
 		return MALFORMED_PACKET;
 	if (request.operation == OP_END)

@@ -1,13 +1,14 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The one verdict, shared by every hook. A missing entry means deny. */
+/* Every hook gets its verdict from these functions. A missing entry means deny. */
 #pragma once
-#include "budget.h"
+#include "lib/budget.h"
 
 #define DNS_PORT 53
 #define API_PORT 80
-#define API_ADDRESS 0xc0000008 /* 192.0.0.8, which RFC 7600 keeps from ever being a real destination */
+/* This is 192.0.0.8, which RFC 7600 keeps from ever being a real destination. */
+#define API_ADDRESS 0xc0000008
 
-INLINE enum reason rule_lapsed(u32 run, u32 number, u64 now)
+INLINE enum reason why_rule_lapsed(u32 run, u32 number, u64 now)
 {
 	if (!number)
 		return ALLOWED;
@@ -15,26 +16,26 @@ INLINE enum reason rule_lapsed(u32 run, u32 number, u64 now)
 	return why_lapsed(bpf_map_lookup_elem(&rules, &key), now);
 }
 
-OUTLINE struct grant *find_grant(const struct flow *flow, u32 name, u16 port)
+NOINLINE struct grant *find_grant(const struct flow *flow, u32 name, u16 port)
 {
 	struct grant_key key = { flow->sandbox, name, flow->address, port, port ? flow->protocol : 0 };
 	return bpf_map_lookup_elem(&grants, &key);
 }
 
-OUTLINE struct grant *find_network(const struct flow *flow, u16 list, u16 port)
+NOINLINE struct grant *find_network(const struct flow *flow, u16 list, u16 port)
 {
 	struct network_key key = { 8 * (sizeof(key) - sizeof(u32)), flow->sandbox, port, list, flow->address };
 	return bpf_map_lookup_elem(&networks, &key);
 }
 
 /* Put the flow under a grant, if one of its rules still holds. */
-OUTLINE enum reason take_grant(struct flow *flow, const struct grant *grant, u64 now)
+NOINLINE enum reason take_grant(struct flow *flow, const struct grant *grant, u64 now)
 {
 	u32 rule = grant->rule;
-	enum reason reason = rule_lapsed(flow->run, rule, now);
+	enum reason reason = why_rule_lapsed(flow->run, rule, now);
 	if (reason) {
-		rule = grant->heir;
-		if (rule_lapsed(flow->run, rule, now))
+		rule = grant->fallback_rule;
+		if (why_rule_lapsed(flow->run, rule, now))
 			return reason;
 	}
 	flow->name = grant->name;
@@ -44,7 +45,7 @@ OUTLINE enum reason take_grant(struct flow *flow, const struct grant *grant, u64
 }
 
 /* Under --observe a would-be denial passes, but not past `deny` or the address guard. */
-INLINE enum reason overlook(struct flow *flow, enum reason reason)
+INLINE enum reason allow_in_observe_mode(struct flow *flow, enum reason reason)
 {
 	struct grant *resolved = find_grant(flow, 0, 0);
 	if (find_network(flow, LIST_DENY, 0))
@@ -58,7 +59,7 @@ INLINE enum reason overlook(struct flow *flow, enum reason reason)
 	return ALLOWED;
 }
 
-INLINE bool is_ours(const struct flow *flow)
+INLINE bool is_dns_or_api(const struct flow *flow)
 {
 	struct address api = from_ipv4(swap32(API_ADDRESS));
 	return flow->port == DNS_PORT ||
@@ -66,7 +67,7 @@ INLINE bool is_ours(const struct flow *flow)
 }
 
 /* Judge a new flow by its address, port and protocol. If it is allowed, set its path, name and rule. */
-SHARED enum reason judge(const struct sandbox *sandbox, struct flow *flow)
+GLOBAL enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 {
 	if (!sandbox || !flow)
 		return UNKNOWN_FLOW;
@@ -76,15 +77,15 @@ SHARED enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 	flow->name = flow->rule = flow->reason = 0;
 	flow->path = PATH_NONE;
 
-	enum reason reason = run_closed(flow->run, now);
+	enum reason reason = why_run_closed(flow->run, now);
 	if (reason)
 		return reason;
-	if (is_ours(flow)) {
+	if (is_dns_or_api(flow)) {
 		flow->path = PATH_STEERED;
 		return ALLOWED;
 	}
 
-	/* Port 0 is where an observed name is kept; nothing can listen there. */
+	/* The grant for port 0 only records the name that --observe resolved. Nothing can listen there. */
 	struct grant *grant = flow->port ? find_grant(flow, 0, flow->port) : NULL;
 	reason = grant ? take_grant(flow, grant, now) : ADDRESS_NOT_RESOLVED;
 
@@ -99,11 +100,11 @@ SHARED enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 	}
 	if (flow->path == PATH_TUNNEL && sandbox->flags & SANDBOX_SPLICES)
 		flow->path = PATH_STEERED;
-	return reason && sandbox->flags & SANDBOX_OBSERVE ? overlook(flow, reason) : reason;
+	return reason && sandbox->flags & SANDBOX_OBSERVE ? allow_in_observe_mode(flow, reason) : reason;
 }
 
 /* Judge a connection to the sandbox. The flow holds the peer's address and the sandbox's port. */
-SHARED enum reason judge_inbound(const struct sandbox *sandbox, struct flow *flow)
+GLOBAL enum reason judge_inbound(const struct sandbox *sandbox, struct flow *flow)
 {
 	if (!sandbox || !flow)
 		return UNKNOWN_FLOW;
@@ -111,7 +112,7 @@ SHARED enum reason judge_inbound(const struct sandbox *sandbox, struct flow *flo
 	flow->run = sandbox->run;
 	flow->path = PATH_INBOUND;
 
-	enum reason reason = run_closed(flow->run, bpf_ktime_get_boot_ns());
+	enum reason reason = why_run_closed(flow->run, bpf_ktime_get_boot_ns());
 	if (reason || find_network(flow, LIST_INBOUND, flow->port))
 		return reason;
 	if (!(sandbox->flags & SANDBOX_OBSERVE) || find_network(flow, LIST_DENY, 0))
@@ -120,23 +121,23 @@ SHARED enum reason judge_inbound(const struct sandbox *sandbox, struct flow *flo
 	return ALLOWED;
 }
 
-/* May an open flow go on? It needs its rule, not its grant, so reclaiming a grant cuts nothing. */
-SHARED enum reason recheck(const struct sandbox *sandbox, struct flow *flow)
+/* Check that an open flow may go on. It needs its rule, not its grant, so reclaiming a grant cuts nothing. */
+GLOBAL enum reason recheck(const struct sandbox *sandbox, struct flow *flow)
 {
 	if (!sandbox || !flow)
 		return UNKNOWN_FLOW;
 	u64 now = bpf_ktime_get_boot_ns();
-	enum reason reason = run_closed(flow->run, now);
+	enum reason reason = why_run_closed(flow->run, now);
 	if (reason)
 		return reason;
-	reason = rule_lapsed(flow->run, flow->rule, now);
+	reason = why_rule_lapsed(flow->run, flow->rule, now);
 	if (!reason)
 		return ALLOWED;
 
 	/* Another rule may permit the same, with no more checks than this flow has had. */
-	struct grant *grant = flow->name ? find_grant(flow, flow->name, flow->port) :
-					   find_network(flow, flow->protocol, flow->port);
+	struct grant *grant =
+		flow->name ? find_grant(flow, flow->name, flow->port) : find_network(flow, flow->protocol, flow->port);
 	if (grant && (grant->path == flow->path || grant->path == PATH_DIRECT) && !take_grant(flow, grant, now))
 		return ALLOWED;
-	return sandbox->flags & SANDBOX_OBSERVE ? overlook(flow, reason) : reason;
+	return sandbox->flags & SANDBOX_OBSERVE ? allow_in_observe_mode(flow, reason) : reason;
 }

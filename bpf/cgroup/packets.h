@@ -1,16 +1,16 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* Cgroup hooks on packets. They run after NAT and before segmentation. */
+/* These cgroup hooks run on packets, after NAT and before segmentation. */
 #pragma once
-#include "local.h"
-#include "ticket.h"
-#include "tunnel.h"
+#include "cgroup/local.h"
+#include "cgroup/sni.h"
+#include "lib/orig_dst.h"
 
 enum { DROP, PASS };
-#define LARGEST_HEADERS 100 /* IPv6, and TCP with all its options */
+#define LARGEST_HEADERS 100 /* This is the size of IPv6, and TCP with all its options. */
 
 /* Stop a connection for good. A reset still passes, so that both ends let go. */
-OUTLINE int stop(struct __sk_buff *skb, struct bpf_sock *sk, const struct sandbox *sandbox, struct flow *flow,
-		 const struct packet *packet)
+NOINLINE int stop_connection(skb_ctx *skb, sock_ctx *sk, const struct sandbox *sandbox, struct flow *flow,
+			     const struct packet *packet)
 {
 	flow->path = PATH_STOPPED;
 	if (packet->flags & TCP_RST && !packet->payload)
@@ -27,8 +27,8 @@ INLINE void describe_inbound(struct flow *flow, const struct packet *packet, boo
 }
 
 /* Judge a connection that connect() did not make: it was accepted, or is older than our hooks. */
-OUTLINE enum reason recognise(struct __sk_buff *skb, const struct sandbox *sandbox, struct flow *flow,
-			      const struct packet *packet, bool outgoing)
+NOINLINE enum reason judge_existing(skb_ctx *skb, const struct sandbox *sandbox, struct flow *flow,
+				    const struct packet *packet, bool outgoing)
 {
 	enum peer peer = peer_of(skb, sandbox, packet, outgoing);
 	if (peer == PEER_OWN)
@@ -45,7 +45,7 @@ OUTLINE enum reason recognise(struct __sk_buff *skb, const struct sandbox *sandb
 }
 
 /* A steered or own connection is free, so it must really be going where connect() expected. */
-INLINE enum reason stays_local(struct __sk_buff *skb, const struct sandbox *sandbox, struct flow *flow,
+INLINE enum reason stays_local(skb_ctx *skb, const struct sandbox *sandbox, struct flow *flow,
 			       const struct packet *packet)
 {
 	bool steered = flow->path == PATH_STEERED;
@@ -53,38 +53,38 @@ INLINE enum reason stays_local(struct __sk_buff *skb, const struct sandbox *sand
 	if (skb->ifindex != LOOPBACK_IFINDEX)
 		return refusal;
 	/* Listeners can share a port, so only the socket that accepted shows whose it is. */
-	bool first_data = !steered && packet->payload && !flow->greeted;
+	bool first_data = !steered && packet->payload && !flow->verified;
 	if (!opens_connection(packet) && !first_data)
 		return ALLOWED;
 
 	enum peer peer = peer_of(skb, sandbox, packet, true);
 	if (steered)
-		return peer == PEER_OUR_LISTENER ? issue_ticket(skb, flow, packet) : refusal;
-	flow->greeted = peer == PEER_OWN && !opens_connection(packet);
+		return peer == PEER_OUR_LISTENER ? record_orig_dst(skb, flow, packet) : refusal;
+	flow->verified = peer == PEER_OWN && !opens_connection(packet);
 	return peer == PEER_OWN || peer == PEER_NONE ? ALLOWED : refusal;
 }
 
 /* What leaves by a container's link is counted there. What it sends to its own loopback never gets that far. */
-INLINE bool counted_elsewhere(struct __sk_buff *skb, const struct sandbox *sandbox)
+INLINE bool counted_elsewhere(skb_ctx *skb, const struct sandbox *sandbox)
 {
 	return sandbox->flags & SANDBOX_LINK_DEBITS && skb->ifindex != LOOPBACK_IFINDEX;
 }
 
-INLINE int send_segment(struct __sk_buff *skb, struct bpf_sock *sk, const struct sandbox *sandbox,
-			struct flow *flow, const struct packet *packet)
+INLINE int send_segment(skb_ctx *skb, sock_ctx *sk, const struct sandbox *sandbox, struct flow *flow,
+			const struct packet *packet)
 {
 	enum reason reason = ALLOWED;
 	enum layer layer = LAYER_PACKET;
 
 	if (flow->path == PATH_NONE) {
-		reason = opens_connection(packet) ? UNKNOWN_FLOW : recognise(skb, sandbox, flow, packet, true);
+		reason = opens_connection(packet) ? UNKNOWN_FLOW : judge_existing(skb, sandbox, flow, packet, true);
 		if (reason)
 			goto deny;
 		if (flow->path == PATH_NONE)
-			return PASS; /* its local peer is gone, and the kernel will say so */
+			return PASS; /* Its local peer is gone, and the kernel will say so. */
 	}
 	if (flow->path == PATH_STOPPED)
-		return stop(skb, sk, sandbox, flow, packet);
+		return stop_connection(skb, sk, sandbox, flow, packet);
 	if (flow->path == PATH_OWN || flow->path == PATH_STEERED) {
 		reason = stays_local(skb, sandbox, flow, packet);
 		if (reason)
@@ -96,11 +96,11 @@ INLINE int send_segment(struct __sk_buff *skb, struct bpf_sock *sk, const struct
 		flow->next_seq = payload_seq(packet);
 		flow->synced = true;
 	}
-	bool pays = packet->payload && !counted_elsewhere(skb, sandbox);
-	bool greets = flow->path == PATH_TUNNEL && !flow->greeted;
+	bool debits = packet->payload && !counted_elsewhere(skb, sandbox);
+	bool awaits_hello = flow->path == PATH_TUNNEL && !flow->verified;
 	/* The debit checks the run and the rule too, so most segments need nothing else. */
-	if (pays && !greets) {
-		reason = spend_segment(flow, payload_seq(packet), packet->payload, layer);
+	if (debits && !awaits_hello) {
+		reason = debit_segment(flow, payload_seq(packet), packet->payload, layer);
 		if (!reason)
 			return PASS;
 		if (reason != RULE_DROPPED && reason != RULE_EXPIRED)
@@ -109,28 +109,28 @@ INLINE int send_segment(struct __sk_buff *skb, struct bpf_sock *sk, const struct
 	reason = recheck(sandbox, flow);
 	if (reason)
 		goto deny;
-	if (!pays)
+	if (!debits)
 		return PASS;
 
-	if (greets) {
-		enum greeting greeting = greet(skb, sk, flow, packet);
-		if (greeting != GREETING_PASSES)
-			return greeting == GREETING_WAITS ? DROP : stop(skb, sk, sandbox, flow, packet);
+	if (awaits_hello) {
+		enum hello_verdict hello_verdict = check_client_hello(skb, sk, flow, packet);
+		if (hello_verdict != HELLO_PASS)
+			return hello_verdict == HELLO_WAIT ? DROP : stop_connection(skb, sk, sandbox, flow, packet);
 		layer = LAYER_TLS;
 	}
-	reason = spend_segment(flow, payload_seq(packet), packet->payload, layer);
+	reason = debit_segment(flow, payload_seq(packet), packet->payload, layer);
 	if (!reason)
 		return PASS;
 deny:
 	flow->run = sandbox->run;
-	/* Flows that a run's end cuts short are told by its one `run_ended` event. */
+	/* One `run_ended` event stands for all the flows that a run's end cuts short. */
 	if (reason != RUN_ENDED)
 		report_denial(flow, reason, layer);
-	return stop(skb, sk, sandbox, flow, packet);
+	return stop_connection(skb, sk, sandbox, flow, packet);
 }
 
 /* A UDP socket may talk to anyone, so each datagram is judged. */
-INLINE int send_datagram(struct __sk_buff *skb, const struct sandbox *sandbox, const struct flow *socket,
+INLINE int send_datagram(skb_ctx *skb, const struct sandbox *sandbox, const struct flow *socket,
 			 const struct packet *packet, struct flow *flow)
 {
 	enum peer peer = peer_of(skb, sandbox, packet, true);
@@ -139,13 +139,13 @@ INLINE int send_datagram(struct __sk_buff *skb, const struct sandbox *sandbox, c
 
 	enum reason reason;
 	bool to_resolver = socket->path == PATH_STEERED && is_loopback(&packet->target) &&
-			   (peer != PEER_FOREIGN || !socket->roaming);
+			   (peer != PEER_FOREIGN || !socket->many_peers);
 	if (to_resolver) {
 		flow->address = socket->address;
 		flow->port = socket->port;
 		reason = judge(sandbox, flow);
 		if (!reason)
-			reason = peer == PEER_OUR_LISTENER ? issue_ticket(skb, flow, packet) : SERVICE_DOWN;
+			reason = peer == PEER_OUR_LISTENER ? record_orig_dst(skb, flow, packet) : SERVICE_DOWN;
 		if (reason)
 			report_denial(flow, reason, LAYER_PACKET);
 		return reason ? DROP : PASS;
@@ -153,17 +153,17 @@ INLINE int send_datagram(struct __sk_buff *skb, const struct sandbox *sandbox, c
 
 	reason = judge(sandbox, flow);
 	if (reason && peer == PEER_NONE)
-		return PASS; /* nobody on the node listens there, and the kernel will say so */
+		return PASS; /* Nobody on the node listens there, and the kernel will say so. */
 	/* NAT may have changed the address. What was asked for is certain only if there has been one peer. */
-	if (reason && socket->port && !socket->roaming) {
+	if (reason && socket->port && !socket->many_peers) {
 		flow->address = socket->address;
 		flow->port = socket->port;
 		reason = judge(sandbox, flow);
 	}
 	if (!reason && flow->path != PATH_DIRECT)
-		reason = UNKNOWN_FLOW; /* for port 53, from a socket that we did not steer */
+		reason = UNKNOWN_FLOW; /* It is for port 53, from a socket that we did not steer. */
 	if (!reason && !counted_elsewhere(skb, sandbox))
-		reason = spend(flow, packet->payload ?: 1, 0, LAYER_PACKET);
+		reason = debit_flow(flow, packet->payload ?: 1, 0, LAYER_PACKET);
 	if (!reason)
 		return PASS;
 	report_denial(flow, reason == ADDRESS_NOT_RESOLVED && is_loopback(&flow->address) ? LOCAL_LISTENER : reason,
@@ -171,20 +171,20 @@ INLINE int send_datagram(struct __sk_buff *skb, const struct sandbox *sandbox, c
 	return DROP;
 }
 
-INLINE struct bpf_sock *socket_of(struct __sk_buff *skb)
+INLINE sock_ctx *socket_of(skb_ctx *skb)
 {
-	struct bpf_sock *sk = skb->sk;
+	sock_ctx *sk = skb->sk;
 	return sk ? bpf_sk_fullsock(sk) : NULL;
 }
 
 SEC("cgroup_skb/egress")
-int on_egress(struct __sk_buff *skb)
+int on_egress(skb_ctx *skb)
 {
 	struct sandbox *sandbox = this_sandbox();
-	struct bpf_sock *sk = socket_of(skb);
+	sock_ctx *sk = socket_of(skb);
 	if (!sandbox || !sk)
 		return DROP;
-	struct flow *socket = bpf_sk_storage_get(&flows, sk, NULL, BPF_STORAGE_CREATE);
+	struct flow *socket = bpf_sk_storage_get(&flows, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
 	if (!socket)
 		return DROP;
 
@@ -194,8 +194,9 @@ int on_egress(struct __sk_buff *skb)
 	if (!reason && sk->type != (packet.protocol == IPPROTO_TCP ? SOCK_STREAM : SOCK_DGRAM))
 		reason = PROTOCOL_NOT_ALLOWED;
 	if (!reason && packet.protocol == IPPROTO_TCP) {
-		if (sk->state == TCP_STATE_LISTEN)
-			return packet.payload ? DROP : PASS; /* the answer to a SYN that on_ingress let in */
+		if (sk->state == BPF_TCP_LISTEN)
+			/* This is the answer to a SYN that on_ingress let in. */
+			return packet.payload ? DROP : PASS;
 		return send_segment(skb, sk, sandbox, socket, &packet);
 	}
 
@@ -210,11 +211,13 @@ int on_egress(struct __sk_buff *skb)
 	if (!reason)
 		return send_datagram(skb, sandbox, socket, &packet, &flow);
 	report_denial(&flow, reason, LAYER_PACKET);
-	return sk->protocol == IPPROTO_TCP && sk->type == SOCK_STREAM ? stop(skb, sk, sandbox, socket, &packet) : DROP;
+	return sk->protocol == IPPROTO_TCP && sk->type == SOCK_STREAM ?
+		       stop_connection(skb, sk, sandbox, socket, &packet) :
+		       DROP;
 }
 
-/* A SYN for a listener, or a datagram. */
-INLINE int receive_unasked(struct __sk_buff *skb, const struct sandbox *sandbox, const struct packet *packet)
+/* Judge a SYN for a listener, or a datagram. */
+INLINE int receive_unsolicited(skb_ctx *skb, const struct sandbox *sandbox, const struct packet *packet)
 {
 	enum peer peer = peer_of(skb, sandbox, packet, false);
 	if (peer == PEER_OWN || peer == PEER_OUR_LISTENER)
@@ -226,7 +229,7 @@ INLINE int receive_unasked(struct __sk_buff *skb, const struct sandbox *sandbox,
 		return PASS;
 	describe_inbound(&flow, packet, false);
 	if (packet->protocol == IPPROTO_TCP)
-		reason = judge_inbound(sandbox, &flow) ?: spend(&flow, 0, 0, LAYER_CONNECT);
+		reason = judge_inbound(sandbox, &flow) ?: debit_flow(&flow, 0, 0, LAYER_CONNECT);
 	if (!reason)
 		return PASS;
 	flow.path = PATH_INBOUND;
@@ -235,23 +238,23 @@ INLINE int receive_unasked(struct __sk_buff *skb, const struct sandbox *sandbox,
 }
 
 SEC("cgroup_skb/ingress")
-int on_ingress(struct __sk_buff *skb)
+int on_ingress(skb_ctx *skb)
 {
 	struct sandbox *sandbox = this_sandbox();
-	struct bpf_sock *sk = socket_of(skb);
+	sock_ctx *sk = socket_of(skb);
 	if (!sandbox || !sk)
 		return DROP;
 
 	struct packet packet = {};
-	if (sk->type != SOCK_STREAM || sk->state == TCP_STATE_LISTEN) {
+	if (sk->type != SOCK_STREAM || sk->state == BPF_TCP_LISTEN) {
 		if (read_packet(skb, 0, &packet))
 			return DROP;
 		if (packet.protocol == IPPROTO_TCP && !opens_connection(&packet))
 			return sk->type == SOCK_STREAM ? PASS : DROP;
-		return receive_unasked(skb, sandbox, &packet);
+		return receive_unsolicited(skb, sandbox, &packet);
 	}
 
-	struct flow *flow = bpf_sk_storage_get(&flows, sk, NULL, BPF_STORAGE_CREATE);
+	struct flow *flow = bpf_sk_storage_get(&flows, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
 	if (!flow)
 		return DROP;
 	if (flow->path == PATH_OWN || flow->path == PATH_STEERED)
@@ -269,10 +272,10 @@ int on_ingress(struct __sk_buff *skb)
 	if (read_packet(skb, 0, &packet))
 		return DROP;
 	if (flow->path == PATH_NONE)
-		reason = recognise(skb, sandbox, flow, &packet, false);
+		reason = judge_existing(skb, sandbox, flow, &packet, false);
 	if (!reason)
 		return PASS;
 	if (reason != RUN_ENDED)
 		report_denial(flow, reason, LAYER_PACKET);
-	return stop(skb, sk, sandbox, flow, &packet);
+	return stop_connection(skb, sk, sandbox, flow, &packet);
 }

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* A link's connections: the verdict on each is kept with it, as a socket keeps its own. */
+/* This tracks a link's connections. Each keeps its verdict, as a socket does under the cgroup hooks. */
 #pragma once
-#include "link_routes.h"
-#include "link_steering.h"
+#include "tc/routes.h"
+#include "tc/steering.h"
 
 /* A guest can write data into headers. So a segment with less payload than this has its headers debited too,
  * unless it is covered by credit, which comes from the segments that the guest is sent.
@@ -12,7 +12,7 @@
 
 enum { FIN_SENT = 1, FIN_ACKNOWLEDGED };
 
-OUTLINE void forget(void *table, const struct connection *connection)
+NOINLINE void remove_connection(void *table, const struct connection *connection)
 {
 	struct connection_key key = connection->key, back = { .guest_port = connection->steered_port };
 	if (back.guest_port)
@@ -23,25 +23,25 @@ OUTLINE void forget(void *table, const struct connection *connection)
 /* Follow a TCP connection until both FINs are acknowledged; till then lost data may be sent again. Do not use
  * the entry after this: it may be gone.
  */
-OUTLINE void follow(struct __sk_buff *skb, void *table, struct connection *connection, const struct packet *packet,
-		    bool from_guest)
+NOINLINE void track_tcp_close(skb_ctx *skb, void *table, struct connection *connection, const struct packet *packet,
+			      bool from_guest)
 {
 	u8 *own = from_guest ? &connection->guest_closed : &connection->peer_closed;
 	u8 *other = from_guest ? &connection->peer_closed : &connection->guest_closed;
 	if (packet->flags & TCP_FIN && !*own) {
 		*own = FIN_SENT;
-		if (from_guest && connection->flow.path == PATH_STEERED) /* no debit has kept count */
+		if (from_guest && connection->flow.path == PATH_STEERED) /* No debit has kept count. */
 			connection->flow.next_seq = payload_seq(packet) + packet->payload;
 	}
 	if (*other == FIN_SENT && packet->flags & TCP_ACK &&
 	    acknowledged(skb, packet) == (from_guest ? connection->peer_seq : connection->flow.next_seq + 1))
 		*other = FIN_ACKNOWLEDGED;
 	if (packet->flags & TCP_RST || (*own == FIN_ACKNOWLEDGED && *other == FIN_ACKNOWLEDGED))
-		forget(table, connection);
+		remove_connection(table, connection);
 }
 
-/* Enter a connection that has been allowed, in place of any that had its ports. */
-SHARED enum reason enter(struct __sk_buff *skb, const struct flow *flow, const struct connection_key *key, u32 seq)
+/* Add a connection that has been allowed, in place of any that had its ports. */
+GLOBAL enum reason add_connection(skb_ctx *skb, const struct flow *flow, const struct connection_key *key, u32 seq)
 {
 	u32 link = skb->ifindex;
 	struct link_state *state = bpf_map_lookup_elem(&link_states, &link);
@@ -52,58 +52,68 @@ SHARED enum reason enter(struct __sk_buff *skb, const struct flow *flow, const s
 	struct connection fresh = { .first_seq = seq };
 	fresh.flow = *flow;
 	fresh.key = *key;
-	if (flow->path == PATH_STEERED && !find_way_back(table, state, &fresh))
+	if (flow->path == PATH_STEERED && !allocate_steered_port(table, state, &fresh))
 		return TABLE_FULL;
 	return bpf_map_update_elem(table, &fresh.key, &fresh, BPF_ANY) ? TABLE_FULL : ALLOWED;
 }
 
-/* The verdict on a connection that the guest opens, or on its first datagram. A denial is reported here. */
-SHARED enum reason open_connection(struct __sk_buff *skb, const struct sandbox *sandbox, const struct link *link,
+/* Judge a connection that the guest opens, or its first datagram. A denial is reported here. */
+GLOBAL enum reason open_connection(skb_ctx *skb, const struct sandbox *sandbox, const struct link *link,
 				   const struct packet *packet, const struct connection_key *key)
 {
 	if (!sandbox || !packet || !key)
 		return UNKNOWN_FLOW;
-	struct flow flow = { .sandbox = sandbox->number, .run = sandbox->run, .address = key->peer,
-			     .port = key->peer_port, .protocol = packet->protocol, .next_seq = payload_seq(packet),
+	struct flow flow = { .sandbox = sandbox->number,
+			     .run = sandbox->run,
+			     .address = key->peer,
+			     .port = key->peer_port,
+			     .protocol = packet->protocol,
+			     .next_seq = payload_seq(packet),
 			     .synced = true };
 	bool tcp = packet->protocol == IPPROTO_TCP;
 
 	enum reason reason = may_be_guest(skb, link, &key->guest) ? judge(sandbox, &flow) : FORGED_SOURCE;
 	if (!reason && flow.path == PATH_DIRECT)
-		reason = tcp ? spend(&flow, 0, 0, LAYER_CONNECT) : ALLOWED;
+		reason = tcp ? debit_flow(&flow, 0, 0, LAYER_CONNECT) : ALLOWED;
 	/* A container's own sockets are steered by its cgroup hook, so this came from a packet socket. */
 	else if (!reason && (flow.path != PATH_STEERED || sandbox->cgroup_id))
 		reason = UNKNOWN_FLOW;
 	else if (!reason && !steering_link(skb))
 		reason = SERVICE_DOWN;
 
-	reason = reason ?: enter(skb, &flow, key, packet->seq);
+	reason = reason ?: add_connection(skb, &flow, key, packet->seq);
 	if (reason)
 		report_denial(&flow, reason, tcp ? LAYER_CONNECT : LAYER_PACKET);
 	return reason;
 }
 
-SHARED enum reason accept_connection(struct __sk_buff *skb, const struct sandbox *sandbox, u32 protocol,
+GLOBAL enum reason accept_connection(skb_ctx *skb, const struct sandbox *sandbox, u32 protocol,
 				     const struct connection_key *key)
 {
 	if (!sandbox || !key)
 		return UNKNOWN_FLOW;
-	struct flow flow = { .sandbox = sandbox->number, .run = sandbox->run, .address = key->peer,
-			     .port = key->guest_port, .protocol = protocol, .path = PATH_INBOUND };
+	struct flow flow = { .sandbox = sandbox->number,
+			     .run = sandbox->run,
+			     .address = key->peer,
+			     .port = key->guest_port,
+			     .protocol = protocol,
+			     .path = PATH_INBOUND };
 	enum reason reason = INBOUND_NOT_ALLOWED;
 	if (protocol == IPPROTO_TCP)
-		reason = judge_inbound(sandbox, &flow) ?: spend(&flow, 0, 0, LAYER_CONNECT) ?: enter(skb, &flow, key, 0);
+		reason = judge_inbound(sandbox, &flow)			?:
+				 debit_flow(&flow, 0, 0, LAYER_CONNECT) ?:
+									  add_connection(skb, &flow, key, 0);
 	if (reason)
 		report_denial(&flow, reason, LAYER_PACKET);
 	return reason;
 }
 
-SHARED enum reason pay_for_packet(struct link_state *state, struct flow *flow, const struct packet *packet)
+GLOBAL enum reason debit_packet(struct link_state *state, struct flow *flow, const struct packet *packet)
 {
 	if (!state || !flow || !packet)
 		return UNKNOWN_FLOW;
 	if (packet->protocol == IPPROTO_UDP)
-		return spend(flow, packet->payload ?: 1, 0, LAYER_PACKET);
+		return debit_flow(flow, packet->payload ?: 1, 0, LAYER_PACKET);
 
 	if (!flow->synced) {
 		flow->next_seq = payload_seq(packet);
@@ -114,22 +124,23 @@ SHARED enum reason pay_for_packet(struct link_state *state, struct flow *flow, c
 		if (state->credit > 0)
 			__sync_fetch_and_add(&state->credit, -1);
 		else
-			reason = spend(flow, packet->payload_at - ETHERNET, 0, LAYER_PACKET);
+			reason = debit_flow(flow, packet->payload_at - ETH_HLEN, 0, LAYER_PACKET);
 	}
 	if (!reason && packet->payload)
-		reason = spend_segment(flow, payload_seq(packet), packet->payload, LAYER_PACKET);
+		reason = debit_segment(flow, payload_seq(packet), packet->payload, LAYER_PACKET);
 	return reason;
 }
 
-INLINE void note_received(struct __sk_buff *skb, const struct port *port, struct connection *connection,
+INLINE void note_received(skb_ctx *skb, const struct link_context *context, struct connection *connection,
 			  const struct packet *packet)
 {
 	u32 end = payload_seq(packet) + packet->payload + (packet->flags & TCP_FIN);
-	if (packet->flags & TCP_SYN || ((packet->payload || packet->flags & TCP_FIN) && (s32)(end - connection->peer_seq) > 0))
+	if (packet->flags & TCP_SYN ||
+	    ((packet->payload || packet->flags & TCP_FIN) && (s32)(end - connection->peer_seq) > 0))
 		connection->peer_seq = end;
 	/* What our own listeners send earns nothing: it costs the guest nothing to ask for. */
-	if (connection->flow.path != PATH_STEERED && port->state->credit < CREDIT_LIMIT)
-		__sync_fetch_and_add(&port->state->credit, 1 + (skb->gso_segs ?: 1));
+	if (connection->flow.path != PATH_STEERED && context->state->credit < CREDIT_LIMIT)
+		__sync_fetch_and_add(&context->state->credit, 1 + (skb->gso_segs ?: 1));
 }
 
 /* Stall, instead of refusing, until the daemon has frozen the sandbox and an operator has decided. */

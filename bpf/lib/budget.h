@@ -1,20 +1,18 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* The one ledger. Every byte, destination and name of a run is counted by debit() and nowhere else. */
+/* Every byte, destination and name of a run is counted by debit() and nowhere else. */
 #pragma once
-#include "events.h"
+#include "lib/events.h"
 
-/* A retransmission can carry new data, so only this much is free: the run's first 64 KiB over again,
- * and an eighth of all that it has paid for.
- */
+/* A retransmission can carry new data, so retransmissions are free only up to min(used, 64 KiB) + used / 8. */
 #define RESEND_FLOOR 65536ULL
 #define RESEND_SHARE 8
 
 struct debit {
 	struct tally_key to;
-	u64 bytes; /* on return, what was charged */
+	u64 bytes; /* On return, this is what was charged. */
 	u32 resent;
 	u32 rule;
-	u32 first; /* on return, whether this was the run's first contact with `to` */
+	u32 first; /* On return, this says whether it was the run's first contact with `to`. */
 	u32 destinations_used;
 	u64 bytes_used;
 };
@@ -26,7 +24,7 @@ INLINE enum reason why_closed(const struct ledger *ledger, u64 now)
 	return now >= ledger->deadline ? WINDOW_OVER : ALLOWED;
 }
 
-INLINE enum reason run_closed(u32 run, u64 now)
+INLINE enum reason why_run_closed(u32 run, u64 now)
 {
 	return why_closed(ledger_of(run), now);
 }
@@ -46,10 +44,11 @@ INLINE void close_ledger(struct ledger *ledger, enum run_state state, enum reaso
 	ledger->ended_at = now;
 }
 
-/* Charge every dimension or none. A debit that would exceed a limit ends the run. The broker names a rule only
- * for its share, and judges for itself whether it holds; a hook says `rests_on_rule`.
+/* Charge every dimension or none. A debit that would exceed a limit ends the run. A hook sets `check_rule`, so that an
+ * expired or dropped rule refuses the debit. The broker checks that for itself, and names a rule only for the rule's
+ * own limit of bytes.
  */
-SHARED enum reason debit(struct debit *debit, bool rests_on_rule)
+GLOBAL enum reason debit(struct debit *debit, bool check_rule)
 {
 	if (!debit)
 		return RUN_ENDED;
@@ -64,7 +63,7 @@ SHARED enum reason debit(struct debit *debit, bool rests_on_rule)
 	/* No helper may be called under the lock, so find all that it guards first. */
 	struct rule_key rule_key = { debit->to.run, debit->rule };
 	struct rule *rule = bpf_map_lookup_elem(&rules, &rule_key);
-	if (rests_on_rule && (reason = why_lapsed(rule, now)))
+	if (check_rule && (reason = why_lapsed(rule, now)))
 		return reason;
 	struct tally_key to = debit->to;
 	struct tally *tally = tally_for(ledger, &to);
@@ -123,7 +122,7 @@ SHARED enum reason debit(struct debit *debit, bool rests_on_rule)
 }
 
 /* Debit what a flow sends, and report the run's first contact with its destination. */
-SHARED enum reason spend(const struct flow *flow, u32 bytes, u32 resent, enum layer layer)
+GLOBAL enum reason debit_flow(const struct flow *flow, u32 bytes, u32 resent, enum layer layer)
 {
 	if (!flow)
 		return UNKNOWN_FLOW;
@@ -144,11 +143,11 @@ SHARED enum reason spend(const struct flow *flow, u32 bytes, u32 resent, enum la
 }
 
 /* Debit a TCP segment. Bytes past the high-water mark are new; the rest are resent. */
-INLINE enum reason spend_segment(struct flow *flow, u32 seq, u32 length, enum layer layer)
+INLINE enum reason debit_segment(struct flow *flow, u32 seq, u32 length, enum layer layer)
 {
 	s32 ahead = seq + length - flow->next_seq;
 	u32 fresh = ahead > 0 ? ahead : 0;
-	enum reason reason = spend(flow, fresh, fresh < length ? length - fresh : 0, layer);
+	enum reason reason = debit_flow(flow, fresh, fresh < length ? length - fresh : 0, layer);
 	if (!reason)
 		flow->next_seq += fresh;
 	return reason;

@@ -1,9 +1,11 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* Cgroup hooks on socket calls. They refuse at once, and steer; the packet hooks have the last word. */
+/* These cgroup hooks run on socket calls. They refuse at once, and they steer. The packet hooks make the final
+ * decision.
+ */
 #pragma once
-#include "local.h"
-#include "ticket.h"
-#include "tunnel.h"
+#include "cgroup/local.h"
+#include "cgroup/sni.h"
+#include "lib/orig_dst.h"
 
 enum { REFUSE, PERMIT };
 
@@ -19,15 +21,15 @@ INLINE void note_process(struct flow *flow)
 	bpf_get_current_comm(flow->process.comm, sizeof(flow->process.comm));
 }
 
-INLINE struct address address_in(struct bpf_sock_addr *ctx, bool ipv6)
+INLINE struct address address_in(sock_addr_ctx *ctx, bool ipv6)
 {
-	struct address address = ipv6 ? (struct address){ { ctx->user_ip6[0], ctx->user_ip6[1], ctx->user_ip6[2],
-							    ctx->user_ip6[3] } } :
-					from_ipv4(ctx->user_ip4);
+	struct address address =
+		ipv6 ? (struct address){ { ctx->user_ip6[0], ctx->user_ip6[1], ctx->user_ip6[2], ctx->user_ip6[3] } } :
+		       from_ipv4(ctx->user_ip4);
 	return is_unspecified(&address) ? loopback_like(&address) : address;
 }
 
-INLINE void rewrite(struct bpf_sock_addr *ctx, bool ipv6, struct address address, u16 port)
+INLINE void rewrite(sock_addr_ctx *ctx, bool ipv6, struct address address, u16 port)
 {
 	if (ipv6) {
 		ctx->user_ip6[0] = address.word[0];
@@ -41,7 +43,7 @@ INLINE void rewrite(struct bpf_sock_addr *ctx, bool ipv6, struct address address
 }
 
 SEC("cgroup/sock_create")
-int on_socket(struct bpf_sock *sk)
+int on_socket(sock_ctx *sk)
 {
 	struct sandbox *sandbox = this_sandbox();
 	if (!sandbox)
@@ -49,7 +51,7 @@ int on_socket(struct bpf_sock *sk)
 
 	u32 type = sk->type, protocol = sk->protocol;
 	if ((type == SOCK_STREAM && protocol == IPPROTO_TCP) || (type == SOCK_DGRAM && protocol == IPPROTO_UDP)) {
-		struct flow *flow = bpf_sk_storage_get(&flows, sk, NULL, BPF_STORAGE_CREATE);
+		struct flow *flow = bpf_sk_storage_get(&flows, sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
 		if (!flow)
 			return REFUSE;
 		flow->sandbox = sandbox->number;
@@ -65,71 +67,75 @@ int on_socket(struct bpf_sock *sk)
 }
 
 /* A UDP socket is judged by the datagrams it sends: libc connects one to each answer merely to sort them. */
-INLINE int aim_datagrams(struct bpf_sock_addr *ctx, bool ipv6, const struct sandbox *sandbox, struct flow *flow)
+INLINE int set_datagram_peer(sock_addr_ctx *ctx, bool ipv6, const struct sandbox *sandbox, struct flow *flow)
 {
 	struct address address = address_in(ctx, ipv6);
 	u16 port = swap16(ctx->user_port);
 
 	if (flow->port && (flow->port != port || !same_address(&flow->address, &address)))
-		flow->roaming = true;
+		flow->many_peers = true;
 	if (flow->sandbox != sandbox->number)
-		flow->roaming = true; /* it is older than our hooks, so we do not know whom it has named */
+		/* It is older than our hooks, so we do not know which peers it has named. */
+		flow->many_peers = true;
 	if (!flow->port || port == DNS_PORT) {
 		flow->address = address;
 		flow->port = port;
-		flow->roaming |= !port;
+		flow->many_peers |= !port;
 	}
 	flow->sandbox = sandbox->number;
 	flow->protocol = IPPROTO_UDP;
 	if (port == DNS_PORT) {
 		flow->path = PATH_STEERED;
 		/* With no listener of this family, keep the port: the packet hook will refuse it. */
-		rewrite(ctx, ipv6, loopback_like(&address), our_port(sandbox, &address, false) ?: DNS_PORT);
+		rewrite(ctx, ipv6, loopback_like(&address), listener_port(sandbox, &address, false) ?: DNS_PORT);
 	}
 	return PERMIT;
 }
 
 /* Judge a TCP connection that is not to the sandbox's own loopback listener. */
-INLINE enum reason admit(struct bpf_sock_addr *ctx, const struct sandbox *sandbox, struct flow *flow)
+INLINE enum reason judge_connect(sock_addr_ctx *ctx, const struct sandbox *sandbox, struct flow *flow)
 {
 	enum reason reason = judge(sandbox, flow);
 	if (reason || flow->path == PATH_TUNNEL)
 		return reason;
 	if (flow->path == PATH_DIRECT)
-		return spend(flow, 0, 0, LAYER_CONNECT);
+		return debit_flow(flow, 0, 0, LAYER_CONNECT);
 
 	struct address local = loopback_like(&flow->address);
-	u16 port = our_port(sandbox, &local, true);
+	u16 port = listener_port(sandbox, &local, true);
 	return listener_at(ctx, sandbox, &local, port) == PEER_OUR_LISTENER ? ALLOWED : SERVICE_DOWN;
 }
 
-INLINE int open_stream(struct bpf_sock_addr *ctx, bool ipv6, const struct sandbox *sandbox, struct flow *flow)
+INLINE int open_stream(sock_addr_ctx *ctx, bool ipv6, const struct sandbox *sandbox, struct flow *flow)
 {
 	if (flow->path == PATH_TUNNEL || flow->path == PATH_STOPPED)
-		bpf_sk_storage_delete(&hellos, ctx->sk); /* a socket can be connected again */
+		bpf_sk_storage_delete(&hellos, ctx->sk); /* A socket can be connected again. */
 	*flow = (struct flow){ .sandbox = sandbox->number, .run = sandbox->run, .protocol = IPPROTO_TCP };
 	flow->address = address_in(ctx, ipv6);
 	flow->port = swap16(ctx->user_port);
 	note_process(flow);
 
-	bool loopback = is_loopback(&flow->address) && !is_ours(flow);
+	bool loopback = is_loopback(&flow->address) && !is_dns_or_api(flow);
 	enum peer peer = loopback ? listener_at(ctx, sandbox, &flow->address, flow->port) : PEER_NONE;
-	enum reason reason = peer == PEER_OWN ? LOCAL_LISTENER : admit(ctx, sandbox, flow);
+	enum reason reason = peer == PEER_OWN ? LOCAL_LISTENER : judge_connect(ctx, sandbox, flow);
 	if (!reason) {
 		if (flow->path == PATH_STEERED)
-			rewrite(ctx, ipv6, loopback_like(&flow->address), our_port(sandbox, &flow->address, true));
+			rewrite(ctx, ipv6, loopback_like(&flow->address), listener_port(sandbox, &flow->address, true));
 		return PERMIT;
 	}
 
 	flow->path = PATH_STOPPED;
 	if (loopback && peer == PEER_NONE)
-		return refuse_with(ECONNREFUSED); /* as it would be without us: programs poll for their own servers */
+		/* This is the error that it would get without us. Programs poll for their own servers. */
+		return refuse_with(ECONNREFUSED);
 	if (loopback && (reason == ADDRESS_NOT_RESOLVED || reason == ADDRESS_GUARD))
 		reason = LOCAL_LISTENER;
-	if (!loopback && !is_ours(flow))
+	if (!loopback && !is_dns_or_api(flow))
 		peer = listener_at(ctx, sandbox, &flow->address, flow->port);
 
-	/* A wildcard listener matches any address, and one from before the attach has no tag: the SYN will tell. */
+	/* A wildcard listener matches any address, and one from before the attach has no flow stored. The egress hook
+	 * decides when it sees the SYN.
+	 */
 	if (peer == PEER_OWN || (peer == PEER_FOREIGN && sandbox->flags & SANDBOX_ADOPTED)) {
 		flow->path = PATH_OWN;
 		flow->reason = reason;
@@ -140,19 +146,19 @@ INLINE int open_stream(struct bpf_sock_addr *ctx, bool ipv6, const struct sandbo
 	return ends_run(reason) && sandbox->flags & SANDBOX_FREEZES ? PERMIT : REFUSE;
 }
 
-INLINE int on_destination(struct bpf_sock_addr *ctx, bool ipv6, bool connecting)
+INLINE int on_destination(sock_addr_ctx *ctx, bool ipv6, bool connecting)
 {
 	struct sandbox *sandbox = this_sandbox();
-	struct flow *flow = bpf_sk_storage_get(&flows, ctx->sk, NULL, BPF_STORAGE_CREATE);
+	struct flow *flow = bpf_sk_storage_get(&flows, ctx->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
 	if (!sandbox || !flow)
 		return REFUSE;
 	if (ctx->protocol == IPPROTO_UDP)
-		return aim_datagrams(ctx, ipv6, sandbox, flow);
+		return set_datagram_peer(ctx, ipv6, sandbox, flow);
 	return connecting && ctx->protocol == IPPROTO_TCP ? open_stream(ctx, ipv6, sandbox, flow) : REFUSE;
 }
 
 /* Show a steered client the peer that it asked for: resolvers drop replies from anyone else. */
-INLINE int on_peer(struct bpf_sock_addr *ctx, bool ipv6)
+INLINE int on_peer(sock_addr_ctx *ctx, bool ipv6)
 {
 	struct sandbox *sandbox = this_sandbox();
 	struct flow *flow = bpf_sk_storage_get(&flows, ctx->sk, NULL, 0);
@@ -160,16 +166,16 @@ INLINE int on_peer(struct bpf_sock_addr *ctx, bool ipv6)
 		return PERMIT;
 	struct address address = address_in(ctx, ipv6);
 	if (flow->protocol == IPPROTO_TCP ||
-	    (is_loopback(&address) && swap16(ctx->user_port) == our_port(sandbox, &address, false)))
+	    (is_loopback(&address) && swap16(ctx->user_port) == listener_port(sandbox, &address, false)))
 		rewrite(ctx, ipv6, flow->address, flow->port);
 	return PERMIT;
 }
 
-#define CALL_HOOK(call, body)                    \
-	SEC("cgroup/" #call)                     \
-	int on_##call(struct bpf_sock_addr *ctx) \
-	{                                        \
-		return body;                     \
+#define CALL_HOOK(call, body)             \
+	SEC("cgroup/" #call)              \
+	int on_##call(sock_addr_ctx *ctx) \
+	{                                 \
+		return body;              \
 	}
 
 CALL_HOOK(connect4, on_destination(ctx, false, true))

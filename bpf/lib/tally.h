@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* Per-run totals: bytes for each destination, and repeats of each distinct denial. */
+/* A run's tallies count the bytes for each destination, and the repeats of each distinct denial. */
 #pragma once
-#include "maps.h"
+#include "include/maps.h"
 
 #define CONTACT_QUOTA 16384
 #define DENIAL_QUOTA 1024
 
-/* Find or start a tally. NULL when the run's quota or the map is full. */
-OUTLINE struct tally *tally_for(struct ledger *ledger, const struct tally_key *key)
+/* Find or start a tally. Return NULL when the run's quota or the map is full. */
+NOINLINE struct tally *tally_for(struct ledger *ledger, const struct tally_key *key)
 {
 	struct tally *tally = bpf_map_lookup_elem(&tallies, key);
 	if (tally)
@@ -17,7 +17,7 @@ OUTLINE struct tally *tally_for(struct ledger *ledger, const struct tally_key *k
 	if (denial ? ledger->denial_tallies >= DENIAL_QUOTA : ledger->contact_tallies >= CONTACT_QUOTA)
 		return NULL;
 
-	static const struct tally fresh; /* not on the stack, of which the callers need all */
+	static const struct tally fresh; /* The callers need the whole stack, so this is not on it. */
 	bool raced = bpf_map_update_elem(&tallies, key, &fresh, BPF_NOEXIST);
 	tally = bpf_map_lookup_elem(&tallies, key);
 	if (!tally || raced)
