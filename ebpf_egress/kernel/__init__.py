@@ -1,1 +1,1 @@
-"""The only code that knows a map, a program or a hook."""
+"""This is the only package that knows a map, a program or a hook. It gives the others plain values."""

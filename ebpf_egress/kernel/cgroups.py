@@ -1,4 +1,4 @@
-"""A sandbox's cgroup, and our hooks on it."""
+"""This reads and controls a sandbox's cgroup, and attaches our hooks to it."""
 
 import contextlib
 import errno
@@ -10,11 +10,11 @@ from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf, mounts
 from ebpf_egress.kernel.programs import Program, Programs
 
-DEPTH_LIMIT = 24  # CGROUP_DEPTH in bpf/local.h
+DEPTH_LIMIT = 24  # This is CGROUP_DEPTH in bpf/cgroup/local.h.
 
 
 class Cgroup:
-    """One cgroup. A later one at the same path is another: `id` tells them apart."""
+    """A cgroup that is made later at the same path is a different one, and `id` tells them apart."""
 
     def __init__(self, path: str, cgroup_id: int | None = None) -> None:
         self.path = path
@@ -55,7 +55,7 @@ class Cgroup:
         return "frozen 1" in self._read("cgroup.events")
 
     def family(self) -> list[str]:
-        """This cgroup and those under it, deepest first."""
+        """Return the paths of this cgroup and those under it, deepest first."""
         return [path for path, _, _ in os.walk(self.path, topdown=False)] if self.exists() else []
 
     def family_ids(self) -> set[int]:
@@ -75,7 +75,7 @@ class Cgroup:
         self._write("cgroup.freeze", "1" if frozen else "0")
 
     def remove(self) -> bool:
-        """False while processes are still in it."""
+        """Remove this cgroup and those under it. Return False while processes are still in them."""
         with contextlib.suppress(OSError):
             for path in self.family():
                 os.rmdir(path)
@@ -90,7 +90,7 @@ class Cgroup:
                 with open(f"{self.path}/{name}", "w") as control:
                     control.write(text)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENODEV):  # it was removed just now
+            if error.errno not in (errno.ENOENT, errno.ENODEV):  # It was removed just now.
                 raise
 
 
@@ -102,8 +102,9 @@ def _read(path: str) -> str:
 
 
 class CgroupHooks:
-    """Programs are attached to the cgroup itself, not through a link, so they stay for as long as it does:
-    neither our death nor the loss of the bpffs can take them off.
+    """Programs are attached to the cgroup itself, not through a BPF link, so they stay as long as it does.
+
+    Neither the daemon's death nor the loss of the bpffs takes them off.
     """
 
     def __init__(self, programs: Programs) -> None:
@@ -113,7 +114,7 @@ class CgroupHooks:
         self._hooks: list[Program] = sorted(hooks, key=lambda program: program.section != "cgroup_skb/egress")
 
     def attach(self, cgroup: Cgroup, sandbox: int) -> None:
-        """The first hook makes the cgroup's storage. Until that names a sandbox, everything is denied."""
+        """Attach our hooks. The first makes the cgroup's storage, and denies until that names a sandbox."""
         with _opened(cgroup) as target:
             try:
                 for index, program in enumerate(self._hooks):
@@ -128,9 +129,9 @@ class CgroupHooks:
                 ) from None
 
     def swap(self, cgroup: Cgroup, sandbox: int, undo: contextlib.ExitStack) -> bool:
-        """Replace each of our hooks in one step, and leave on `undo` the way back.
+        """Replace each of our hooks in one step, and push onto `undo` what restores the old ones.
 
-        False if one was missing, since the cgroup has then been open for an unknown time.
+        Return False if one was missing, since the cgroup has then been open for an unknown time.
         """
         intact = True
         with _opened(cgroup) as target:
@@ -140,14 +141,13 @@ class CgroupHooks:
                 libbpf.attach(program.fd, target, program.hook, libbpf.ALLOW_MULTI, old)
                 if old is not None:
                     undo.enter_context(_restored_on_failure(cgroup, program, old))
-        if bytes(self._numbers.get(c_uint64(cgroup.id)) or b"") != bytes(
-            c_uint32(sandbox)
-        ):  # the maps are new
+        number = self._numbers.get(c_uint64(cgroup.id))
+        if number is None or number.value != sandbox:  # The maps are new.
             self._numbers.put(c_uint64(cgroup.id), c_uint32(sandbox))
         return intact
 
     def sweep(self, sandboxes: set[int]) -> None:
-        """Close for good any cgroup of a sandbox that we have no record of: its number may be used again."""
+        """Make any cgroup of an unknown sandbox deny everything for good: its number may be used again."""
         for cgroup_id, number in self._numbers.items():
             if number.value not in sandboxes:
                 with contextlib.suppress(FileNotFoundError):

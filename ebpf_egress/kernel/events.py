@@ -1,4 +1,4 @@
-"""The events that the hooks send to the daemon, and the ring buffer that carries them."""
+"""The hooks send events to the daemon through a ring buffer, which this module reads."""
 
 import ctypes
 import errno
@@ -17,7 +17,7 @@ BATCH = 256
 
 
 class KernelDecision(NamedTuple):
-    """A run's first contact with a destination, or its first denial of one kind."""
+    """A hook reports a run's first contact with a destination, and its first denial of each kind."""
 
     run: int
     at: int  # This is in nanoseconds on the boot clock.
@@ -56,7 +56,7 @@ class LedgerClosed(NamedTuple):
 
 
 class UnreadableEvent(NamedTuple):
-    """A decision with a reason or layer that this release does not know, as after a rollback."""
+    """A decision had a reason or layer that this release does not know, as can happen after a rollback."""
 
     run: int
 

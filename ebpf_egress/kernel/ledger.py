@@ -1,4 +1,4 @@
-"""Runs' budgets in the kernel. Once a ledger is made, user space changes it only by the control program."""
+"""The kernel keeps each run's budget in a ledger, which user space changes only by the control program."""
 
 import ctypes
 import functools
@@ -35,7 +35,7 @@ _STATE_NUMBERS = {state: number for number, state in _STATES.items()}
 
 
 class LedgerFields(NamedTuple):
-    """Where `struct ledger` keeps one dimension."""
+    """These fields of `struct ledger` hold one dimension."""
 
     used: str | None
     limit: str
@@ -57,7 +57,7 @@ def boot_ns() -> int:
 
 
 class Debit(NamedTuple):
-    """The kernel's answer to a debit, and what it charged."""
+    """This is the kernel's answer to a debit, with what it charged."""
 
     reason: Reason
     bytes_out: int
@@ -66,7 +66,7 @@ class Debit(NamedTuple):
 
 
 class ExhaustingDebit(NamedTuple):
-    """The debit that did not fit, and so ended the run."""
+    """This debit did not fit, and so ended the run."""
 
     to: TallyKey
     bytes_out: int
@@ -75,7 +75,7 @@ class ExhaustingDebit(NamedTuple):
 
 
 class LedgerEntry(NamedTuple):
-    """One run's ledger at one moment. Times are in nanoseconds on the boot clock."""
+    """This is one run's ledger at one moment. Times are in nanoseconds on the boot clock."""
 
     state: State
     reason: Reason  # This is ALLOWED while the run is active, and RUN_ENDED after `Ledger.end`.
@@ -120,7 +120,7 @@ def read_entry(held: structs.CLedger) -> LedgerEntry:
 
 
 class _ReportedLimits(NamedTuple):
-    """The limits of which a decision event says how much remains. None is unlimited."""
+    """A decision event says how much remains of these limits. None is unlimited."""
 
     bytes_out: int | None
     destinations: int | None
@@ -231,7 +231,7 @@ class Ledger:
             yield Tally(read_key(key), tally.amount, bool(tally.contacted))
 
     def remove(self, run: int, rules: Iterable[int]) -> None:
-        """Remove a run's ledger, its tallies and these rules of its."""
+        """Remove a run's ledger, its tallies and the given rules."""
         for rule in rules:
             self._rules.discard(structs.CRuleKey(run, rule))
         if (held := self._held(run)) is not None:

@@ -1,4 +1,4 @@
-"""The system's libbpf, typed. Calls raise OSError, but for a key that is simply not there."""
+"""This is a typed binding to the system's libbpf. A failure raises OSError, but a missing key does not."""
 
 import ctypes
 import errno
@@ -14,8 +14,8 @@ NOEXIST = 1
 LOCK = 4
 ALLOW_MULTI = 2
 REPLACE = 4
-MOST_ATTACHED = 64  # the kernel's limit of programs on one hook
-MOST_MAPS = 64  # and of maps in one program
+MOST_ATTACHED = 64  # The kernel allows this many programs on one hook.
+MOST_MAPS = 64  # It allows this many maps in one program.
 
 PRINTER = ctypes.CFUNCTYPE(c_int, c_int, c_char_p, c_void_p)
 SAMPLER = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
@@ -72,7 +72,7 @@ def library() -> ctypes.CDLL:
 
 
 def checked(result: int) -> int:
-    """libbpf gives an error as a negative errno."""
+    """Raise OSError for a negative result, which is how libbpf gives an errno."""
     if result < 0:
         raise OSError(-result, os.strerror(-result))
     return result
@@ -119,7 +119,7 @@ def program_id(program: int) -> int:
 
 
 def maps_used_by(program: int) -> list[int]:
-    """The ids of a program's maps."""
+    """Return the ids of a program's maps."""
     ids = (c_uint32 * MOST_MAPS)()
     info = ProgramInfo(map_count=MOST_MAPS, map_ids=ctypes.addressof(ids))
     _describe(program, info)
@@ -142,7 +142,7 @@ def detach(program: int, target: int, hook: int) -> None:
 
 
 def attached(target: int, hook: int) -> list[int]:
-    """The ids of the programs on a hook, in the order in which they run."""
+    """Return the ids of the programs on a hook, in the order in which they run."""
     ids, count, flags = (c_uint32 * MOST_ATTACHED)(), c_uint32(MOST_ATTACHED), c_uint32()
     checked(library().bpf_prog_query(target, hook, 0, ctypes.byref(flags), ids, ctypes.byref(count)))
     return list(ids[: count.value])
@@ -213,7 +213,7 @@ class _RunOptions(ctypes.Structure):
 
 
 class ProgramRunner:
-    """Runs a pinned program on `packet`, in place. Nothing is allocated for a call: the broker makes many."""
+    """This runs a pinned program on `packet`, in place. It allocates nothing, as it is called often."""
 
     def __init__(self, path: str, size: int) -> None:
         self.packet = ctypes.create_string_buffer(size)

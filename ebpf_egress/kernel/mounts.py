@@ -1,4 +1,4 @@
-"""Where cgroup2 and our pins are mounted."""
+"""This finds where cgroup2 is mounted, and the bpffs in which our maps are pinned."""
 
 import ctypes
 import hashlib
@@ -23,7 +23,7 @@ def mount_points(kind: str) -> list[str]:
 
 
 def cgroup_root() -> str:
-    """cgroup2 is not always at /sys/fs/cgroup: the hybrid layout has it one level down."""
+    """Find cgroup2. It is not always at /sys/fs/cgroup: the hybrid layout has it one level down."""
     for path in mount_points("cgroup2"):
         if os.path.exists(f"{path}/cgroup.procs"):
             return path
@@ -33,7 +33,7 @@ def cgroup_root() -> str:
 
 
 def pin_root(state_dir: str, mount: bool = True) -> str:
-    """This node's folder in a bpffs, which is mounted under `state_dir` if the system has none."""
+    """Return this node's folder in a bpffs, which is mounted under `state_dir` if the system has none."""
     state_dir = os.path.realpath(state_dir)
     own, mounted = f"{state_dir}/bpf", mount_points("bpf")
     if own not in mounted:

@@ -1,4 +1,4 @@
-"""Working inside another network namespace."""
+"""This lets a thread work inside another network namespace."""
 
 import contextlib
 import ctypes
@@ -34,7 +34,7 @@ def entered(namespace: int | None) -> Iterator[None]:
 
 
 def open_of(pid: int) -> int | None:
-    """A descriptor for a process's network namespace, or None if it is ours."""
+    """Open a process's network namespace, or return None if it is ours."""
     fd = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
     if os.fstat(fd).st_ino != os.stat(OWN).st_ino:
         return fd

@@ -1,4 +1,4 @@
-"""Route netlink."""
+"""This talks to the kernel by route netlink."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ DUMP_TRIES = 10
 
 @contextlib.contextmanager
 def netlink(namespace: int | None = None) -> Iterator[Any]:
-    """pyroute2's `IPRoute`, with its errors as OSError. It runs an event loop, so use it in a thread."""
+    """Open pyroute2's `IPRoute`, with its errors as OSError. It runs an event loop, so use a thread."""
     from pyroute2 import IPRoute, NetlinkError
 
     try:
@@ -24,7 +24,7 @@ def netlink(namespace: int | None = None) -> Iterator[Any]:
 
 
 def dump(listing: Callable[..., Iterable[Any]], *args: Any, **filters: Any) -> list[Any]:
-    """The kernel gives up on a listing that changes under it, so ask again."""
+    """Return a netlink dump. The kernel interrupts one whose contents change, so this then asks again."""
     from pyroute2.netlink.exceptions import NetlinkDumpInterrupted
 
     for _ in range(DUMP_TRIES - 1):
@@ -34,20 +34,20 @@ def dump(listing: Callable[..., Iterable[Any]], *args: Any, **filters: Any) -> l
 
 
 class Changes:
-    """Says that something changed in these multicast groups, but not what."""
+    """This says that something changed in these multicast groups, but not what."""
 
     def __init__(self, groups: int) -> None:
         self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
         self.socket.bind((0, groups))
 
     def drain(self) -> bool:
-        """Has anything changed since this was last asked?"""
+        """Say whether anything has changed since the last call."""
         changed = False
         while True:
             try:
                 self.socket.recv(1)
             except BlockingIOError:
                 return changed
-            except OSError:  # more came than the socket could hold
+            except OSError:  # More came than the socket could hold.
                 return True
             changed = True

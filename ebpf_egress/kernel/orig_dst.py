@@ -1,4 +1,4 @@
-"""The original destination and process of a redirected connection or datagram, like `SO_ORIGINAL_DST`.
+"""This finds the original destination and process of redirected traffic, like `SO_ORIGINAL_DST`.
 
 A hook records them when it steers traffic to one of our listeners. Finding the record also proves that the
 traffic came from the sandbox, and not from another process on the node.
@@ -23,7 +23,7 @@ SocketAddress = tuple[str, int] | tuple[str, int, int, int]
 
 
 class OrigDstMaps:
-    """The maps that hold all sandboxes' records. They are pinned under the names of the first release."""
+    """These maps hold all sandboxes' records. They are pinned under the names of the first release."""
 
     def __init__(self, folder: str) -> None:
         self.listeners = libbpf.pinned_map(folder, "listeners", c_int, c_uint32)

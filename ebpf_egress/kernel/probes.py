@@ -1,4 +1,4 @@
-"""Questions that `doctor` puts to the kernel. None changes anything but a socket of its own."""
+"""`doctor` puts these questions to the kernel. None changes anything but a socket of its own."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ SO_COOKIE = 57
 
 
 class Neighbour(NamedTuple):
-    """Another program on a hook that we use."""
+    """This is another program on a hook that we use."""
 
     program: int
     section: str
@@ -32,7 +32,7 @@ class Neighbour(NamedTuple):
 
 
 def neighbours(cgroup: str, ours: Programs) -> Iterator[Neighbour]:
-    """Those that a new cgroup under `cgroup` would inherit."""
+    """Yield the other programs that a new cgroup under `cgroup` would inherit."""
     hooks = {p.section: p.hook for p in ours.by_name.values() if p.section.startswith("cgroup")}
     for folder in (Path(cgroup), *Path(cgroup).parents):
         if not (folder / "cgroup.controllers").exists():
@@ -52,7 +52,7 @@ def _attach_flags(target: int, hook: int) -> int:
 
 
 def occupied_links(ours: Programs) -> list[str] | None:
-    """The veths and taps on which clsact cannot put us first. None under tcx, which always can."""
+    """List the veths and taps on which clsact cannot put us first. Return None with tcx, which always can."""
     if isinstance(attachment.for_this_kernel(ours), attachment.Tcx):
         return None
     with netlink() as route:
@@ -61,7 +61,7 @@ def occupied_links(ours: Programs) -> list[str] | None:
 
 
 def destroy_a_socket() -> None:
-    """Raises unless the kernel destroys a listener that is made for the purpose."""
+    """Raise CannotEnforce unless the kernel destroys a listener that is made for the purpose."""
     with socket.create_server(("127.0.0.1", 0)) as listener, closing(SocketTable(None)) as table:
         address, port = listener.getsockname()
         identity = struct.pack("!H2x16s20x", port, socket.inet_aton(address))

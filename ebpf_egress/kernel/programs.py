@@ -1,4 +1,4 @@
-"""Loading the programs over the pinned maps. A load that fails changes nothing."""
+"""This loads the programs over the pinned maps. A load that fails changes nothing."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,8 @@ from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf
 
 OBJECT = os.path.join(os.path.dirname(__file__), "egress.bpf.o")
-FORMAT = "v1"  # of the maps: a change to a layout in bpf/maps.h needs a new folder and a migration
+# This is the format of the pinned maps. A change to the layout of one needs a new folder and a migration.
+FORMAT = "v1"
 LOG_LINES = 12
 _WARNING = 0
 
@@ -21,18 +22,19 @@ _WARNING = 0
 class Program:
     fd: int
     section: str
-    hook: int  # the kernel's attach type
+    hook: int  # This is the kernel's attach type.
 
 
 @dataclass(frozen=True)
 class Programs:
-    folder: str  # of the pinned maps
+    folder: str  # The maps are pinned here.
     by_name: dict[str, Program]
-    signature: int  # the id of a map that all our hooks use, and nobody else's
-    former_signature: int | None = None  # of maps whose pins were lost, while their programs stayed on
+    signature: int  # This is the id of a map that all our hooks use, and no other program does.
+    # This is the signature of earlier maps, whose pins were lost while their programs stayed attached.
+    former_signature: int | None = None
 
     def ours_on(self, target: int, hook: int) -> int | None:
-        """A new descriptor for the program that this node, of whatever release, has on a hook."""
+        """Open the program that this node has on a hook, whichever release loaded it."""
         for program_id in libbpf.attached(target, hook):
             with contextlib.suppress(FileNotFoundError):
                 fd = libbpf.open_program(program_id)
@@ -71,7 +73,7 @@ def load(root: str, path: str = OBJECT, event_buffer: int | None = None) -> Prog
             maps = {lib.bpf_map__name(m).decode(): m for m in _each(lib.bpf_object__next_map, handle)}
             kept = [name for name in maps if os.path.exists(f"{folder}/{name}")]
             for name in kept:
-                _keep(name, maps[name], f"{folder}/{name}")
+                _reuse_pinned(name, maps[name], f"{folder}/{name}")
             if event_buffer and "events" in maps and fresh:
                 libbpf.checked(lib.bpf_map__set_max_entries(maps["events"], event_buffer))
             libbpf.checked(lib.bpf_object__load(handle))
@@ -101,7 +103,8 @@ def _each(following: Callable[[int, int | None], int | None], handle: int) -> It
         item = following(handle, item)
 
 
-def _keep(name: str, definition: int, path: str) -> None:
+def _reuse_pinned(name: str, definition: int, path: str) -> None:
+    """Reuse a pinned map. It must match in type, key size and value size; field names are not compared."""
     lib = libbpf.library()
     fd = libbpf.open_pin(path)
     try:
@@ -132,7 +135,7 @@ def _require_all(path: str, folder: str, offered: set[str]) -> None:
 
 
 def _pin_maps(root: str, folder: str, maps: dict[str, int]) -> None:
-    """A first set of maps appears whole or not at all."""
+    """Pin new maps. A node's first set is renamed into place, so it appears whole or not at all."""
     target = folder
     if not os.path.isdir(folder):
         target = f"{root}/staged"

@@ -1,7 +1,7 @@
-"""Finding and destroying a sandbox's sockets, by sock_diag.
+"""This finds and destroys a sandbox's sockets, by sock_diag.
 
-This is packed by hand because it stands between a spent budget and the reset: pyroute2 has neither
-SOCK_DESTROY nor a filter by cgroup.
+The messages are packed by hand. pyroute2 has neither SOCK_DESTROY nor a filter by cgroup, and the reset after
+a spent budget waits on this code.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ SOCK_DIAG_BY_FAMILY, SOCK_DESTROY = 20, 21
 NLMSG_ERROR, NLMSG_DONE = 2, 3
 REQUEST, ACK, DUMP = 1, 4, 0x300
 REQUEST_BYTECODE, BC_JUMP, BC_CGROUP = 1, 1, 13
-MOST_CGROUPS = 4000  # in one filter
-# Every TCP state but SYN_RECV, TIME_WAIT, CLOSE and LISTEN. A connected UDP socket counts as established.
+MOST_CGROUPS = 4000  # One filter holds this many.
+# This is every TCP state but SYN_RECV, TIME_WAIT, CLOSE and LISTEN. Connected UDP counts as established.
 CONNECTED = sum(1 << state for state in (1, 2, 4, 5, 8, 9, 11))
 SYN_SENT = 2
 WAIT = 2.0
@@ -29,18 +29,18 @@ _HEADER = struct.Struct("=IHHII")
 _QUERY = struct.Struct("=BBxxI48s")
 _REPLY = struct.Struct("=BBxx48s8xI8x")
 _ATTRIBUTE = struct.Struct("=HH")
-_OPERATION = struct.Struct("=BBH")  # a test, and how far to jump if it holds and if not
+_OPERATION = struct.Struct("=BBH")  # This is a test, and how far to jump if it holds and if not.
 LOOPBACKS = (pack_address("127.0.0.1"), pack_address("::1"))
 
 
 class InetSocket(NamedTuple):
     family: int
     protocol: int
-    identity: bytes  # the kernel's inet_diag_sockid
+    identity: bytes  # This is the kernel's inet_diag_sockid.
     unsent: int = 0
 
     def end(self, remote: bool) -> tuple[bytes, int]:
-        """One end's address, mapped to IPv6, and port."""
+        """Return one end's address, mapped to IPv6, and port."""
         address = self.identity[20:36] if remote else self.identity[4:20]
         port = int.from_bytes(self.identity[2:4] if remote else self.identity[:2], "big")
         return (MAPPED_PREFIX + address[:4] if self.family == socket.AF_INET else address), port
@@ -53,7 +53,7 @@ class InetSocket(NamedTuple):
 
 
 class SocketTable:
-    """The sockets of one network namespace."""
+    """This lists and destroys the sockets of one network namespace."""
 
     def __init__(self, namespace: int | None) -> None:
         with namespaces.entered(namespace):
@@ -73,7 +73,7 @@ class SocketTable:
         return found
 
     def destroy(self, connection: InetSocket) -> None:
-        """The owner gets ECONNABORTED and the peer a reset. The cookie keeps us from hitting a successor."""
+        """Give the owner ECONNABORTED and the peer a reset. The cookie protects a later socket."""
         query = _QUERY.pack(connection.family, connection.protocol, CONNECTED, connection.identity)
         with contextlib.suppress(FileNotFoundError):
             list(self._ask(SOCK_DESTROY, ACK, query))
@@ -94,7 +94,7 @@ class SocketTable:
 
 
 def _in_any_of(cgroups: Collection[int]) -> bytes:
-    """A filter for the kernel to run. Jumping to its very end accepts a socket, and past that rejects it."""
+    """Build an inet_diag filter. Jumping to its very end accepts a socket, and past that rejects it."""
     program = b""
     for cgroup in list(cgroups)[:MOST_CGROUPS]:
         accept = _OPERATION.pack(BC_JUMP, _OPERATION.size, _OPERATION.size + len(program)) if program else b""

@@ -1,4 +1,4 @@
-"""The structs and enums of `bpf/`, repeated field for field. A test compares them with the object's BTF.
+"""This repeats the structs and enums of `bpf/`. A test compares each field with the object's BTF.
 
 `CTallyKey` is `struct tally_key`, and so on. Only `kernel/` uses these: it gives other packages plain values.
 """

@@ -1,4 +1,4 @@
-"""The maps that say where each sandbox may go."""
+"""These maps say where each sandbox may go."""
 
 import socket
 from collections import defaultdict
@@ -17,7 +17,7 @@ _MAPPED = IPv6Network("::ffff:0:0/96")
 
 
 class FlowPath(IntEnum):
-    """How the kernel handles a flow. `bpf/include/maps.h` describes each one."""
+    """This says how the kernel handles a flow. `bpf/include/maps.h` describes each one."""
 
     NONE = 0
     DIRECT = 1
@@ -29,7 +29,7 @@ class FlowPath(IntEnum):
 
 
 class NetworkList(IntEnum):
-    """The lists of address ranges that a sandbox has, beside those of its TCP and UDP rules."""
+    """A sandbox has these lists of address ranges, beside those of its TCP and UDP rules."""
 
     DENY = 256
     GUARD = 257
@@ -37,7 +37,7 @@ class NetworkList(IntEnum):
 
 
 class SandboxEntry(NamedTuple):
-    """What the hooks know about one sandbox."""
+    """This is what the hooks know about one sandbox."""
 
     number: int
     run: int = 0
@@ -66,7 +66,7 @@ _FLAGS = {
 
 
 class GrantTarget(NamedTuple):
-    """Where a grant leads. Port and protocol 0 mark an address as resolved, for --observe."""
+    """This is where a grant leads. Port and protocol 0 mark an address as resolved, for --observe."""
 
     address: str
     port: int
@@ -74,7 +74,7 @@ class GrantTarget(NamedTuple):
 
 
 class Grant(NamedTuple):
-    """Permission to reach a target. Names and rules are given by their numbers, and 0 is none."""
+    """A grant permits traffic to a target. Names and rules are given by their numbers, and 0 is none."""
 
     name: int = 0
     rule: int = 0
@@ -84,7 +84,7 @@ class Grant(NamedTuple):
 
 @dataclass
 class MapContents:
-    """What the maps hold for one sandbox."""
+    """This is what the maps hold for one sandbox."""
 
     names: dict[str, int] = field(default_factory=dict)
     grants: dict[tuple[int, GrantTarget], Grant] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The kernel's running totals for a run: bytes for each destination, and repeats of each distinct denial."""
+"""A run's tallies count its bytes for each destination, and the repeats of each distinct denial."""
 
 from typing import Literal, NamedTuple
 
@@ -18,7 +18,7 @@ LAYERS: dict[int, KernelLayer] = {CLayer.CONNECT: "connect", CLayer.TLS: "tls", 
 
 
 class TallyKey(NamedTuple):
-    """What one of a run's tallies counts. The last three fields have a meaning only for a denial."""
+    """This says what a tally counts. The last three fields have a meaning only for a denial."""
 
     kind: TallyKind
     name: int  # This is a name's number, or 0. For a denied ClientHello it is a digest of the SNI.

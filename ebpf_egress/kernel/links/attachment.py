@@ -1,6 +1,7 @@
-"""Being first on a link: by tcx where the kernel has it (6.6), as its verdicts skip clsact; else by clsact.
+"""This attaches our programs so that they run first on a link.
 
-Neither uses a BPF link, so a program stays for as long as the device does. Call clsact's methods in a thread.
+It uses tcx where the kernel has it (6.6), because a tcx verdict skips clsact, and otherwise clsact. Neither
+uses a BPF link, so a program stays for as long as the device does. Call clsact's methods in a thread.
 """
 
 import contextlib
@@ -17,29 +18,29 @@ from ebpf_egress.kernel.programs import Programs
 
 TCX_INGRESS, TCX_EGRESS = 46, 47
 BEFORE = 8
-FILTER_NAME = "ebpf-egress:"  # and the program's id, an attribute that pyroute2 does not read
+FILTER_NAME = "ebpf-egress:"  # The program's id follows, because pyroute2 does not read that attribute.
 FILTER_HANDLES = (0xE6E5, 0xE6E6)
 ALL_PROTOCOLS = socket.htons(3)
 FIRST_PRIORITY = 1
 
 
 class Side(Enum):
-    """With its tcx attach type, and its parent under a clsact qdisc."""
+    """Each direction has its tcx attach type, and its parent under a clsact qdisc."""
 
     FROM_GUEST = (TCX_INGRESS, 0xFFFFFFF2)
     TO_GUEST = (TCX_EGRESS, 0xFFFFFFF3)
 
 
 class Attachment(Protocol):
-    gives_notice: bool  # does netlink tell of a change to a link's programs?
+    notifies: bool  # This is true if netlink reports a change to a link's programs.
 
     def put(self, link: int, side: Side, program: int) -> int | None:
-        """Put a program first, in one step and in place of any of ours. Gives a descriptor for that one."""
+        """Put a program first, in one step and in place of any of ours. Return the old one's descriptor."""
 
     def remove(self, link: int, side: Side) -> None: ...
 
     def first(self, link: int, side: Side) -> int | None:
-        """The id of the program that runs first."""
+        """Return the id of the program that runs first."""
 
 
 def has_tcx() -> bool:
@@ -57,7 +58,7 @@ def for_this_kernel(programs: Programs) -> Attachment:
 
 
 class Tcx:
-    gives_notice = False
+    notifies = False
 
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
@@ -71,7 +72,7 @@ class Tcx:
             if libbpf.program_id(old) != libbpf.program_id(program):
                 libbpf.attach(program, link, hook, 0, old)
         else:
-            guard = self._programs.by_name["closed"].fd  # a program cannot be on one hook twice
+            guard = self._programs.by_name["closed"].fd  # A program cannot be on one hook twice.
             libbpf.attach(guard, link, hook, BEFORE)
             libbpf.detach(old, link, hook)
             libbpf.attach(program, link, hook, 0, guard)
@@ -91,7 +92,7 @@ class Tcx:
 class Clsact:
     """Of the BPF filters that share a priority, the newest runs first; a replaced one keeps its place."""
 
-    gives_notice = True
+    notifies = True
 
     def put(self, link: int, side: Side, program: int) -> int | None:
         with netlink() as route:
@@ -101,7 +102,7 @@ class Clsact:
                 route.tc("add", "clsact", link)
             present = _at_first_priority(route, link, side)
             ours = [entry for entry in present if _our_program(entry)]
-            for spare in ours[1:]:  # from a daemon that died between the two steps below
+            for spare in ours[1:]:  # A daemon that died between the two steps below left these.
                 _delete(route, link, side, spare)
             shadowed = bool(ours) and ours[0] is not present[0]
             handle = ours[0]["handle"] if ours else FILTER_HANDLES[0]
@@ -136,7 +137,7 @@ class Clsact:
 
 
 def obstacle(route: Any, link: int, sides: Iterable[Side] = Side) -> str | None:
-    """Why clsact cannot put us first on a link."""
+    """Say why clsact cannot put us first on a link, or return None if it can."""
     if "ingress" in _qdiscs(route, link):
         return "it has an ingress qdisc, which leaves no room for clsact"
     present = (entry for side in sides for entry in _at_first_priority(route, link, side))
@@ -154,7 +155,7 @@ def _delete(route: Any, link: int, side: Side, entry: Any) -> None:
 
 
 def _at_first_priority(route: Any, link: int, side: Side) -> list[Any]:
-    """In the order in which they run. Entries with no handle only head a priority."""
+    """List the filters in the order in which they run. An entry with no handle only heads a priority."""
     entries = dump(route.get_filters, link, parent=side.value[1])
     return [
         e for e in entries if e["handle"] and e["info"] >> 16 == FIRST_PRIORITY and not e.get("TCA_CHAIN")

@@ -1,4 +1,4 @@
-"""Finding a sandbox's links. Call these in a thread of their own: pyroute2 runs an event loop."""
+"""These functions find a sandbox's links. Call them in a thread of their own: pyroute2 runs an event loop."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ _FALLBACK_TUNNELS = ("ipip", "sit", "gre", "gretap", "erspan", "ip6tnl", "ip6gre
 
 
 class Link(NamedTuple):
-    """The node's side of a veth or tap. The kernel does not hand an index out again; a name it does."""
+    """This is the node's side of a veth or tap. The kernel reuses a name, but not an index."""
 
     name: str
     index_: int
@@ -25,7 +25,7 @@ class Link(NamedTuple):
         try:
             socket.if_indextoname(self.index_)
         except OSError as error:
-            return error.errno not in (errno.ENXIO, errno.ENODEV)  # asking takes a descriptor, and can fail
+            return error.errno not in (errno.ENXIO, errno.ENODEV)  # Asking takes a descriptor, and can fail.
         return True
 
 
@@ -42,9 +42,9 @@ def find(name: str) -> Link:
 
 
 class Routing(NamedTuple):
-    master: int  # the bridge or switch that a link is a port of, or 0
-    device: int  # by which the node routes to the guest; 0 if it does not, and so knows nothing of it
-    router: bytes | None  # the MAC of that device, if it is a bridge
+    master: int  # This is the bridge or switch that the link is a port of, or 0.
+    device: int  # The node routes to the guest by this. It is 0 if the node does not route to the guest.
+    router: bytes | None  # This is the MAC of that device, if it is a bridge.
 
 
 def route_to(link: Link) -> Routing:
@@ -71,11 +71,11 @@ def take_down(link: Link) -> None:
 
 
 def peers_of(namespace: int) -> list[Link]:
-    """The node's side of each link that leads out of a network namespace."""
+    """Return the node's side of each link that leads out of a network namespace."""
     home = os.open(namespaces.OWN, os.O_RDONLY)
     try:
         with netlink(namespace) as route:
-            devices = dump(route.get_links)  # this gives each peer's namespace an id, if it has none
+            devices = dump(route.get_links)  # This gives each peer's namespace an id, if it has none.
             ours = route.get_netnsid(fd=home)["nsid"]
     finally:
         os.close(home)

@@ -1,4 +1,4 @@
-"""Our hooks on sandboxes' links. Every method may block, so the daemon calls them in a thread."""
+"""This keeps our hooks on sandboxes' links. Every method may block, so the daemon calls them in a thread."""
 
 import contextlib
 import ctypes
@@ -14,11 +14,12 @@ from ebpf_egress.kernel import libbpf
 from ebpf_egress.kernel.links import attachment, devices, probes, steering, structs
 from ebpf_egress.kernel.links.attachment import Side
 from ebpf_egress.kernel.links.devices import Link, Routing
-from ebpf_egress.kernel.links.notices import Notices
+from ebpf_egress.kernel.links.monitor import LinkMonitor
 from ebpf_egress.kernel.links.steering import Steering
 from ebpf_egress.kernel.programs import Programs
 
-CONNECTIONS = {socket.IPPROTO_TCP: 4096, socket.IPPROTO_UDP: 2048}  # for each link; past that the idlest goes
+# Each link tracks this many connections. Past that, the least recently used is evicted.
+CONNECTIONS = {socket.IPPROTO_TCP: 4096, socket.IPPROTO_UDP: 2048}
 FIRST_CREDIT = 256
 LRU_HASH = 9
 
@@ -27,12 +28,12 @@ class LinkHooks:
     def __init__(self, programs: Programs) -> None:
         folder, by_name = programs.folder, programs.by_name
         self.steering: Steering | None = None
-        self._by = attachment.for_this_kernel(programs)
-        self._notices = Notices()
+        self._attachment = attachment.for_this_kernel(programs)
+        self._monitor = LinkMonitor()
         self._routings: dict[int, Routing] = {}
-        self._unchecked: set[int] = set()  # links that have changed since we last looked at them
+        self._unchecked: set[int] = set()  # These links have changed since we last looked at them.
         self._programs = {Side.FROM_GUEST: by_name["from_guest"].fd, Side.TO_GUEST: by_name["to_guest"].fd}
-        self._way_back = by_name["from_listeners"].fd
+        self._from_listeners = by_name["from_listeners"].fd
         self._links = libbpf.pinned_map(folder, "links", c_uint32, structs.CLink)
         self._states = libbpf.pinned_map(folder, "link_states", c_uint32, structs.CLinkState)
         self._tables = libbpf.pinned_map(folder, "connections", structs.CTableKey, c_uint32)
@@ -41,20 +42,20 @@ class LinkHooks:
     def start_steering(self) -> None:
         if self.steering is None:
             made = steering.create()
-            self._by.put(made.link, Side.FROM_GUEST, self._way_back)
+            self._attachment.put(made.link, Side.FROM_GUEST, self._from_listeners)
             self._steering.put(c_uint32(0), c_uint32(made.link))
             self.steering = made
 
     def attach(self, link: Link, sandbox: int) -> None:
         try:
-            self._enter(link, sandbox)
+            self._add_to_maps(link, sandbox)
             self._put_first(link)
         except OSError as error:
             self.detach(link)
             raise CannotEnforce(f"cannot be first on {link.name}: {error.strerror}") from None
 
     def put_first(self, link: Link) -> None:
-        """Close a link again after we were displaced: with our hooks, or failing that by taking it down."""
+        """Put our hooks first again after they were displaced. If that is blocked, take the link down."""
         try:
             devices.route_to(link)
             self._put_first(link)
@@ -64,21 +65,24 @@ class LinkHooks:
             raise
 
     def swap(self, link: Link, sandbox: int, undo: contextlib.ExitStack) -> bool:
-        """Replace each hook in one step, leaving the way back on `undo`. False if one had not been first."""
+        """Replace each hook in one step, and push onto `undo` what restores the old ones.
+
+        Return False if one had not been first.
+        """
         intact = True
-        if self._links.get(c_uint32(link.index_)) is None:  # the maps are new
-            self._enter(link, sandbox)
+        if self._links.get(c_uint32(link.index_)) is None:  # The maps are new.
+            self._add_to_maps(link, sandbox)
         self._unchecked.add(link.index_)
         for side, program in self._programs.items():
-            leader = self._by.first(link.index_, side)
-            old = self._by.put(link.index_, side, program)
+            leader = self._attachment.first(link.index_, side)
+            old = self._attachment.put(link.index_, side, program)
             intact &= old is not None and libbpf.program_id(old) == leader
             if old is not None:
                 undo.enter_context(self._restored_on_failure(link, side, old))
         return intact
 
     def displaced(self, links: list[Link]) -> list[Link]:
-        """The links from which we have been removed, or on which another program now runs before ours."""
+        """List the links from which our hooks were removed, or on which another program now runs first."""
         self._note_changes(links)
         ours = {side: libbpf.program_id(program) for side, program in self._programs.items()}
         found = []
@@ -87,14 +91,14 @@ class LinkHooks:
             try:
                 if changed:
                     self._follow_routing(link)
-                if (changed or not self._by.gives_notice) and any(
-                    self._by.first(link.index_, side) != ours[side] for side in ours
+                if (changed or not self._attachment.notifies) and any(
+                    self._attachment.first(link.index_, side) != ours[side] for side in ours
                 ):
                     found.append(link)
                 else:
                     self._unchecked.discard(link.index_)
             except OSError as error:
-                if error.errno == errno.EBUSY:  # else it has gone, or we will look again
+                if error.errno == errno.EBUSY:  # Otherwise it has gone, or we will look again.
                     found.append(link)
         return [link for link in found if link.exists()]
 
@@ -109,8 +113,8 @@ class LinkHooks:
 
     def detach(self, link: Link) -> None:
         for side in Side:
-            with contextlib.suppress(OSError):  # it has gone
-                self._by.remove(link.index_, side)
+            with contextlib.suppress(OSError):  # It has gone.
+                self._attachment.remove(link.index_, side)
         self._forget(link.index_)
 
     def sweep(self, links: list[Link]) -> None:
@@ -121,10 +125,10 @@ class LinkHooks:
 
     def _put_first(self, link: Link) -> None:
         for side, program in self._programs.items():
-            if (old := self._by.put(link.index_, side, program)) is not None:
+            if (old := self._attachment.put(link.index_, side, program)) is not None:
                 os.close(old)
 
-    def _enter(self, link: Link, sandbox: int) -> None:
+    def _add_to_maps(self, link: Link, sandbox: int) -> None:
         routing = self._route_to(link)
         for protocol, size in CONNECTIONS.items():
             with _closing(_new_table(size)) as table:
@@ -145,7 +149,7 @@ class LinkHooks:
         return routing
 
     def _note_changes(self, links: list[Link]) -> None:
-        changed = self._notices.drain()
+        changed = self._monitor.drain()
         if changed is None:
             self._unchecked.update(self._routings, (link.index_ for link in links))
             return
@@ -172,7 +176,7 @@ class LinkHooks:
                 yield
             except BaseException:
                 with contextlib.suppress(OSError):
-                    self._by.put(link.index_, side, old)
+                    self._attachment.put(link.index_, side, old)
                 raise
 
 

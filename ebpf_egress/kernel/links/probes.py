@@ -1,4 +1,4 @@
-"""Making the hook look at an idle connection, which it resets at both ends if it may no longer pass."""
+"""A probe makes the hook look at an idle connection, and reset both ends if it may no longer pass."""
 
 import contextlib
 import socket
@@ -12,7 +12,7 @@ WAIT = 1.0
 
 
 def probe(link: int, connections: Iterable[CConnectionKey]) -> None:
-    """A segment with no flags, as if from the peer. It never reaches the guest."""
+    """Send each connection a segment with no flags, as if from the peer. It never reaches the guest."""
     with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as wire:
         wire.settimeout(WAIT)
         name = socket.if_indextoname(link)
@@ -23,5 +23,5 @@ def probe(link: int, connections: Iterable[CConnectionKey]) -> None:
             else:
                 kind, header = 0x86DD, struct.pack("!B3xHBx16s16s", 0x60, 20, 6, peer, guest)
             segment = struct.pack("!HH8xB7x", key.peer_port, key.guest_port, 5 << 4)
-            with contextlib.suppress(OSError):  # the hook drops or redirects it, and says so
+            with contextlib.suppress(OSError):  # The send fails when the hook drops or redirects it.
                 wire.sendto(bytes(12) + kind.to_bytes(2) + header + segment, (name, kind))

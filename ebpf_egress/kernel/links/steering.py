@@ -1,4 +1,4 @@
-"""The namespace that holds the listeners of interface runs, and the veth that leads to it.
+"""This makes the namespace that holds the listeners of interface runs, and the veth that leads to it.
 
 Only this process holds it, so both go when the daemon does and steered packets are then refused.
 """
@@ -13,23 +13,23 @@ from typing import NamedTuple
 from ebpf_egress.kernel import namespaces
 from ebpf_egress.kernel.netlink import netlink
 
-# As in bpf/link_steering.h.
+# These are as in bpf/tc/steering.h.
 HOSTS = ("192.0.0.8", "fd00::8")
 LISTENER_MAC = "02:00:00:00:00:08"
 
-MTU = 65535  # whatever a guest's link carries must fit
+MTU = 65535  # Whatever a guest's link carries must fit.
 IFF_UP, IFF_NOARP = 0x1, 0x80
 IFA_F_NODAD = 2
-INNER_INDEX = 0x7000_0000  # with the same index at both ends, the kernel is slow to notice the carrier
+INNER_INDEX = 0x7000_0000  # With the same index at both ends, the kernel is slow to notice the carrier.
 
 
 class Steering(NamedTuple):
     namespace: int
-    link: int  # the node's end
+    link: int  # This is the index of the node's end.
 
 
 def create() -> Steering:
-    """Call this in a thread of its own."""
+    """Make the namespace and the veth. Call this in a thread of its own."""
     with ThreadPoolExecutor(1) as spare:
         namespace = spare.submit(_new_namespace).result()
     name = f"egress{secrets.token_hex(4)}"
@@ -54,13 +54,13 @@ def create() -> Steering:
 
 
 def _has_ipv6() -> bool:
-    """Of the namespace that this thread is in."""
+    """Say whether the veth has IPv6, in the namespace that this thread is in."""
     with open("/proc/sys/net/ipv6/conf/node/disable_ipv6") as switch:
         return switch.read().strip() == "0"
 
 
 def _new_namespace() -> int:
-    """This leaves the calling thread inside it."""
+    """Make and open a network namespace. This leaves the calling thread inside it."""
     if ctypes.CDLL(None, use_errno=True).unshare(namespaces.CLONE_NEWNET):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return os.open(namespaces.OWN, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""The structs of `bpf/tc/maps.h`, repeated field for field. Only `kernel/` uses these."""
+"""This repeats the structs of `bpf/tc/maps.h`, field for field. Only `kernel/` uses these."""
 
 import ctypes
 from ctypes import c_int64, c_uint8, c_uint16, c_uint32, c_uint64

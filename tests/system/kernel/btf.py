@@ -1,4 +1,4 @@
-"""The structs and enums of a compiled object, read from its BTF by libbpf."""
+"""This reads the structs and enums of a compiled object from its BTF, with libbpf."""
 
 import ctypes
 import os
@@ -19,13 +19,13 @@ class Field(NamedTuple):
 class Struct(NamedTuple):
     size: int
     fields: list[Field]
-    inner: dict[str, str]  # by field, the name of the struct that it is
+    inner: dict[str, str]  # For each field that is a struct, this has the struct's name.
 
 
 class Types(NamedTuple):
     structs: dict[str, Struct]
     enums: dict[str, dict[str, int]]
-    keys: set[str]  # the structs that are a map's key
+    keys: set[str]  # These structs are a map's key.
 
 
 def read(path):
@@ -46,7 +46,7 @@ def read(path):
         return lib.btf__name_by_offset(btf, offset).decode()
 
     def head(number):
-        """A type's name, kind, count of members, and its size or the type that it points to."""
+        """Return a type's name, kind, count of members, and its size or the type that it points to."""
         name, info, size = HEAD.unpack(ctypes.string_at(lib.btf__type_by_id(btf, number), HEAD.size))
         return text(name), info >> 24 & 31, info & 0xFFFF, size
 
@@ -67,7 +67,7 @@ def read(path):
             fields = [Field(field, bits // 8, lib.btf__resolve_size(btf, of)) for field, of, bits in members]
             inner = {field: head(of)[0] for field, of, _ in members if head(of)[1] == STRUCT}
             types.structs[name] = Struct(size, fields, inner)
-        elif kind == STRUCT:  # a map's definition
+        elif kind == STRUCT:  # A struct with no name is a map's definition.
             pointed = [head(head(of)[3]) for field, of, _ in items(number, MEMBER) if field == "key"]
             types.keys.update(key[0] for key in pointed if key[1] == STRUCT)
     lib.btf__free(btf)

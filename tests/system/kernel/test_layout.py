@@ -1,27 +1,27 @@
-"""Python's mirrors of the kernel's structs, enums and constants, against what the compiler made of them."""
+"""Python's copies of the kernel's structs, enums and constants must match what the compiler made."""
 
 import ctypes
 import enum
 import re
 import socket
-from pathlib import Path
 
 import pytest
 
-from ebpf_egress.kernel import cgroups, ledger, programs, structs
-from ebpf_egress.kernel import orig_dst as tickets
+from ebpf_egress.kernel import cgroups, ledger, orig_dst, programs, structs, tables
 from ebpf_egress.kernel.links import structs as link_structs
+from ebpf_egress.model.dimensions import TERMINAL_REASONS
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.node import workers as pool
+from ebpf_egress.model.worker import API_ADDRESS
+from tests.support.paths import REPOSITORY
 from tests.system.kernel import btf
 
-SOURCE = Path(__file__).parents[3] / "bpf"
+SOURCE = "".join(header.read_text() for header in (REPOSITORY / "bpf").rglob("*.h"))
 
 
 def mirrors(base):
     found = [
         value
-        for module in (structs, link_structs)
+        for module in (structs, link_structs, tables)
         for value in vars(module).values()
         if isinstance(value, type) and issubclass(value, base) and value.__module__ == module.__name__
     ]
@@ -30,7 +30,7 @@ def mirrors(base):
 
 
 def c_name(mirror):
-    return re.sub(r"(?<=.)(?=[A-Z])", "_", mirror.__name__).lower()
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", mirror.__name__).lower().removeprefix("c_")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def types():
 
 
 def place(types, path):
-    """The bytes that a field such as `request.debit.to.run` takes in the outermost struct."""
+    """Find the bytes that a field such as `control_request.debit.to.run` takes in the outermost struct."""
     holder, *names = path.split(".")
     start = 0
     for name in names:
@@ -49,7 +49,7 @@ def place(types, path):
 
 
 def filled(types, outer, values):
-    """A struct as the kernel holds it, with these fields set."""
+    """Build a struct as the kernel holds it, with these fields set."""
     raw = bytearray(types.structs[outer].size)
     for path, value in values.items():
         at = place(types, f"{outer}.{path}")
@@ -59,7 +59,7 @@ def filled(types, outer, values):
 
 
 def widest(types, outer, paths):
-    """For each field a value of its own that uses all its bytes."""
+    """Give each field a value of its own that uses all its bytes."""
     places = {path: place(types, f"{outer}.{path}") for path in paths}
     return {path: int.from_bytes(range(at.start + 1, at.stop + 1), "little") for path, at in places.items()}
 
@@ -85,7 +85,7 @@ def test_every_key_of_a_map_is_mirrored(types):
     mirrored = {
         c_name(value)
         for value in (vars(structs) | vars(link_structs)).values()
-        if type(value) is type(structs.Flow)
+        if type(value) is type(structs.CFlow)
     }
     assert "grant_key" in types.keys
     assert types.keys <= mirrored
@@ -102,24 +102,29 @@ def test_the_kernels_reasons_are_in_the_one_table(types):
     assert max(Reason) < 256  # an event has one byte for it
 
 
+def test_the_same_reasons_end_a_run_in_the_kernel_and_in_the_table():
+    (cases,) = re.findall(r"bool ends_run\(.*?switch \(reason\) \{(.*?)return true;\s+default:", SOURCE, re.S)
+    assert {Reason[name] for name in re.findall(r"case (\w+):", cases)} == TERMINAL_REASONS
+
+
 def test_a_packed_request_is_the_kernels(types):
     order = ["operation", "state", "expires"]
     order += [f"debit.to.{name}" for name in ("run", "name", "address", "port", "kind")]
-    values = widest(types, "request", [*order, "debit.bytes", "debit.rule"])
+    values = widest(types, "control_request", [*order, "debit.bytes", "debit.rule"])
     values["debit.to.address"] = values["debit.to.address"].to_bytes(16, "little")
-    assert ledger.REQUEST.pack(*values.values()) == filled(types, "request", values)
+    assert ledger.REQUEST.pack(*values.values()) == filled(types, "control_request", values)
 
 
 def test_a_debits_outcome_is_read_from_where_the_kernel_puts_it(types):
     names = ("bytes", "first", "destinations_used", "bytes_used")
-    values = widest(types, "request", [f"debit.{name}" for name in names])
-    assert ledger.OUTCOME.unpack(filled(types, "request", values)) == tuple(values.values())
+    values = widest(types, "control_request", [f"debit.{name}" for name in names])
+    assert ledger.OUTCOME.unpack(filled(types, "control_request", values)) == tuple(values.values())
 
 
-def test_a_packed_ticket_key_is_the_kernels(types):
-    values = widest(types, "ticket_key", ["sandbox", "nonce", "source_port", "protocol"])
+def test_a_packed_orig_dst_key_is_the_kernels(types):
+    values = widest(types, "orig_dst_key", ["sandbox", "nonce", "source_port", "protocol"])
     values["nonce"] = b"abcd"
-    assert tickets.KEY.pack(*values.values()) == filled(types, "ticket_key", values)
+    assert orig_dst.KEY.pack(*values.values()) == filled(types, "orig_dst_key", values)
 
 
 @pytest.mark.parametrize(
@@ -127,10 +132,10 @@ def test_a_packed_ticket_key_is_the_kernels(types):
     [
         ("REQUEST_AT", ledger.REQUEST_AT),
         ("CGROUP_DEPTH", cgroups.DEPTH_LIMIT),
-        ("API_ADDRESS", int.from_bytes(socket.inet_aton(pool.API_ADDRESS))),
+        ("EVICTION_SLOTS", orig_dst.EVICTION_SLOTS),
+        ("API_ADDRESS", int.from_bytes(socket.inet_aton(API_ADDRESS))),
     ],
 )
 def test_a_constant_is_the_kernels(name, value):
     """BTF has no macros, so these are read from the source."""
-    source = "".join(header.read_text() for header in SOURCE.glob("*.h"))
-    assert [int(text, 0) for text in re.findall(rf"#define {name} (\w+)", source)] == [value]
+    assert [int(text, 0) for text in re.findall(rf"#define {name} (\w+)", SOURCE)] == [value]

@@ -1,4 +1,4 @@
-"""sock_diag, whose messages and filter are packed by hand."""
+"""The messages and the filter for sock_diag are packed by hand, so they are tried on the real kernel."""
 
 import contextlib
 from itertools import combinations
@@ -31,6 +31,6 @@ def test_only_the_connections_of_the_cgroups_named_are_found_and_destroyed(lab, 
         for left, (number, holder) in zip((2, 1, 0), holders.items(), strict=True):
             (connection,) = table.connections([number])
             table.destroy(connection)
-            table.destroy(connection)  # it has gone, which is no error
+            table.destroy(connection)  # It has gone, which is no error.
             assert holder.communicate(timeout=20)[0] == "aborted\n"
             assert len(table.connections(holders)) == left
