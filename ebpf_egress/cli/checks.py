@@ -17,6 +17,7 @@ from ebpf_egress.errors import EgressError
 from ebpf_egress.kernel import libbpf, mounts, probes, programs
 from ebpf_egress.launcher import seccomp
 from ebpf_egress.resolver import upstream
+from ebpf_egress.resolver.wire import SERVFAIL
 
 OLDEST_KERNEL = (6, 1)
 BTF = "/sys/kernel/btf/vmlinux"
@@ -121,7 +122,7 @@ def _proxy() -> CheckResult:
 async def _upstream_dns(node: Settings) -> CheckResult:
     servers = list(node.upstream_dns) or upstream.system_servers()
     lookups = await asyncio.gather(*(upstream.UpstreamDns([s]).addresses(PROBE_NAME, 4) for s in servers))
-    silent = [s for s, lookup in zip(servers, lookups, strict=True) if lookup.rcode == upstream.SERVFAIL]
+    silent = [s for s, lookup in zip(servers, lookups, strict=True) if lookup.rcode == SERVFAIL]
     if not silent:
         return CheckResult("ok", f"answers from {', '.join(servers)}")
     return CheckResult(

@@ -3,7 +3,7 @@
 import argparse
 
 from ebpf_egress.config import settings
-from ebpf_egress.node import daemon
+from ebpf_egress.node import startup
 
 
 def configure_daemon(parser: argparse.ArgumentParser) -> None:
@@ -11,5 +11,5 @@ def configure_daemon(parser: argparse.ArgumentParser) -> None:
 
 
 def daemon_command(args: argparse.Namespace) -> int:
-    daemon.serve(settings.load(), args.on_demand)
+    startup.serve(settings.load(), args.on_demand)
     return 0

@@ -1,4 +1,4 @@
-"""Status with no daemon up, from the run records and the pinned maps. Nothing is changed."""
+"""Gives the status with no daemon up, from the run records and the pinned maps. Nothing is changed."""
 
 import collections
 import contextlib
@@ -8,33 +8,33 @@ from ebpf_egress.config import paths, settings
 from ebpf_egress.errors import UnknownRun
 from ebpf_egress.kernel import mounts, programs
 from ebpf_egress.kernel.ledger import Ledger
-from ebpf_egress.kernel.tables import Stored, Tables
+from ebpf_egress.kernel.tables import MapContents, Tables
+from ebpf_egress.model.status import NodeHealth, NodeStatus
 from ebpf_egress.runs import status
 from ebpf_egress.runs.grants import Grants
-from ebpf_egress.runs.records import Json
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.store import Store
 
 
-def node_status(config: str | None, run_id: str | None, everything: bool) -> Json:
+def node_status(config: str | None, run_id: str | None, everything: bool) -> NodeStatus:
     node = settings.load(config)
     runs = _runs(os.path.join(node.state_dir, paths.RUN_RECORDS), run_id, everything)
     if run_id is not None and not runs:
         raise UnknownRun.named(run_id)
 
     pins = f"{mounts.pin_root(node.state_dir, mount=False)}/{programs.FORMAT}"
-    attached = [run for run in runs if run.record.attached]
+    attached = [run for run in runs if run.life.has_sandbox]
     ledger = Ledger(pins) if attached and os.path.exists(f"{pins}/programs/control") else None
-    if ledger and run_id and (site := runs[0].record.site):
+    if ledger and run_id and (point := runs[0].record.attach_point):
         tables = Tables(pins)
-        runs[0].names = Grants(tables, site.number, tables.stored().get(site.number, Stored()))
+        runs[0].names = Grants(tables, point.number, tables.contents().get(point.number, MapContents()))
     described = [status.describe(run, ledger, detailed=run_id is not None) for run in runs]
 
     problems = []
     if attached:
         held = "the kernel still enforces" if ledger else "the maps are gone, so its runs were interrupted"
         problems.append(f"the daemon is down: {held}; lookups and inspected requests fail until it is back")
-    health = {
+    health: NodeHealth = {
         "name": node.node_name,
         "daemon": "down",
         "pid": None,

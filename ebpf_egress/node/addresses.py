@@ -1,4 +1,4 @@
-"""The node's own addresses, which no name may resolve to unless its rule says so."""
+"""Follows the node's own addresses, which no name may resolve to unless its rule says so."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ class OwnAddresses:
         self._changes = Changes(RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR)
 
     async def refresh(self) -> set[str]:
-        """Gives those that are new."""
+        """Read the addresses again, and give those that are new."""
         found = await asyncio.to_thread(_list_addresses)
         added = found - self.current
         self.current &= found
@@ -32,7 +32,7 @@ class OwnAddresses:
         stale = False
         while True:
             if not stale:
-                with contextlib.suppress(OSError):  # an overflow is news of a change, too
+                with contextlib.suppress(OSError):  # An overflow is news of a change, too.
                     await asyncio.get_running_loop().sock_recv(self._changes.socket, 1)
             self._changes.drain()
             try:

@@ -1,270 +1,281 @@
-"""The node agent: one process and one event loop. Stopping it, in any way, opens nothing."""
+"""The node agent: one process and one event loop. Stopping it, in any way, opens nothing.
+
+This is the only place that knows all of the daemon's parts. Each of them is given the few that it uses.
+"""
 
 import asyncio
-import collections
 import contextlib
 import gc
-import logging
 import os
-import resource
-import signal
-import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from importlib.metadata import version
+from typing import assert_never
 
-import uvloop
-
-from ebpf_egress.audit.analysis.drift import Drift
-from ebpf_egress.audit.journal import Journal
-from ebpf_egress.audit.log.writer import AuditLog
-from ebpf_egress.audit.notify.outbox import Outbox
-from ebpf_egress.client import autostart, transport
+from ebpf_egress.audit.journal import open_journal
 from ebpf_egress.config import paths
 from ebpf_egress.config.settings import Settings
-from ebpf_egress.errors import CannotEnforce, DaemonDown, EgressError
-from ebpf_egress.kernel import libbpf, mounts, programs
+from ebpf_egress.config.state_dir import control_gid
+from ebpf_egress.errors import CannotEnforce, EgressError
+from ebpf_egress.kernel import mounts
 from ebpf_egress.kernel.cgroups import Cgroup
-from ebpf_egress.kernel.events import Unlogged
+from ebpf_egress.kernel.events import EventRing, Unlogged
 from ebpf_egress.kernel.ledger import Ledger
-from ebpf_egress.kernel.structs import RunState
+from ebpf_egress.kernel.programs import Programs
 from ebpf_egress.kernel.tables import Tables
+from ebpf_egress.model import control
+from ebpf_egress.model.events import Alert, DaemonRecovered
+from ebpf_egress.model.replies import UninstallReply
+from ebpf_egress.node import run_requests, systemd
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.control import Caller, ControlServer
 from ebpf_egress.node.metrics import Metrics
-from ebpf_egress.node.operations import Operations
-from ebpf_egress.node.services import Services
-from ebpf_egress.runs import changes, ending, sites
-from ebpf_egress.runs.adoption import adopt
+from ebpf_egress.node.run_calls import RunCalls
+from ebpf_egress.node.services import SandboxServices
+from ebpf_egress.node.start_calls import StartCalls
+from ebpf_egress.node.status import StatusCalls
+from ebpf_egress.runs import discovery, recovery
+from ebpf_egress.runs.background import Background
+from ebpf_egress.runs.changes import RunChanges
 from ebpf_egress.runs.clock import Clock
+from ebpf_egress.runs.enforcer import Enforcer, SandboxOptions
 from ebpf_egress.runs.hooks import Hooks
-from ebpf_egress.runs.records import Json
-from ebpf_egress.runs.registry import Registry, logger
+from ebpf_egress.runs.kernel_events import KernelEventHandler
+from ebpf_egress.runs.lifecycle import Phase
+from ebpf_egress.runs.manager import RunManager
+from ebpf_egress.runs.monitor import SandboxMonitor
+from ebpf_egress.runs.run import Run
+from ebpf_egress.runs.run_log import RunLog
 from ebpf_egress.runs.store import Store, StoreFailure
-from ebpf_egress.runs.watch import Watch
+from ebpf_egress.runs.table import RunTable
 
 TICK_SECONDS = 0.5
 IDLE_SECONDS = 2.0
 HOUSEKEEPING_SECONDS = 60
 STOP_SECONDS = 10.0
-MOST_FILES = 1 << 18
-
-
-def serve(settings: Settings, on_demand: bool) -> None:
-    """An on-demand daemon exits when it has nothing to do, and gives way to one that is started by hand."""
-    if os.geteuid():
-        raise CannotEnforce("the daemon needs root; use sudo")
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a `run` that summons us has blocked those it passes on
-    libbpf.library()
-    mounts.cgroup_root()
-    autostart.prepare_state_dir(settings)
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, MOST_FILES), most))
-
-    with contextlib.ExitStack() as starting:
-        if not on_demand:  # or else whoever summoned us holds it
-            starting.enter_context(autostart.locked(settings, paths.START_LOCK, autostart.START_SECONDS))
-            with contextlib.suppress(DaemonDown):
-                transport.call("give_way", config=settings.file)
-        with (
-            autostart.locked(settings, paths.DAEMON_LOCK, 2 * STOP_SECONDS),
-            contextlib.ExitStack() as afterwards,
-        ):
-            uvloop.run(Daemon(settings, on_demand).run(starting, afterwards))
 
 
 class Daemon:
-    def __init__(self, settings: Settings, on_demand: bool) -> None:
-        self._settings, self._on_demand = settings, on_demand
-        self._cgroup_root = mounts.cgroup_root()
-        self._version = version("ebpf-egress")
-        self._stopping = asyncio.Event()
+    def __init__(
+        self,
+        settings: Settings,
+        autostarted: bool,
+        pin_root: str,
+        programs: Programs,
+        store: Store,
+        addresses: OwnAddresses,
+        stopping: asyncio.Event,
+    ) -> None:
+        self._settings, self._autostarted, self._pin_root = settings, autostarted, pin_root
+        self._store, self._addresses, self._stopping = store, addresses, stopping
+        self._cgroup_root, pins = mounts.cgroup_root(), programs.folder
 
-    async def run(self, starting: contextlib.ExitStack, afterwards: contextlib.ExitStack) -> None:
-        """Closes `starting` once it is ready. What it leaves on `afterwards` is for after the loop."""
+        self._metrics, self._background = Metrics(), Background()
+        journal = self._journal = open_journal(
+            settings, control_gid(settings), self._metrics.observe, Unlogged(pins)
+        )
+        clock = self._clock = Clock(store)
+        runs = self._runs = RunTable(store, lambda: journal.log.head.seq)
+        ledger, self._tables = Ledger(pins), Tables(pins)
+        self._ledger = ledger
+        former = None if clock.rebooted else store.fact("signature")
+        hooks = self._hooks = Hooks(replace(programs, former_signature=int(former)) if former else programs)
+
+        services = self._services = SandboxServices(
+            settings, pins, runs, hooks, journal, addresses, self._narrow
+        )
+        options = SandboxOptions(addresses.current, settings.splice_tunnels, settings.grant_quota)
+        enforcer = self._enforcer = Enforcer(ledger, self._tables, hooks, services, options)
+        log = self._log = RunLog(journal, ledger, self._drain_kernel_events)
+        manager = self._manager = RunManager(runs, enforcer, log, self._background)
+        changes = self._changes = RunChanges(runs, manager, enforcer, log, clock)
+        self._monitor = SandboxMonitor(manager, changes, log, ledger, hooks, self._background)
+        self._ring = EventRing(pins, KernelEventHandler(runs, enforcer, ledger, journal, manager.check))
+
+        self._starts = StartCalls(settings, pin_root, runs, manager, enforcer, journal, clock)
+        self._calls = RunCalls(runs, manager, changes, log, clock, settings.require)
+        self._status = StatusCalls(settings.node_name, runs, ledger, journal, clock, services.broker)
+        self._control = ControlServer(self._perform, self._inside_run)
+
+    async def recover(self) -> None:
+        """Take over the runs that the last daemon left."""
+        store, rebooted = self._store, self._clock.rebooted
+        runs = self._runs.load_open()
+        logged = {run: recovery.catch_up(run, self._journal.folder) for run in runs}
+        displaced = await recovery.switch_programs(runs, self._hooks, rebooted)
+        if store.fact("daemon") and runs:
+            self._journal.emit(DaemonRecovered(runs=len(runs), rebooted=rebooted))
+        recovery.rebuild_sandboxes(runs, self._enforcer, self._tables, self._ledger, serve=not rebooted)
+        for run, found in logged.items():
+            found = found._replace(rebooted=rebooted, has_ledger=self._ledger.read(run.number) is not None)
+            if sandbox := self._enforcer.sandbox_of(run):
+                lost = sandbox.entry.narrowings > run.record.narrowings
+                found = found._replace(displaced=sandbox.number in displaced, narrowing_lost=lost)
+            self._manager.apply(run, found)
+        for run in runs:
+            await run.until(lambda life: life.phase is not Phase.ABANDONING)
+        self._drain_kernel_events()
+        with contextlib.suppress(StoreFailure):
+            self._clock.settle()
+            store.set_fact("signature", self._hooks.signature)
+            store.set_fact("daemon", os.getpid())
+
+    async def serve(self, on_ready: Callable[[], None]) -> None:
         settings, loop = self._settings, asyncio.get_running_loop()
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            loop.add_signal_handler(number, self._stopping.set)
-        addresses, metrics = OwnAddresses(), Metrics()
-        pin_root = mounts.pin_root(settings.state_dir)
-        store = Store(os.path.join(settings.state_dir, paths.RUN_RECORDS))
-        loaded, _ = await asyncio.gather(asyncio.to_thread(_load, pin_root, settings), addresses.refresh())
-        registry = self._registry = _registry(settings, loaded, store, addresses, metrics)
-        self._services = registry.services = Services(registry, settings, loaded.folder)
-        watch = Watch(registry, loaded.folder)
-        await adopt(registry)
-        watch.listen()
-
-        operations = Operations(registry, settings, pin_root, self._health).table()
-        operations |= {"give_way": self._give_way, "uninstall": self._uninstall}
-        self._control = ControlServer(operations, self._inside_run)
-        duties = [
-            self._keep_watch(watch),
-            addresses.follow(lambda added: changes.guard_addresses(registry, added)),
-            registry.journal.outbox.deliver(),
-        ]
+        loop.add_reader(self._ring.fd, self._ring.drain)
+        duties = [self._tick(), self._addresses.follow(self._guard_addresses), self._journal.outbox.deliver()]
         if settings.metrics:
-            duties.append(metrics.serve(settings.metrics, self._health))
-        tasks = [asyncio.create_task(duty) for duty in duties]
+            duties.append(self._metrics.serve(settings.metrics, self._status.health))
+        running = [asyncio.create_task(duty) for duty in duties]
         gc.freeze()
-        gc.set_threshold(20_000)  # events free themselves, and each collection is a pause for every run
-        with _signposted(settings):
-            await self._control.open(settings.state_dir, autostart.control_gid(settings))
-            starting.close()
-            _tell_systemd("READY=1")
+        gc.set_threshold(20_000)  # Events free themselves, and each collection is a pause for every run.
+        with _state_dir_linked(settings):
+            await self._control.open(settings.state_dir, control_gid(settings))
+            on_ready()
+            systemd.notify("READY=1")
             stop = asyncio.create_task(self._stopping.wait())
-            done, _ = await asyncio.wait([stop, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([stop, *running], return_when=asyncio.FIRST_COMPLETED)
             self._control.close()
-        for task in tasks:
-            task.cancel()
-        afterwards.callback(self._close, pin_root)
-        await self._wind_down(watch)
+        for duty in running:
+            duty.cancel()
+        await self._wind_down()
         for finished in done:
             finished.result()
 
-    async def _wind_down(self, watch: Watch) -> None:
+    def close(self) -> None:
+        """Call this after the loop. Runs stay in force, and with none, nothing stays in the kernel."""
+        for run in self._runs.unsaved():
+            self._manager.save(run)
+        self._journal.close()
+        with contextlib.suppress(StoreFailure):
+            self._store.set_fact("daemon", 0)
+        self._store.close()
+        if not self._runs.open and self._journal.writable:
+            mounts.remove_pins(self._pin_root)
+            discovery.remove_default_parent(self._settings.cgroup_parent)
+
+    async def _wind_down(self) -> None:
         """Take on nothing new, and let what is under way end. Kernel events now wait for the next daemon."""
-        registry = self._registry
-        _tell_systemd("STOPPING=1")
-        for sandbox in registry.sandboxes:
+        systemd.notify("STOPPING=1")
+        for sandbox in self._enforcer.sandboxes:
             self._services.close(sandbox)
         await self._services.broker.close()
-        watch.stop()
-        await registry.settle(STOP_SECONDS)
+        asyncio.get_running_loop().remove_reader(self._ring.fd)
+        self._drain_kernel_events()
+        await self._background.settle(STOP_SECONDS)
 
-    def _close(self, pin_root: str) -> None:
-        """Runs stay in force. With none, nothing of ours stays in the kernel."""
-        registry = self._registry
-        for run in [run for run in registry.runs.values() if run.unsaved]:
-            registry.save(run)
-        registry.journal.maintain()
-        registry.journal.save()
-        registry.journal.log.close()
-        with contextlib.suppress(StoreFailure):
-            registry.store.set_fact("daemon", 0)
-        registry.store.close()
-        if not registry.sandboxes and registry.journal.writable:
-            mounts.remove_pins(pin_root)
-            sites.remove_default_parent(self._settings.cgroup_parent)
-
-    async def _keep_watch(self, watch: Watch) -> None:
-        registry, retention = self._registry, self._settings.retention
+    async def _tick(self) -> None:
+        journal, retention = self._journal, self._settings.retention
         busy_at = kept_at = time.monotonic()
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            await watch.tick()
-            registry.journal.maintain()
-            self._services.broker.set_log_writable(registry.journal.writable)
-            _tell_systemd("WATCHDOG=1")
+            for run in self._runs.unsaved():
+                self._manager.save(run)
+                await asyncio.sleep(0)
+            await self._monitor.look_at(self._enforcer.sandboxes)
+            journal.maintain()
+            self._services.broker.set_log_writable(journal.writable)
+            systemd.notify("WATCHDOG=1")
             now = time.monotonic()
             if now - kept_at > HOUSEKEEPING_SECONDS:
                 kept_at = now
-                registry.journal.save()
+                journal.save()
                 with contextlib.suppress(StoreFailure):
-                    registry.store.forget_before(time.time() - retention if retention else 0)
-            if not registry.idle or self._control.callers or registry.journal.outbox.pending:
+                    self._store.forget_before(time.time() - retention if retention else 0)
+            if (
+                self._runs.open
+                or not self._background.idle
+                or self._control.callers
+                or journal.outbox.pending
+            ):
                 busy_at = now
-            elif self._on_demand and now - busy_at > IDLE_SECONDS:
+            elif self._autostarted and now - busy_at > IDLE_SECONDS:
                 return
+
+    def _drain_kernel_events(self) -> None:
+        self._ring.drain(self._ring.capacity)
+
+    def _guard_addresses(self, added: set[str]) -> None:
+        self._services.broker.forget_host_addresses()
+        self._monitor.guard_addresses(self._enforcer.sandboxes, added)
+
+    async def _narrow(self, run: Run, drop: list[str]) -> None:
+        await self._changes.narrow(run, drop, None)
 
     def _inside_run(self, pid: int) -> bool:
         try:
             path = Cgroup.path_of(pid, self._cgroup_root)
         except OSError:
-            return True  # it has gone, or we cannot see it: either way we cannot tell
-        return any(s.processes and s.processes.holds(path) for s in self._registry.sandboxes)
+            return True  # It has gone, or we cannot see it. Either way we cannot tell.
+        return any(s.processes and s.processes.holds(path) for s in self._enforcer.sandboxes)
 
-    def _health(self) -> Json:
-        registry = self._registry
-        log, outbox = registry.journal.log, registry.journal.outbox
-        failures = [problem for problem in (log.problem, registry.store_problem) if problem]
-        return {
-            "name": self._settings.node_name,
-            "daemon": "up",
-            "pid": os.getpid(),
-            "version": self._version,
-            "healthy": not failures,
-            "problems": [*failures, *outbox.problems, *filter(None, [registry.clock.problem])],
-            "log": {"seq": log.head.seq, "hash": log.head.hash, "writable": registry.journal.writable},
-            "outbox_pending": outbox.pending,
-            "events_lost": registry.journal.events_lost,
-            "runs": collections.Counter(run.record.state for run in registry.runs.values()),
-            "broker_pids": self._services.broker.pids,
-        }
+    async def _perform(self, caller: Caller, call: control.AnyCall) -> object:
+        status = self._status.of
+        match call:
+            case control.LaunchCall():
+                return await self._starts.launch(caller, call)
+            case control.AttachCall():
+                return status(await self._starts.attach(caller, call))
+            case control.TrustCall():
+                return await self._starts.trust()
+            case control.StatusCall():
+                return await self._status.status(call)
+            case control.WaitCall():
+                return status(await self._calls.wait(call))
+            case control.FinishCall():
+                return status(await self._calls.finish(call))
+            case control.RevokeCall():
+                return status(await self._calls.revoke(caller, call))
+            case control.DetachCall():
+                return status(await self._calls.detach(caller, call))
+            case control.NarrowCall():
+                return status(await self._calls.narrow(caller, call))
+            case control.WidenCall():
+                run, added, warnings = await self._calls.widen(caller, call)
+                return {**status(run), "added": added, "warnings": warnings}
+            case control.ReauthorizeCall():
+                return status(await self._calls.reauthorize(caller, call))
+            case control.ReconcileCall():
+                return await self._log.reconcile(self._runs.find(call.run))
+            case control.AlertCall():
+                self._journal.emit(Alert(kind=call.kind[:64], message=call.message[:4096]))
+            case control.HandoverCall():
+                self._hand_over(caller)
+            case control.UninstallCall():
+                return await self._uninstall(caller, call.force)
+            case _:
+                assert_never(call)
+        return None
 
-    async def _give_way(self, caller: Caller) -> None:
-        if not self._on_demand or caller.uid:
+    def _hand_over(self, caller: Caller) -> None:
+        if not self._autostarted or caller.uid:
             raise CannotEnforce(
                 f"a daemon is already running for {self._settings.state_dir}, as pid {os.getpid()}"
             )
         self._stopping.set()
 
-    async def _uninstall(self, caller: Caller, force: bool = False) -> Json:
-        registry = self._registry
-        active = [sandbox.run.id for sandbox in registry.sandboxes if sandbox.run.active]
+    async def _uninstall(self, caller: Caller, force: bool) -> UninstallReply:
+        runs = [sandbox.run for sandbox in self._enforcer.sandboxes]
+        active = [run.id for run in runs if run.active]
         if active and not force:
             shown = ", ".join(active[:10])
             raise EgressError(f"{len(active)} runs are active ({shown}); end them first, or give --force")
-        released = registry.sandboxes
-        for sandbox in released:
-            sandbox.run.ended_by = caller.fields()
-            ending.end(registry, sandbox.run, RunState.REVOKED, "uninstalled")
-        await asyncio.gather(*(ending.release(registry, sandbox) for sandbox in released))
-        asyncio.get_running_loop().call_later(0.05, self._stopping.set)  # after this answer
-        return {"revoked": active, "detached": [sandbox.run.id for sandbox in released], "pid": os.getpid()}
-
-
-def _load(pin_root: str, settings: Settings) -> programs.Programs:
-    loaded = programs.load(pin_root, settings.programs or programs.OBJECT, settings.event_buffer)
-    if not os.path.exists(f"{loaded.folder}/programs/control"):
-        loaded.pin()
-    return loaded
-
-
-def _registry(
-    settings: Settings, loaded: programs.Programs, store: Store, addresses: OwnAddresses, metrics: Metrics
-) -> Registry:
-    state, name = settings.state_dir, settings.node_name
-    log = AuditLog(
-        settings.audit_dir, name, settings.retention, settings.audit_stdout, autostart.control_gid(settings)
-    )
-    outbox = Outbox(os.path.join(state, "outbox"), settings.notify, settings.upstream_ca)
-    journal = Journal(
-        log, settings.audit_dir, name, outbox, Drift(state), metrics.observe, Unlogged(loaded.folder)
-    )
-    clock = Clock(store)
-    hooks = Hooks(loaded if clock.rebooted else replace(loaded, former_signature=store.fact("signature")))
-    kernel = (Ledger(loaded.folder), Tables(loaded.folder), hooks)
-    return Registry(
-        store,
-        clock,
-        *kernel,
-        journal,
-        addresses.current,
-        settings.splice_tunnels,
-        settings.grant_quota,
-    )
+        for run in runs:
+            run.revoked_by = run_requests.operator(caller)
+            self._manager.end(run, "revoked", "uninstalled")
+        await asyncio.gather(*map(self._manager.release, runs))
+        asyncio.get_running_loop().call_later(0.05, self._stopping.set)  # This answer goes out first.
+        return UninstallReply(revoked=active, detached=[run.id for run in runs], pid=os.getpid())
 
 
 @contextlib.contextmanager
-def _signposted(settings: Settings) -> Iterator[None]:
+def _state_dir_linked(settings: Settings) -> Iterator[None]:
     with contextlib.ExitStack() as cleanup:
         if settings.state_dir_link:
-            with contextlib.suppress(OSError):  # commands are only slower without it
+            with contextlib.suppress(OSError):  # Commands are only slower without it.
                 os.makedirs(paths.STATE_DIR_LINKS, exist_ok=True)
                 os.symlink(settings.state_dir, settings.state_dir_link)
             cleanup.enter_context(contextlib.suppress(OSError))
             cleanup.callback(os.rmdir, paths.STATE_DIR_LINKS)
             cleanup.callback(os.unlink, settings.state_dir_link)
         yield
-
-
-def _tell_systemd(message: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as link:
-            try:
-                link.sendto(message.encode(), address.replace("@", "\0", 1) if address[0] == "@" else address)
-            except OSError as error:
-                logger.warning("cannot tell systemd %s: %s", message, error.strerror)

@@ -1,52 +1,71 @@
-"""From a caller's flags to an order for a run."""
+"""Turns a caller's flags into a request for a run."""
 
 import asyncio
 import hashlib
-from collections.abc import Callable
-from typing import TypeVar
+from typing import get_args
 
 import orjson
 
-from ebpf_egress.config.settings import Settings
 from ebpf_egress.errors import InvalidInput
-from ebpf_egress.node.control import Caller
-from ebpf_egress.policy.load import assemble
-from ebpf_egress.runs.records import Json
-from ebpf_egress.runs.starting import RunRequest
+from ebpf_egress.model.dimensions import DIMENSIONS
+from ebpf_egress.model.flags import PolicyFlags
+from ebpf_egress.model.status import OnTerminal
+from ebpf_egress.node.control import TEXT_LIMIT, Caller
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.load.assemble import assemble
+from ebpf_egress.runs.admission import RunRequest
+from ebpf_egress.runs.run_log import Approval, Operator
 
-T = TypeVar("T")
-
+# Larger contracts are parsed in a thread, so that they do not hold up every other run's lookups.
 PARSED_ON_THE_LOOP = 16 << 10
-TEXT_LIMIT = 256
-_NARROWING = ("reach", "credentials", "identity", "max_destinations", "max_bytes", "window")
+_POLICY_FLAGS = (
+    *("contracts", "spec", "allow", "reach", "credentials", "identity"),
+    *(dimension.flag for dimension in DIMENSIONS.values() if dimension.flag),
+)
+_ACTIONS: dict[str, OnTerminal] = {action: action for action in get_args(OnTerminal)}
 
 
-async def parsed(caller: Caller, parse: Callable[[], T]) -> T:
-    """A large contract must not hold up every other run's lookups."""
-    return parse() if caller.size <= PARSED_ON_THE_LOOP else await asyncio.to_thread(parse)
+def required_text(flag: str, value: str | None) -> str:
+    if not value or not 0 < len(value.strip()) <= TEXT_LIMIT:
+        raise InvalidInput(f"--{flag} takes 1 to {TEXT_LIMIT} characters")
+    return value.strip()
 
 
-def text(flags: Json, key: str) -> str | None:
-    value = flags.get(key)
-    if value is not None and not (isinstance(value, str) and 0 < len(value.strip()) <= TEXT_LIMIT):
-        raise InvalidInput(f"--{key.replace('_', '-')} takes 1 to {TEXT_LIMIT} characters")
-    return value and value.strip()
+def optional_text(flag: str, value: str | None) -> str | None:
+    return None if value is None else required_text(flag, value)
 
 
-def authorization(caller: Caller, by: object, ticket: object) -> Json:
-    stated = {"by": by or "", "ticket": ticket or ""}
-    return {key: text(stated, key) for key in stated} | caller.fields()
+def operator(caller: Caller) -> Operator:
+    return Operator(caller.uid, caller.sudo_uid)
 
 
-async def order_from(caller: Caller, flags: Json, settings: Settings, now: float) -> RunRequest:
+def approval(caller: Caller, by: str | None, ticket: str | None) -> Approval:
+    return Approval(
+        required_text("by", by), required_text("ticket", ticket), operator(caller), caller.call_id
+    )
+
+
+async def run_request(caller: Caller, flags: PolicyFlags, require: tuple[str, ...], now: float) -> RunRequest:
+    def parse() -> Policy:
+        return assemble(flags, caller.read, now, require)
+
     policy = None
-    if flags.get("id") is None or any(flags.get(key) for key in ("contracts", "spec", "allow", *_NARROWING)):
-        policy = await parsed(caller, lambda: assemble.assemble(flags, caller.read, now, settings.require))
-    run_id, task, on_terminal = (text(flags, key) for key in ("id", "task", "on_terminal"))
-    return RunRequest(policy, run_id, task, on_terminal, observe=bool(flags.get("observe")))
+    if flags.get("id") is None or any(map(flags.get, _POLICY_FLAGS)):
+        policy = parse() if caller.size <= PARSED_ON_THE_LOOP else await asyncio.to_thread(parse)
+    action = optional_text("on-terminal", flags.get("on_terminal"))
+    if action and action not in _ACTIONS:
+        raise InvalidInput(f'on-terminal is "{action}"; use kill, freeze or isolate')
+    return RunRequest(
+        policy,
+        optional_text("id", flags.get("id")),
+        optional_text("task", flags.get("task")),
+        _ACTIONS[action] if action else None,
+        bool(flags.get("observe")),
+        caller.call_id,
+    )
 
 
-def digest(order: RunRequest) -> str:
-    """The same for an `attach` that is repeated."""
-    asked = [order.policy and order.policy.hash, order.task, order.on_terminal, order.observe]
+def digest(request: RunRequest) -> str:
+    """Give the same text for an `attach` that is repeated. Records hold it, so it must not change."""
+    asked = [request.policy and request.policy.hash, request.task, request.on_terminal, request.observe]
     return hashlib.sha256(orjson.dumps(asked)).hexdigest()

@@ -1,28 +1,33 @@
-"""Wires each sandbox to the resolver and the broker."""
+"""Connects each sandbox to the resolver and the broker."""
 
 import asyncio
 import contextlib
 import errno
 import socket
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from ebpf_egress.audit.journal import Journal
 from ebpf_egress.config.settings import Settings
+from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.kernel import namespaces
-from ebpf_egress.kernel.orig_dst import OrigDstTable, Tickets
+from ebpf_egress.kernel.ledger import Ledger
+from ebpf_egress.kernel.orig_dst import OrigDstMaps, OrigDstTable
+from ebpf_egress.model.events import DecisionEvent, Process
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.node.dns_policy import DnsPolicy
+from ebpf_egress.model.worker import HostAddresses, OriginalDestination, RunView
+from ebpf_egress.node.addresses import OwnAddresses
+from ebpf_egress.node.dns_policy import SandboxDnsPolicy
 from ebpf_egress.node.listeners import listen
-from ebpf_egress.node.workers import BrokerPool, Flow, Located, RunView, reset
-from ebpf_egress.resolver.limits import Allowance
+from ebpf_egress.node.workers import BrokerPool
+from ebpf_egress.resolver.limits import TokenBucket
 from ebpf_egress.resolver.service import Resolver
-from ebpf_egress.resolver.upstream import Upstream, system_servers
-from ebpf_egress.runs import changes, denials
+from ebpf_egress.resolver.upstream import UpstreamDns, system_servers
 from ebpf_egress.runs.clock import uptime
-from ebpf_egress.runs.records import Json
-from ebpf_egress.runs.registry import Registry
+from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.sandbox import Sandbox
+from ebpf_egress.runs.table import RunTable
 
 DNS_PORT = 53
 ACCEPTS_AT_A_TIME = 4
@@ -33,20 +38,34 @@ OUT_OF_FILES_SECONDS = 0.1
 @dataclass
 class _Served:
     sandbox: Sandbox
-    gate: DnsPolicy
+    orig_dst: OrigDstTable
+    dns_policy: SandboxDnsPolicy
     resolver: Resolver
     streams: list[socket.socket] = field(default_factory=list)
     view: RunView | None = None
-    pace: Allowance = field(default_factory=lambda: Allowance(share=1, burst=1))
+    accept_rate: TokenBucket = field(default_factory=lambda: TokenBucket(share=1, burst=1))
 
 
-class Services:
-    def __init__(self, registry: Registry, settings: Settings, pins: str) -> None:
-        self._registry = registry
+class SandboxServices:
+    """It is the enforcer's `Services`, and the broker pool's `BrokerHost`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        pins: str,
+        runs: RunTable,
+        hooks: Hooks,
+        journal: Journal,
+        addresses: OwnAddresses,
+        narrow: Callable[[Run, list[str]], Awaitable[None]],
+    ) -> None:
+        """`narrow` carries out an agent's own request to drop reach."""
+        self._runs, self._hooks, self._journal = runs, hooks, journal
+        self._addresses, self._narrow = addresses, narrow
         self._loop = asyncio.get_running_loop()
-        self._tickets = Tickets(pins)
-        self._upstream = Upstream(list(settings.upstream_dns) or system_servers())
-        self._served: dict[int, _Served] = {}
+        self._ledger, self._orig_dst = Ledger(pins), OrigDstMaps(pins)
+        self._upstream = UpstreamDns(list(settings.upstream_dns) or system_servers())
+        self._served: dict[int, _Served] = {}  # by the sandbox's number
         self.broker = BrokerPool(
             self,
             workers=settings.broker_workers,
@@ -57,27 +76,31 @@ class Services:
         )
 
     def open(self, sandbox: Sandbox) -> None:
-        desk = OrigDstTable(self._tickets, sandbox.number)
-        gate = DnsPolicy(self._registry, sandbox, desk)
-        served = self._served[sandbox.number] = _Served(sandbox, gate, Resolver(self._upstream, gate))
-        namespace, hosts = self._registry.hooks.listening_place(sandbox)
-        entry = sandbox.entry
+        orig_dst = OrigDstTable(self._orig_dst, sandbox.number)
+        policy = SandboxDnsPolicy(sandbox, orig_dst, self._ledger, self._journal, self._addresses.current)
+        served = _Served(sandbox, orig_dst, policy, Resolver(self._upstream, policy))
+        self._served[sandbox.number] = served
+        namespace, hosts = self._hooks.listening_place(sandbox)
+        datagram_ports, stream_ports = list(sandbox.entry.datagram_ports), list(sandbox.entry.stream_ports)
         for family, host in enumerate(hosts):
             try:
                 with namespaces.entered(namespace):
-                    datagrams = listen(host, socket.SOCK_DGRAM, entry.datagram_port[family])
+                    datagrams = listen(host, socket.SOCK_DGRAM, datagram_ports[family])
                     served.resolver.serve_datagrams(datagrams)
-                    served.streams.append(
-                        stream := listen(host, socket.SOCK_STREAM, entry.stream_port[family])
-                    )
+                    stream = listen(host, socket.SOCK_STREAM, stream_ports[family])
+                    served.streams.append(stream)
             except OSError as error:
                 if error.errno == errno.EAFNOSUPPORT:
-                    continue  # a kernel without IPv6
+                    continue  # The kernel has no IPv6.
                 raise
-            desk.claim(datagrams)
-            desk.claim(stream)
-            entry.datagram_port[family], entry.stream_port[family] = _port(datagrams), _port(stream)
+            orig_dst.register_listener(datagrams)
+            orig_dst.register_listener(stream)
+            datagram_ports[family], stream_ports[family] = datagrams.getsockname()[1], stream.getsockname()[1]
             self._await_connections(served, stream)
+        sandbox.entry = sandbox.entry._replace(
+            datagram_ports=(datagram_ports[0], datagram_ports[1]),
+            stream_ports=(stream_ports[0], stream_ports[1]),
+        )
 
     def close(self, sandbox: Sandbox) -> None:
         if served := self._served.pop(sandbox.number, None):
@@ -85,43 +108,42 @@ class Services:
             for stream in served.streams:
                 self._loop.remove_reader(stream.fileno())
                 stream.close()
-        self._tickets.forget(sandbox.number)
+        self._orig_dst.forget(sandbox.number)
 
-    def update(self, run: Run) -> Awaitable[None]:
-        served = self._served.get(run.sandbox.number) if run.sandbox else None
+    def update(self, sandbox: Sandbox) -> Awaitable[None]:
+        served = self._served.get(sandbox.number)
         return self.broker.update(_view(served)) if served else asyncio.sleep(0)
 
     def end(self, run: Run) -> Awaitable[None]:
         return self.broker.end(run.number)
 
-    def busy(self, run: Run) -> bool:
-        served = self._served.get(run.sandbox.number) if run.sandbox else None
-        for stream in served.streams if served else ():
-            assert served
-            self._accept(served, stream)  # what still waits there was sent, too
-        return self.broker.busy(run.number)
+    def busy(self, sandbox: Sandbox) -> bool:
+        if served := self._served.get(sandbox.number):
+            for stream in served.streams:
+                self._accept(served, stream)  # What still waits in the listener's queue was sent, too.
+        return self.broker.busy(sandbox.run.number)
 
-    async def locate(self, run: int, host: str, port: int) -> Located:
-        live = self._registry.runs.get(run)
-        served = self._served.get(live.sandbox.number) if live and live.sandbox and live.active else None
-        if served is None:
-            return Located(Reason.RUN_ENDED, 0, [], 0)
-        return await served.gate.locate(self._upstream, host, port)
+    async def locate(self, run: int, host: str, port: int, process: Process | None) -> HostAddresses:
+        asking = self._runs.open.get(run)
+        point = asking.record.attach_point if asking and asking.active else None
+        if served := point and self._served.get(point.number):
+            return await served.dns_policy.locate(self._upstream, host, port, process)
+        return HostAddresses(Reason.RUN_ENDED)
 
-    def record(self, run: int, events: list[Json]) -> None:
-        live = self._registry.runs.get(run)
-        if live is None:
+    def record(self, run: int, events: list[DecisionEvent]) -> None:
+        owner = self._runs.open.get(run)
+        if owner is None:
             return
         for event in events:
-            if event.get("decision") == "deny":
-                live.denials.count(denials.row_of(event), event.get("count", 1))
-                live.unsaved = True
-        about = live.event("decision")
-        self._registry.journal.emit_decisions([about | event for event in events])
-        self.broker.set_log_writable(self._registry.journal.writable)
+            owner.own(event)
+            if event.decision == "deny":
+                owner.denials.count(event)
+                owner.unsaved = True
+        self._journal.emit_decisions(events)
+        self.broker.set_log_writable(self._journal.writable)
 
     async def narrow(self, run: int, drop: list[str]) -> None:
-        await changes.narrow(self._registry, self._registry.runs[run], drop, {"by": "agent", "uid": None})
+        await self._narrow(self._runs.open[run], drop)
 
     def _await_connections(self, served: _Served, stream: socket.socket) -> None:
         if stream.fileno() >= 0:
@@ -138,11 +160,12 @@ class Services:
                 return
             with contextlib.ExitStack() as unless_taken:
                 unless_taken.callback(reset, connection)
-                if served.gate.desk.check_connection(peer, connection) and served.sandbox.run.active:
+                destination = served.orig_dst.verify_connection(peer, connection)
+                if destination and served.sandbox.run.active:
                     unless_taken.pop_all()
-                    self._pass_on(served, connection)
-            served.pace.spend(1 / CONNECTIONS_A_SECOND, uptime())
-            if delay := served.pace.delay(uptime()):
+                    self._dispatch(served, connection, destination)
+            served.accept_rate.spend(1 / CONNECTIONS_A_SECOND, uptime())
+            if delay := served.accept_rate.delay(uptime()):
                 self._pause(served, stream, delay)
                 return
 
@@ -151,38 +174,26 @@ class Services:
         self._loop.remove_reader(stream.fileno())
         self._loop.call_later(seconds, self._await_connections, served, stream)
 
-    def _pass_on(self, served: _Served, connection: socket.socket) -> None:
-        ticket = served.gate.desk.last
-        if ticket.port == DNS_PORT:
-            served.resolver.serve_connection(connection)
-            return
-        process = ticket.process
-        flow = Flow(
-            str(ticket.address), ticket.port, process.pid, process.comm.decode(errors="backslashreplace")
-        )
-        self.broker.set_log_writable(self._registry.journal.writable)
-        self.broker.hand_over(connection, _view(served), flow)
-
-
-def _port(listener: socket.socket) -> int:
-    return int(listener.getsockname()[1])
+    def _dispatch(self, served: _Served, connection: socket.socket, destination: OriginalDestination) -> None:
+        if destination.port == DNS_PORT:
+            served.resolver.serve_connection(connection, destination.process)
+        else:
+            self.broker.set_log_writable(self._journal.writable)
+            self.broker.hand_over(connection, _view(served), destination)
 
 
 def _view(served: _Served) -> RunView:
     run, view = served.sandbox.run, served.view
     if view is None or (view.number, view.revision) != (run.number, run.revision):
-        record = run.record
-        shares = {
-            rule.id: run.rule_numbers[rule.id] for rule in run.policy.rules if rule.bytes_out is not None
-        }
+        budgeted = (rule.id for rule in run.policy.rules if rule.bytes_out is not None)
         view = served.view = RunView(
-            run.number,
-            run.id,
-            tuple(record.aliases),
-            run.policy,
-            shares,
-            record.clock_offset,
-            record.observe,
-            run.revision,
+            number=run.number,
+            id=run.id,
+            aliases=tuple(run.record.aliases),
+            policy=run.policy.to_stored(),
+            budgeted_rules={rule_id: run.rule_numbers[rule_id] for rule_id in budgeted},
+            clock_offset=run.record.clock_offset,
+            observe=run.record.observe,
+            revision=run.revision,
         )
     return view

@@ -1,4 +1,4 @@
-"""Bounds on memory and on time. The caller supplies the clock."""
+"""A cache and a token bucket bound the resolver's memory and time. The caller supplies the clock."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class Cache(Generic[K, V]):
-    """Entries that expire, within a total size. When it is full, the oldest go."""
+    """Its entries expire, and have a total size. When it is full, the oldest go."""
 
     __slots__ = ("_capacity", "_size", "entries")
 
@@ -19,7 +19,7 @@ class Cache(Generic[K, V]):
         self.entries: OrderedDict[K, tuple[V, float, int]] = OrderedDict()
 
     def get(self, key: K, now: float) -> tuple[V, float] | None:
-        """The value and the seconds that it has left."""
+        """Give the value and the seconds that it has left."""
         entry = self.entries.get(key)
         return (entry[0], entry[1] - now) if entry and now < entry[1] else None
 
@@ -37,8 +37,8 @@ class Cache(Generic[K, V]):
         self._size = 0
 
 
-class Allowance:
-    """A share of the loop's time, with a burst that builds up while it goes unused."""
+class TokenBucket:
+    """It fills at `share` tokens a second, up to `burst`. A token is a second of the loop's time."""
 
     __slots__ = ("_burst", "_paid_until", "_share")
 
@@ -51,5 +51,5 @@ class Allowance:
         self._paid_until = max(self._paid_until, now) + seconds / self._share
 
     def delay(self, now: float) -> float:
-        """How long to wait before spending more."""
+        """Say how long to wait before spending more."""
         return max(0.0, self._paid_until - now - self._burst / self._share)

@@ -23,7 +23,7 @@ _FAMILIES = {wire.A: 4, wire.AAAA: 6}
 class Query(NamedTuple):
     id: int
     flags: int
-    question: wire.Question | None = None
+    question: wire.WireQuestion | None = None
     edns_bytes: int | None = None
     # Other than NOERROR, this is the whole answer and the name is not looked at.
     error: int = wire.NOERROR
@@ -34,7 +34,7 @@ class Query(NamedTuple):
 
     @property
     def family(self) -> int | None:
-        """4 or 6 if it asks for addresses."""
+        """It is 4 or 6 if it asks for addresses."""
         if self.question is None or self.question.class_ != wire.IN:
             return None
         return _FAMILIES.get(self.question.type)
@@ -45,10 +45,10 @@ class Query(NamedTuple):
 
 
 def read_query(message: bytes) -> Query | None:
-    """None for what must get no answer: a scrap, or a response, which could start a loop."""
+    """Give None for what must get no answer: a fragment, or a response, which could start a loop."""
     try:
-        reader = wire.Reader(message)
-    except wire.Malformed:
+        reader = wire.MessageReader(message)
+    except wire.MalformedMessage:
         return None
     header = reader.header
     if header.qr:
@@ -62,7 +62,7 @@ def read_query(message: bytes) -> Query | None:
     try:
         question = reader.question()
         options = [record for record in (reader.record() for _ in range(extra)) if record.type == wire.OPT]
-    except wire.Malformed:
+    except wire.MalformedMessage:
         return query._replace(error=wire.FORMERR)
     if not options:
         return Query(query.id, query.flags, question)

@@ -23,8 +23,8 @@ _ADDRESS_BYTES = {wire.A: 4, wire.AAAA: 16}
 _SHORTEST_SOA = 22
 
 
-class Asked(NamedTuple):
-    """All that goes into an upstream query. Nothing else of the sandbox's message leaves the node."""
+class UpstreamQuery(NamedTuple):
+    """This is all that goes into an upstream query. Nothing else of the sandbox's message leaves the node."""
 
     id: int
     name: str
@@ -32,7 +32,7 @@ class Asked(NamedTuple):
     edns: bool = True
 
 
-class Found(NamedTuple):
+class UpstreamReply(NamedTuple):
     rcode: int
     addresses: list[str]
     ttl: int
@@ -52,16 +52,16 @@ def is_host_name(name: str) -> bool:
     return _HOST_NAME.fullmatch(name) is not None
 
 
-def write_query(asked: Asked) -> bytes:
+def write_query(asked: UpstreamQuery) -> bytes:
     question = dnslib.DNSQuestion(asked.name.encode(), _TYPES[asked.family])
     options = [dnslib.EDNS0(udp_len=wire.EDNS_BYTES)] if asked.edns else []
     return bytes(dnslib.DNSRecord(dnslib.DNSHeader(asked.id), q=question, ar=options).pack())
 
 
-def read_reply(asked: Asked, message: bytes) -> Found | Unusable:
+def read_reply(asked: UpstreamQuery, message: bytes) -> UpstreamReply | Unusable:
     try:
-        reader = wire.Reader(message)
-    except wire.Malformed:
+        reader = wire.MessageReader(message)
+    except wire.MalformedMessage:
         return Unusable.STRAY
     header = reader.header
     if header.id != asked.id or not header.qr or header.opcode or header.q > 1:
@@ -79,15 +79,15 @@ def read_reply(asked: Asked, message: bytes) -> Found | Unusable:
         if header.rcode not in (wire.NOERROR, wire.NXDOMAIN):
             return Unusable.FAILED
         return _follow(asked, reader) if header.q else Unusable.STRAY
-    except wire.Malformed:
+    except wire.MalformedMessage:
         return Unusable.FAILED
 
 
-def _follow(asked: Asked, reader: wire.Reader) -> Found | Unusable:
+def _follow(asked: UpstreamQuery, reader: wire.MessageReader) -> UpstreamReply | Unusable:
     """Walk from the name asked for to its addresses. Records off that path count for nothing."""
     header, type_ = reader.header, _TYPES[asked.family]
     records = [reader.record() for _ in range(min(header.a + header.auth, MAX_RECORDS))]
-    answers: dict[tuple[str, int], list[wire.Record]] = {}
+    answers: dict[tuple[str, int], list[wire.ResourceRecord]] = {}
     for record in records[: header.a]:
         if record.class_ == wire.IN and record.type in (type_, wire.CNAME):
             answers.setdefault((wire.spell(record.labels), record.type), []).append(record)
@@ -104,19 +104,21 @@ def _follow(asked: Asked, reader: wire.Reader) -> Found | Unusable:
             return Unusable.FAILED
         packed = list(dict.fromkeys(record.data for record in found))[:MAX_ADDRESSES]
         ttl = min(ttl, *(_ttl(record.ttl) for record in found))
-        return Found(wire.NOERROR, [str(ipaddress.ip_address(data)) for data in packed], ttl, aliases)
+        return UpstreamReply(wire.NOERROR, [str(ipaddress.ip_address(data)) for data in packed], ttl, aliases)
 
     for record in records[header.a :]:
         if record.type == wire.SOA and len(record.data) >= _SHORTEST_SOA:
             minimum = int.from_bytes(record.data[-4:])
-            return Found(header.rcode, [], min(ttl, _ttl(record.ttl), minimum, MAX_NEGATIVE_TTL), aliases)
+            return UpstreamReply(
+                header.rcode, [], min(ttl, _ttl(record.ttl), minimum, MAX_NEGATIVE_TTL), aliases
+            )
     if header.rcode == wire.NXDOMAIN:
-        return Found(wire.NXDOMAIN, [], 0, aliases)
+        return UpstreamReply(wire.NXDOMAIN, [], 0, aliases)
     if aliases:
-        return Found(wire.NOERROR, [], ttl, aliases, name) if is_host_name(name) else Unusable.FAILED
+        return UpstreamReply(wire.NOERROR, [], ttl, aliases, name) if is_host_name(name) else Unusable.FAILED
     if not (header.ra or header.aa):
         return Unusable.FAILED  # A referral from a server that does not recurse.
-    return Found(wire.NOERROR, [], BARE_EMPTY_TTL)
+    return UpstreamReply(wire.NOERROR, [], BARE_EMPTY_TTL)
 
 
 def _ttl(stated: int) -> int:

@@ -1,4 +1,4 @@
-"""One sandbox's resolver. It shares the daemon's loop with all the others, so each turn is short."""
+"""One sandbox's resolver. It shares the daemon's loop with all the others, so it works in short steps."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,15 @@ import struct
 import time
 from collections.abc import AsyncIterator, Coroutine
 from enum import Enum
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from ebpf_egress.kernel.orig_dst import SocketAddress
+from ebpf_egress.model.events import Process
 from ebpf_egress.resolver import wire
-from ebpf_egress.resolver.limits import Allowance, Cache
+from ebpf_egress.resolver.limits import Cache, TokenBucket
 from ebpf_egress.resolver.queries import TCP_BYTES, Query, read_query, write_answer
 from ebpf_egress.resolver.transport import receive_message, send_message
-from ebpf_egress.resolver.upstream import Lookup, Upstream, clock
+from ebpf_egress.resolver.upstream import Lookup, UpstreamDns, clock
 
 MAX_QUERY_BYTES = 4096
 MAX_WAITING = 256
@@ -23,7 +25,7 @@ IDLE_SECONDS = 10.0
 QUEUE_BYTES = 1 << 20
 CACHE_BYTES = 256 << 10
 REPEAT_SECONDS = 10.0
-# One turn repeats this many answers, or works out one.
+# In one iteration of the loop it repeats this many cached answers, or works out one.
 BATCH = 32
 # Working out answers may take this share of the loop, after a burst of this many seconds.
 LOOP_SHARE = 0.2
@@ -37,27 +39,30 @@ _ENTRY_BYTES = 280
 _SO_RCVBUFFORCE, _SO_MEMINFO = 33, 55
 
 
-class Outcome(Enum):
+class NameVerdict(Enum):
     ANSWER = wire.NOERROR
     NXDOMAIN = wire.NXDOMAIN
     SERVFAIL = wire.SERVFAIL
 
 
 class DnsPolicy(Protocol):
-    """What the resolver needs from its sandbox's run."""
+    """The resolver asks this about its sandbox's run."""
 
     @property
     def epoch(self) -> int:
         """While this stays the same, an answer already given may be repeated with no ask or admit."""
 
-    def verify_source(self, peer: tuple[Any, ...], query: bytes) -> bool:
-        """Did this datagram come from the sandbox? Called once for each, before all else."""
+    def verify_source(self, peer: SocketAddress, query: bytes) -> bool:
+        """Say whether this datagram came from the sandbox. It is called once for each, before all else."""
 
-    def ask(self, name: str) -> Outcome:
+    def last_sender(self) -> Process | None:
+        """Give the process that sent the datagram which was verified last."""
+
+    def ask(self, name: str, sender: Process | None) -> NameVerdict:
         """Judge, debit and log a name, spelt as by `wire.spell`."""
 
-    def admit(self, name: str, addresses: list[str], ttl: float) -> list[str] | None:
-        """Guard and grant. Gives the addresses to answer with, or None if they could not be granted."""
+    def admit(self, name: str, addresses: list[str], ttl: float, sender: Process | None) -> list[str] | None:
+        """Guard and grant the addresses. Give those to answer with, or None if granting failed."""
 
 
 class _Job(NamedTuple):
@@ -67,6 +72,7 @@ class _Job(NamedTuple):
     family: int
     limit: int
     epoch: int
+    sender: Process | None
 
 
 class _Answer(NamedTuple):
@@ -75,16 +81,16 @@ class _Answer(NamedTuple):
 
 
 class Resolver:
-    """Owns the sockets that it is given, until `close`."""
+    """It owns the sockets that it is given, until `close`."""
 
-    def __init__(self, upstream: Upstream, gate: DnsPolicy) -> None:
+    def __init__(self, upstream: UpstreamDns, policy: DnsPolicy) -> None:
         self._upstream = upstream
-        self._gate = gate
+        self._policy = policy
         self._listeners: list[socket.socket] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._connections = 0
         self._waiting = 0
-        self._allowance = Allowance(LOOP_SHARE, BURST_SECONDS)
+        self._loop_time = TokenBucket(LOOP_SHARE, BURST_SECONDS)
         self._queue = asyncio.Lock()
         # Query to answer, both without their id, as given in `_epoch`.
         self._repeats: Cache[bytes, bytes] = Cache(CACHE_BYTES)
@@ -100,7 +106,7 @@ class Resolver:
         self._listeners.append(sock)
         self._listen(sock)
 
-    def serve_connection(self, sock: socket.socket) -> None:
+    def serve_connection(self, sock: socket.socket, sender: Process | None) -> None:
         if self._closed or self._connections >= MAX_CONNECTIONS:
             sock.close()
             return
@@ -111,7 +117,7 @@ class Resolver:
 
         sock.setblocking(False)
         self._connections += 1
-        self._start(self._converse(sock)).add_done_callback(release)
+        self._start(self._serve_stream(sock, sender)).add_done_callback(release)
 
     def close(self) -> None:
         self._closed = True
@@ -131,11 +137,11 @@ class Resolver:
 
     def _listen(self, sock: socket.socket) -> None:
         if not self._closed:
-            self._loop.add_reader(sock.fileno(), self._take_turn, sock)
+            self._loop.add_reader(sock.fileno(), self._read_datagrams, sock)
 
-    def _take_turn(self, sock: socket.socket) -> None:
+    def _read_datagrams(self, sock: socket.socket) -> None:
         self._forget_earlier_epochs()
-        now, verify_source, repeats = clock(), self._gate.verify_source, self._repeats.entries
+        now, verify_source, repeats = clock(), self._policy.verify_source, self._repeats.entries
         for _ in range(BATCH):
             try:
                 message, peer = sock.recvfrom(MAX_QUERY_BYTES)
@@ -148,23 +154,23 @@ class Resolver:
                 self._take_datagram(sock, message, peer)
                 break
             _send(sock, message[:2] + repeat[0], peer)
-        if not self._closed and (delay := self._allowance.delay(clock()) or _flood_pause(sock)):
+        if not self._closed and (delay := self._loop_time.delay(clock()) or _flood_pause(sock)):
             self._loop.remove_reader(sock.fileno())
             self._loop.call_later(max(delay, PAUSE_SECONDS), self._listen, sock)
 
-    def _take_datagram(self, sock: socket.socket, message: bytes, peer: tuple[Any, ...]) -> None:
-        step = self._begin(message, datagram=True)
+    def _take_datagram(self, sock: socket.socket, message: bytes, peer: SocketAddress) -> None:
+        step = self._begin(message, self._policy.last_sender(), datagram=True)
         if isinstance(step, _Job):
             self._start(self._answer_later(step, sock, message, peer))
         elif step is not None:
             self._deliver(step, sock, message, peer)
 
     async def _answer_later(
-        self, job: _Job, sock: socket.socket, message: bytes, peer: tuple[Any, ...]
+        self, job: _Job, sock: socket.socket, message: bytes, peer: SocketAddress
     ) -> None:
         self._deliver(await self._await_upstream(job), sock, message, peer)
 
-    def _deliver(self, answer: _Answer, sock: socket.socket, message: bytes, peer: tuple[Any, ...]) -> None:
+    def _deliver(self, answer: _Answer, sock: socket.socket, message: bytes, peer: SocketAddress) -> None:
         if answer.repeat_seconds:
             self._forget_earlier_epochs()
             size = _ENTRY_BYTES + len(message) + len(answer.message)
@@ -172,18 +178,18 @@ class Resolver:
         _send(sock, answer.message, peer)
 
     def _forget_earlier_epochs(self) -> None:
-        epoch = self._gate.epoch
+        epoch = self._policy.epoch
         if epoch != self._epoch:
             self._epoch = epoch
             self._repeats.clear()
 
-    async def _converse(self, sock: socket.socket) -> None:
+    async def _serve_stream(self, sock: socket.socket, sender: Process | None) -> None:
         with contextlib.suppress(OSError):  # TimeoutError is one.
             while True:
                 async with asyncio.timeout(IDLE_SECONDS):
                     message = await receive_message(sock, MAX_QUERY_BYTES)
-                async with self._own_turn():
-                    step = self._begin(message, datagram=False)
+                async with self._one_per_iteration():
+                    step = self._begin(message, sender, datagram=False)
                 if step is None:
                     return
                 answer = await self._await_upstream(step) if isinstance(step, _Job) else step
@@ -191,30 +197,30 @@ class Resolver:
                     await send_message(sock, answer.message)
 
     @contextlib.asynccontextmanager
-    async def _own_turn(self) -> AsyncIterator[None]:
-        """One reply from upstream can wake hundreds of a sandbox's tasks. Only one works in each turn."""
+    async def _one_per_iteration(self) -> AsyncIterator[None]:
+        """A reply from upstream can wake hundreds of a sandbox's tasks. One works in each iteration."""
         async with self._queue:
-            await asyncio.sleep(self._allowance.delay(clock()))
+            await asyncio.sleep(self._loop_time.delay(clock()))
             yield
 
-    def _begin(self, message: bytes, datagram: bool) -> _Answer | _Job | None:
-        """The answer, or a job that holds a place among those waiting and must go to `_await_upstream`."""
+    def _begin(self, message: bytes, sender: Process | None, datagram: bool) -> _Answer | _Job | None:
+        """Give the answer, or a job that counts as waiting and must go to `_await_upstream`."""
         started = time.thread_time()
         query = read_query(message)
-        step = query and self._judge(query, query.datagram_bytes if datagram else TCP_BYTES)
-        self._allowance.spend(time.thread_time() - started, clock())
+        step = query and self._judge(query, query.datagram_bytes if datagram else TCP_BYTES, sender)
+        self._loop_time.spend(time.thread_time() - started, clock())
         return step
 
-    def _judge(self, query: Query, limit: int) -> _Answer | _Job:
+    def _judge(self, query: Query, limit: int, sender: Process | None) -> _Answer | _Job:
         if query.error:
             return _Answer(write_answer(query, query.error))
         name, family = query.name, query.family
-        outcome = self._gate.ask(name)
-        if outcome is not Outcome.ANSWER:
-            return _Answer(write_answer(query, outcome.value))  # Never repeated: each denial is counted.
+        verdict = self._policy.ask(name, sender)
+        if verdict is not NameVerdict.ANSWER:
+            return _Answer(write_answer(query, verdict.value))  # Never repeated: each denial is counted.
         if family is None:
             return _Answer(write_answer(query, wire.NOERROR), REPEAT_SECONDS)
-        job = _Job(query, family, limit, self._gate.epoch)
+        job = _Job(query, family, limit, self._policy.epoch, sender)
         if lookup := self._upstream.cached(name, family):
             return self._admit(job, lookup)
         if self._waiting >= (MAX_WAITING_WHEN_CROWDED if self._upstream.crowded else MAX_WAITING):
@@ -225,20 +231,20 @@ class Resolver:
     async def _await_upstream(self, job: _Job) -> _Answer:
         try:
             lookup = await self._upstream.addresses(job.query.name, job.family)
-            async with self._own_turn():
+            async with self._one_per_iteration():
                 started = time.thread_time()
                 answer = self._admit(job, lookup)
-                self._allowance.spend(time.thread_time() - started + _EXCHANGE_SECONDS, clock())
+                self._loop_time.spend(time.thread_time() - started + _EXCHANGE_SECONDS, clock())
                 return answer
         finally:
             self._waiting -= 1
 
     def _admit(self, job: _Job, lookup: Lookup) -> _Answer:
         # The TTL that we state leaves out the time for which we repeat it, so no client overstays.
-        repeat = min(lookup.ttl / 2, REPEAT_SECONDS) if job.epoch == self._gate.epoch else 0.0
+        repeat = min(lookup.ttl / 2, REPEAT_SECONDS) if job.epoch == self._policy.epoch else 0.0
         if not lookup.addresses:
             return _Answer(write_answer(job.query, lookup.rcode), repeat)
-        admitted = self._gate.admit(job.query.name, lookup.addresses, lookup.ttl)
+        admitted = self._policy.admit(job.query.name, lookup.addresses, lookup.ttl, job.sender)
         if admitted is None:
             return _Answer(write_answer(job.query, wire.SERVFAIL))
         # If the guard refused them all, the answer is empty and not NXDOMAIN, on which musl would
@@ -253,7 +259,7 @@ def _flood_pause(sock: socket.socket) -> float:
     return PAUSE_SECONDS if queued > FLOODED * room else 0.0
 
 
-def _send(sock: socket.socket, message: bytes, peer: tuple[Any, ...]) -> None:
+def _send(sock: socket.socket, message: bytes, peer: SocketAddress) -> None:
     try:  # noqa: SIM105 (suppress() would cost a tenth of the cached path)
         sock.sendto(message, peer)
     except OSError:

@@ -3,17 +3,18 @@
 import asyncio
 import secrets
 import socket
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ebpf_egress.resolver.replies import Asked, Found, Unusable, read_reply, write_query
+from ebpf_egress.kernel.orig_dst import SocketAddress
+from ebpf_egress.resolver.replies import Unusable, UpstreamQuery, UpstreamReply, read_reply, write_query
 
 MAX_MESSAGE_BYTES = 65535
 MAX_STRAYS = 16
 
 
-class Server(NamedTuple):
+class DnsServerAddress(NamedTuple):
     family: socket.AddressFamily
-    address: tuple[Any, ...]
+    address: SocketAddress
 
 
 async def receive_message(sock: socket.socket, limit: int) -> bytes:
@@ -37,22 +38,22 @@ async def _receive_exactly(sock: socket.socket, count: int) -> bytes:
     return bytes(data)
 
 
-async def exchange(server: Server, name: str, family: int) -> Found | None:
-    """None if the server cannot help. The caller sets the time limit."""
+async def exchange(server: DnsServerAddress, name: str, family: int) -> UpstreamReply | None:
+    """Give None if the server cannot help. The caller sets the time limit."""
     try:
-        asked = Asked(secrets.randbits(16), name, family)
+        asked = UpstreamQuery(secrets.randbits(16), name, family)
         reply = await _over_udp(server, asked)
         if reply is Unusable.NO_EDNS:
-            asked = Asked(secrets.randbits(16), name, family, edns=False)
+            asked = UpstreamQuery(secrets.randbits(16), name, family, edns=False)
             reply = await _over_udp(server, asked)
         if reply is Unusable.TRUNCATED:
             reply = await _over_tcp(server, asked)
     except OSError:
         return None
-    return reply if isinstance(reply, Found) else None
+    return reply if isinstance(reply, UpstreamReply) else None
 
 
-async def _over_udp(server: Server, asked: Asked) -> Found | Unusable:
+async def _over_udp(server: DnsServerAddress, asked: UpstreamQuery) -> UpstreamReply | Unusable:
     # A new socket gets a random port, and a connected one hears from that server alone.
     with socket.socket(server.family, socket.SOCK_DGRAM) as sock:
         sock.setblocking(False)
@@ -65,7 +66,7 @@ async def _over_udp(server: Server, asked: Asked) -> Found | Unusable:
     return Unusable.FAILED
 
 
-async def _over_tcp(server: Server, asked: Asked) -> Found | Unusable:
+async def _over_tcp(server: DnsServerAddress, asked: UpstreamQuery) -> UpstreamReply | Unusable:
     with socket.socket(server.family, socket.SOCK_STREAM) as sock:
         sock.setblocking(False)
         await asyncio.get_running_loop().sock_connect(sock, server.address)

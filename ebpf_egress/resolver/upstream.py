@@ -1,19 +1,18 @@
-"""The node's one way to its upstream servers: cache, shared lookups and failover."""
+"""Asks the upstream DNS servers for the whole node, with a cache, shared lookups and failover."""
 
 import asyncio
-import ipaddress
 import re
 import socket
 import time
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from ebpf_egress.config.servers import parse_server
 from ebpf_egress.errors import InvalidInput
+from ebpf_egress.kernel.orig_dst import SocketAddress
 from ebpf_egress.resolver.limits import Cache
-from ebpf_egress.resolver.replies import MAX_ALIASES, MAX_TTL, Found, is_host_name
-from ebpf_egress.resolver.transport import Server, exchange
-from ebpf_egress.resolver.wire import NOERROR, NXDOMAIN, SERVFAIL
-
-__all__ = ["NOERROR", "NXDOMAIN", "SERVFAIL", "Lookup", "Upstream", "system_servers"]
+from ebpf_egress.resolver.replies import MAX_ALIASES, MAX_TTL, UpstreamReply, is_host_name
+from ebpf_egress.resolver.transport import DnsServerAddress, exchange
+from ebpf_egress.resolver.wire import NXDOMAIN, SERVFAIL
 
 CACHE_BYTES = 8 << 20
 # Under the five seconds that libc waits, so that a client hears SERVFAIL and not silence.
@@ -33,12 +32,12 @@ class Lookup(NamedTuple):
 
 
 def clock() -> float:
-    """Counts a suspend, and ignores the wall clock."""
+    """Read a clock that counts a suspend, and ignores the wall clock."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def system_servers(path: str = "/etc/resolv.conf") -> list[str]:
-    """As libc reads the file: lines that make no sense are skipped, and the default is this host."""
+    """Read the file as libc does: lines that make no sense are skipped, and the default is this host."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             listed = re.findall(r"^[ \t]*nameserver[ \t]+([^\s#;]+)", file.read(), re.MULTILINE)
@@ -47,22 +46,18 @@ def system_servers(path: str = "/etc/resolv.conf") -> list[str]:
     return [text for text in listed if _server(text)] or ["127.0.0.1"]
 
 
-def _server(text: str) -> Server | None:
-    with_port = re.fullmatch(r"\[(.+)\](?::([0-9]{1,5}))?|([^:]+):([0-9]{1,5})", text)
-    host = with_port[1] or with_port[3] if with_port else text
-    port = int(with_port[2] or with_port[4] or 53) if with_port else 53
+def _server(text: str) -> DnsServerAddress | None:
     try:
-        ipaddress.ip_address(host)
-        family, _, _, _, address = socket.getaddrinfo(host, port, flags=socket.AI_NUMERICHOST)[0]
+        family, _, _, _, address = socket.getaddrinfo(*parse_server(text), flags=socket.AI_NUMERICHOST)[0]
     except (ValueError, OSError):
         return None
-    return Server(family, address) if 0 < port < 65536 else None
+    return DnsServerAddress(family, cast(SocketAddress, address))
 
 
-class Upstream:
+class UpstreamDns:
     def __init__(self, servers: list[str]) -> None:
         # Each server, in the order given, with the time until which it is tried last.
-        self._servers: dict[Server, float] = {}
+        self._servers: dict[DnsServerAddress, float] = {}
         for text in servers:
             server = _server(text.strip())
             if server is None:
@@ -121,11 +116,11 @@ class Upstream:
             name = found.next_name
         return Lookup(SERVFAIL, [], 0)
 
-    async def _ask_servers(self, name: str, family: int) -> Found | None:
+    async def _ask_servers(self, name: str, family: int) -> UpstreamReply | None:
         """Bring in the next server when one fails or is slow. A slow one may still win."""
         now = clock()
         queue = sorted(self._servers, key=lambda server: self._servers[server] > now)
-        attempts: dict[asyncio.Task[Found | None], Server] = {}
+        attempts: dict[asyncio.Task[UpstreamReply | None], DnsServerAddress] = {}
         try:
             while queue:
                 server = queue.pop(0)
@@ -149,7 +144,9 @@ class Upstream:
                 task.cancel()
 
     def _demote_those_overtaken(
-        self, attempts: dict[asyncio.Task[Found | None], Server], winner: asyncio.Task[Found | None]
+        self,
+        attempts: dict[asyncio.Task[UpstreamReply | None], DnsServerAddress],
+        winner: asyncio.Task[UpstreamReply | None],
     ) -> None:
         for task, server in attempts.items():
             if task is winner:

@@ -1,4 +1,4 @@
-"""Reading DNS messages that nobody vouches for.
+"""Reads DNS messages that cannot be trusted.
 
 dnslib writes all our messages, but its record parser is not fit for hostile input: it recurses through
 compression pointers without limit, accepts labels past 63 bytes, lets a record's data disagree with its
@@ -28,17 +28,17 @@ _SPELLING = [
 ]
 
 
-class Malformed(Exception):
+class MalformedMessage(Exception):
     """The peer's message breaks the wire format or one of our limits."""
 
 
-class Question(NamedTuple):
+class WireQuestion(NamedTuple):
     labels: Labels
     type: int
     class_: int
 
 
-class Record(NamedTuple):
+class ResourceRecord(NamedTuple):
     labels: Labels
     type: int
     class_: int
@@ -48,44 +48,44 @@ class Record(NamedTuple):
 
 
 def spell(labels: Labels) -> str:
-    """One text for one name: lower case, with odd bytes, and dots inside a label, as \\DDD."""
+    """Give a name its one spelling: lower case, with odd bytes, and dots inside a label, as \\DDD."""
     return ".".join(label.lower().decode("latin-1").translate(_SPELLING) for label in labels) or "."
 
 
-class Reader:
-    """Walks one message from its start. Every method raises Malformed, and nothing else."""
+class MessageReader:
+    """It walks one message from its start. Every method raises MalformedMessage, and nothing else."""
 
     def __init__(self, message: bytes) -> None:
         if len(message) < HEADER_BYTES:
-            raise Malformed("shorter than a header")
+            raise MalformedMessage("shorter than a header")
         self._message = message
         self._buffer = Buffer(message)
         self.header = DNSHeader.parse(self._buffer)
 
-    def question(self) -> Question:
+    def question(self) -> WireQuestion:
         labels, self._buffer.offset = self._name(self._buffer.offset)
         try:
-            return Question(labels, *self._buffer.unpack("!HH"))
+            return WireQuestion(labels, *self._buffer.unpack("!HH"))
         except ShortBuffer:
-            raise Malformed("the question is cut short") from None
+            raise MalformedMessage("the question is cut short") from None
 
-    def record(self) -> Record:
+    def record(self) -> ResourceRecord:
         labels, self._buffer.offset = self._name(self._buffer.offset)
         try:
             type_, class_, ttl, length = self._buffer.unpack("!HHIH")
             offset = self._buffer.offset
-            return Record(labels, type_, class_, ttl, self._buffer.get(length), offset)
+            return ResourceRecord(labels, type_, class_, ttl, self._buffer.get(length), offset)
         except ShortBuffer:
-            raise Malformed("a record is cut short") from None
+            raise MalformedMessage("a record is cut short") from None
 
-    def target(self, alias: Record) -> Labels:
+    def target(self, alias: ResourceRecord) -> Labels:
         labels, end = self._name(alias.data_offset)
         if end != alias.data_offset + len(alias.data):
-            raise Malformed("an alias does not fill its record")
+            raise MalformedMessage("an alias does not fill its record")
         return labels
 
     def _name(self, at: int) -> tuple[Labels, int]:
-        """The name at an offset, and the offset after it."""
+        """Give the name at an offset, and the offset after it."""
         message, labels, size, pointers, end = self._message, [], 1, 0, 0
         try:
             while length := message[at]:
@@ -93,14 +93,14 @@ class Reader:
                     target = (length & 0x3F) << 8 | message[at + 1]
                     pointers += 1
                     if not HEADER_BYTES <= target < at or pointers > MAX_POINTERS:
-                        raise Malformed("a bad compression pointer")
+                        raise MalformedMessage("a bad compression pointer")
                     end, at = end or at + 2, target
                     continue
                 size += length + 1
                 if length > 63 or size > MAX_NAME_BYTES:
-                    raise Malformed("a name or label is too long")
+                    raise MalformedMessage("a name or label is too long")
                 labels.append(message[at + 1 : at + 1 + length])
                 at += 1 + length
         except IndexError:
-            raise Malformed("a name is cut short") from None
+            raise MalformedMessage("a name is cut short") from None
         return tuple(labels), end or at + 1

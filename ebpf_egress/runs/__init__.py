@@ -1,1 +1,1 @@
-"""A run's lifecycle, its reach in the kernel, and the launcher."""
+"""Runs, from admission to their end: the pure lifecycle, the manager that carries it out, and the store."""

@@ -17,24 +17,24 @@ def wall_time(boot_ns: int) -> float:
 
 
 class Clock:
-    """The boot clock plus the greatest offset that the wall clock has had from it since boot."""
+    """It is the boot clock plus the greatest offset that the wall clock has had from it since boot."""
 
     def __init__(self, store: Store) -> None:
         with open("/proc/sys/kernel/random/boot_id") as file:
             self._boot = file.read().strip()
         self._store = store
         self.rebooted = store.fact("boot_id") != self._boot
-        self._offset: float = 0 if self.rebooted else store.fact("clock_offset") or 0
+        self._offset: float = 0 if self.rebooted else float(store.fact("clock_offset") or 0)
 
     def settle(self) -> None:
-        """Call once the runs of an earlier boot are closed."""
+        """Call this once the runs of an earlier boot are closed."""
         self.offset()
         self._store.set_fact("boot_id", self._boot)
 
     def offset(self) -> float:
         current = time.time() - uptime()
         if current > self._offset + TOLERANCE:
-            with contextlib.suppress(StoreFailure):  # the runs that it would matter to cannot start either
+            with contextlib.suppress(StoreFailure):  # No run can start then either.
                 self._store.set_fact("clock_offset", current)
         self._offset = max(self._offset, current)
         return self._offset

@@ -1,23 +1,22 @@
-"""One sandbox's names and grants, in the kernel and mirrored here. A restart reads them back."""
+"""Keeps one sandbox's names and grants in the kernel, and a copy here. A restart reads them back."""
 
 from typing import NamedTuple
 
-from ebpf_egress.kernel.structs import Path
-from ebpf_egress.kernel.tables import Grant, Socket, Stored, Tables
+from ebpf_egress.kernel.tables import FlowPath, Grant, GrantTarget, MapContents, Tables
 
 NAME_QUOTA = 16384
 GRANT_QUOTA = 8192
 # Where names share an address and port, the broker must see an inspected one's requests, and a plain TCP
 # rule's traffic cannot be asked for a ClientHello.
-_PRECEDENCE: dict[int, int] = {Path.TUNNEL: 0, Path.DIRECT: 1, Path.STEERED: 2}
+_PRECEDENCE: dict[int, int] = {FlowPath.TUNNEL: 0, FlowPath.DIRECT: 1, FlowPath.STEERED: 2}
 
 
 class QuotaFull(Exception):
     """The sandbox's share of a map, or the map, is full."""
 
 
-class Answer(NamedTuple):
-    """One address of one name."""
+class ResolvedAddress(NamedTuple):
+    """It is one address of one name, which is given by its number."""
 
     name: int
     address: str
@@ -26,24 +25,26 @@ class Answer(NamedTuple):
 class Grants:
     """Each grant is in the kernel twice: under its name, and, if it prevails there, under its address."""
 
-    def __init__(self, tables: Tables, sandbox: int, stored: Stored, quota: int = GRANT_QUOTA) -> None:
+    def __init__(self, tables: Tables, sandbox: int, held: MapContents, quota: int = GRANT_QUOTA) -> None:
         self.epoch = 0  # rises when an answer that was given may no longer be repeated
         self._tables, self._sandbox, self._quota = tables, sandbox, quota
-        self._numbers = stored.names
-        self._names = {number: name for name, number in stored.names.items()}
-        self._held: dict[Answer, tuple[float, tuple[Socket, ...]]] = {}  # oldest first, with its TTL's end
-        self._claims: dict[Socket, dict[int, Grant]] = {}  # by name, the last resolved last
-        self._leads: dict[Socket, Grant] = {}
+        self._numbers = held.names
+        self._names = {number: name for name, number in held.names.items()}
+        self._held: dict[
+            ResolvedAddress, tuple[float, tuple[GrantTarget, ...]]
+        ] = {}  # oldest first, with its TTL's end
+        self._by_name: dict[GrantTarget, dict[int, Grant]] = {}  # by name, the last resolved last
+        self._by_address: dict[GrantTarget, Grant] = {}
         self._last_name: dict[str, int] = {}
         self._count = 0
-        for (name, to), grant in stored.grants.items():
+        for (name, to), grant in held.grants.items():
             if name:
-                answer = Answer(name, to.address)
+                answer = ResolvedAddress(name, to.address)
                 self._held[answer] = (0, (*self._held.get(answer, (0, ()))[1], to))
-                self._claims.setdefault(to, {})[name] = grant
+                self._by_name.setdefault(to, {})[name] = grant
                 self._count += 1
             else:
-                self._leads[to] = grant
+                self._by_address[to] = grant
             self._last_name[to.address] = grant.name
 
     def number(self, name: str) -> int:
@@ -62,13 +63,15 @@ class Grants:
         return self._names.get(number)
 
     def name_at(self, address: str) -> str | None:
-        """The name that was last resolved to an address."""
+        """Give the name that was last resolved to an address."""
         return self._names.get(self._last_name.get(address, 0))
 
-    def answers(self) -> list[Answer]:
+    def answers(self) -> list[ResolvedAddress]:
         return list(self._held)
 
-    def admit(self, answer: Answer, grants: dict[Socket, Grant], now: float, ttl: float) -> None:
+    def admit(
+        self, answer: ResolvedAddress, grants: dict[GrantTarget, Grant], now: float, ttl: float
+    ) -> None:
         """Grant or renew all that an answer leads to. At quota, the oldest past its TTL makes room."""
         _, before = self._held.get(answer, (0, ()))
         while self._count - len(before) + len(grants) > self._quota:
@@ -81,7 +84,7 @@ class Grants:
         until, _ = self._held.pop(answer, (0, ()))
         self._held[answer] = (max(until, now + ttl), before)
         for to in before:
-            self._claims[to][answer.name] = self._claims[to].pop(answer.name)
+            self._by_name[to][answer.name] = self._by_name[to].pop(answer.name)
         if self._last_name.setdefault(answer.address, answer.name) != answer.name:
             self._last_name[answer.address] = answer.name
             self.epoch += 1
@@ -90,21 +93,21 @@ class Grants:
         except OSError:
             raise QuotaFull from None
 
-    def revise(self, answer: Answer, grants: dict[Socket, Grant]) -> None:
+    def revise(self, answer: ResolvedAddress, grants: dict[GrantTarget, Grant]) -> None:
         """Make these the grants of an answer that is held. With none, it is held no longer."""
         until, before = self._held[answer]
         held = dict.fromkeys(before)
         try:
             for to, grant in grants.items():
-                if self._claims.get(to, {}).get(answer.name) != grant:
+                if self._by_name.get(to, {}).get(answer.name) != grant:
                     self._tables.put_grant(self._sandbox, answer.name, to, grant)
-                    self._claims.setdefault(to, {})[answer.name] = grant
+                    self._by_name.setdefault(to, {})[answer.name] = grant
                     held[to] = None
-                self._elect(to)
+                self._choose_for_address(to)
             for to in held.keys() - grants.keys():
                 self._tables.remove_grant(self._sandbox, answer.name, to)
-                del self._claims[to][answer.name], held[to]
-                self._elect(to)
+                del self._by_name[to][answer.name], held[to]
+                self._choose_for_address(to)
                 self.epoch += 1
         finally:
             self._count += len(held) - len(before)
@@ -113,21 +116,21 @@ class Grants:
                 del self._held[answer]
 
     def clear(self) -> None:
-        for to in self._leads:
+        for to in self._by_address:
             self._tables.remove_grant(self._sandbox, 0, to)
-        for to, claims in self._claims.items():
-            for name in claims:
+        for to, named in self._by_name.items():
+            for name in named:
                 self._tables.remove_grant(self._sandbox, name, to)
         for text in self._numbers:
             self._tables.remove_name(self._sandbox, text)
 
-    def _elect(self, to: Socket) -> None:
-        claims = self._claims[to]
-        lead = max(reversed(claims.values()), key=lambda grant: _PRECEDENCE[grant.path], default=None)
-        if lead is None:
+    def _choose_for_address(self, to: GrantTarget) -> None:
+        named = self._by_name[to]
+        chosen = max(reversed(named.values()), key=lambda grant: _PRECEDENCE[grant.path], default=None)
+        if chosen is None:
             self._tables.remove_grant(self._sandbox, 0, to)
-            self._leads.pop(to, None)
-            del self._claims[to]
-        elif lead != self._leads.get(to):
-            self._tables.put_grant(self._sandbox, 0, to, lead)
-            self._leads[to] = lead
+            self._by_address.pop(to, None)
+            del self._by_name[to]
+        elif chosen != self._by_address.get(to):
+            self._tables.put_grant(self._sandbox, 0, to, chosen)
+            self._by_address[to] = chosen

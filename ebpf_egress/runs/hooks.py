@@ -1,4 +1,4 @@
-"""Our hooks on a sandbox, of whichever kinds it has."""
+"""Attaches, replaces and detaches our hooks on a sandbox, of whichever kinds it has."""
 
 import asyncio
 import contextlib
@@ -10,20 +10,22 @@ from typing import TypeVar, TypeVarTuple
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import namespaces
-from ebpf_egress.kernel.cgroups import Cgroup, CgroupHooks
+from ebpf_egress.kernel.cgroups import CgroupHooks
 from ebpf_egress.kernel.links import devices, steering
 from ebpf_egress.kernel.links.devices import Link
 from ebpf_egress.kernel.links.hooks import LinkHooks
 from ebpf_egress.kernel.programs import Programs
-from ebpf_egress.runs.records import Site
+from ebpf_egress.runs.attach_points import (
+    AttachedContainer,
+    AttachedInterface,
+    AttachPoint,
+    hooked_cgroup,
+    hooked_links,
+)
 from ebpf_egress.runs.sandbox import Sandbox
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
-
-
-def links_of(site: Site) -> list[Link]:
-    return [Link(*values) for values in site.links]
 
 
 class Hooks:
@@ -32,53 +34,54 @@ class Hooks:
         self._programs = programs
         self._cgroups = CgroupHooks(programs)
         self._links = LinkHooks(programs)
-        self._thread = ThreadPoolExecutor(1, "links")  # pyroute2 cannot run on our loop, and takes its time
+        self._thread = ThreadPoolExecutor(1, "links")  # pyroute2 is slow, and cannot run on our loop.
 
-    async def prepare(self, site: Site) -> None:
-        """Make the place where its listeners will be."""
-        if site.hook == "interface":
-            await self._aside(self._links.start_steering)
+    async def prepare(self, point: AttachPoint) -> None:
+        """Make the network namespace for an interface's listeners."""
+        if isinstance(point, AttachedInterface):
+            await self._in_thread(self._links.start_steering)
 
     def listening_place(self, sandbox: Sandbox) -> tuple[int | None, tuple[str, str]]:
-        """The network namespace and the addresses to which a sandbox's traffic is steered."""
+        """Give the network namespace and the addresses to which a sandbox's traffic is steered."""
         if sandbox.cgroup:
             return sandbox.namespace, ("127.0.0.1", "::1")
         assert self._links.steering
         return self._links.steering.namespace, steering.HOSTS
 
-    async def attach(self, site: Site) -> None:
-        for link in links_of(site):
-            await self._aside(self._links.attach, link, site.number)
-        if site.cgroup:
-            self._cgroups.attach(Cgroup(*site.cgroup), site.number)
+    async def attach(self, point: AttachPoint) -> None:
+        for link in hooked_links(point):
+            await self._in_thread(self._links.attach, link, point.number)
+        if cgroup := hooked_cgroup(point):
+            self._cgroups.attach(cgroup, point.number)
 
-    async def detach(self, site: Site) -> None:
-        if site.cgroup:
-            self._cgroups.detach(Cgroup(*site.cgroup))
-        for link in links_of(site):
-            await self._aside(self._links.detach, link)
+    async def detach(self, point: AttachPoint) -> None:
+        if cgroup := hooked_cgroup(point):
+            self._cgroups.detach(cgroup)
+        for link in hooked_links(point):
+            await self._in_thread(self._links.detach, link)
 
-    async def cut(self, site: Site) -> None:
-        for link in links_of(site):
-            await self._aside(self._links.cut, link)
+    async def cut(self, point: AttachPoint) -> None:
+        """Have the interface hook look again at idle connections, and reset those that may not pass."""
+        for link in hooked_links(point):
+            await self._in_thread(self._links.cut, link)
 
-    def is_gone(self, site: Site) -> bool:
-        if site.cgroup:
-            return not Cgroup(*site.cgroup).exists()
-        return not any(link.exists() for link in links_of(site))
+    def is_gone(self, point: AttachPoint) -> bool:
+        if cgroup := hooked_cgroup(point):
+            return not cgroup.exists()
+        return not any(link.exists() for link in hooked_links(point))
 
     async def displaced(self, sandboxes: list[Sandbox]) -> list[Sandbox]:
-        """Those on whose links we are no longer first. We are put first again, if that can be done."""
-        owners = {link: sandbox for sandbox in sandboxes for link in links_of(sandbox.site)}
-        lost = await self._aside(self._links.displaced, list(owners)) if owners else []
+        """Find the sandboxes on whose links we are no longer first, and try to be first again."""
+        owners = {link: sandbox for sandbox in sandboxes for link in hooked_links(sandbox.point)}
+        lost = await self._in_thread(self._links.displaced, list(owners)) if owners else []
         for link in lost:
-            if not owners[link].leaving:
+            if owners[link].run.life.keeps_sandbox:
                 with contextlib.suppress(OSError):
-                    await self._aside(self._links.put_first, link)
+                    await self._in_thread(self._links.put_first, link)
         return [owners[link] for link in lost]
 
     def has_new_devices(self, sandbox: Sandbox) -> bool:
-        if sandbox.site.hook != "container" or sandbox.namespace is None:
+        if not isinstance(sandbox.point, AttachedContainer) or sandbox.namespace is None:
             return False
         with namespaces.entered(sandbox.namespace):
             present = {index for index, _ in socket.if_nameindex()}
@@ -86,39 +89,40 @@ class Hooks:
         return not present <= known
 
     async def attach_new_links(self, sandbox: Sandbox) -> None:
-        """For a container that has been connected to another network. Raises CannotEnforce."""
-        site, namespace = sandbox.site, sandbox.namespace
+        """Hook the links of a container that has joined another network, or raise CannotEnforce."""
+        point, namespace = sandbox.point, sandbox.namespace
         assert namespace is not None
         try:
-            found = await self._aside(devices.peers_of, namespace)
+            found = await self._in_thread(devices.peers_of, namespace)
         except OSError as error:
             raise CannotEnforce(f"cannot list the container's interfaces: {error}") from error
         for link in found:
-            if not sandbox.leaving and link.index_ not in {known.index_ for known in links_of(site)}:
-                await self._aside(self._links.attach, link, site.number)
-                site.links.append(list(link))
+            if sandbox.run.life.keeps_sandbox and link.index_ not in {
+                known.index_ for known in hooked_links(point)
+            }:
+                await self._in_thread(self._links.attach, link, point.number)
+                hooked_links(point).append(link)
 
-    async def upgrade(self, sites: list[Site]) -> set[int]:
-        """Switch every sandbox to these programs, or none. Gives those that were found without a hook."""
-        displaced = await self._aside(self._swap, sites)
-        for site in sites:
-            await self.prepare(site)
+    async def upgrade(self, points: list[AttachPoint]) -> set[int]:
+        """Switch every sandbox to these programs, or none. Give those that were found without a hook."""
+        displaced = await self._in_thread(self._swap, points)
+        for point in points:
+            await self.prepare(point)
         return displaced
 
-    def _swap(self, sites: list[Site]) -> set[int]:
+    def _swap(self, points: list[AttachPoint]) -> set[int]:
         displaced = set()
         with contextlib.ExitStack() as undo:
-            for site in sites:
-                intact = [self._swap_link(link, site.number, undo) for link in links_of(site)]
+            for point in points:
+                intact = [self._swap_link(link, point.number, undo) for link in hooked_links(point)]
                 with contextlib.suppress(FileNotFoundError):
-                    intact += (
-                        [self._cgroups.swap(Cgroup(*site.cgroup), site.number, undo)] if site.cgroup else []
-                    )
+                    if cgroup := hooked_cgroup(point):
+                        intact.append(self._cgroups.swap(cgroup, point.number, undo))
                 if not all(intact):
-                    displaced.add(site.number)
+                    displaced.add(point.number)
             self._programs.pin()
-        self._cgroups.sweep({site.number for site in sites})
-        self._links.sweep([link for site in sites for link in links_of(site)])
+        self._cgroups.sweep({point.number for point in points})
+        self._links.sweep([link for point in points for link in hooked_links(point)])
         return displaced
 
     def _swap_link(self, link: Link, sandbox: int, undo: contextlib.ExitStack) -> bool:
@@ -130,5 +134,5 @@ class Hooks:
                 raise
             return not link.exists()
 
-    async def _aside(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
+    async def _in_thread(self, work: Callable[[*Ts], T], *args: *Ts) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)

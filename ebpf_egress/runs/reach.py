@@ -1,23 +1,31 @@
-"""A run's policy, turned into the kernel's rules, grants and networks."""
+"""Turns a run's policy into the kernel's rules, grants and networks."""
 
 import socket
 from collections.abc import Collection
 from ipaddress import ip_network
 
 from ebpf_egress.kernel.ledger import Ledger
-from ebpf_egress.kernel.structs import NetworkList, Path
-from ebpf_egress.kernel.tables import PROTOCOLS, Grant, Socket, Stored, Tables, network_keys
+from ebpf_egress.kernel.tables import (
+    PROTOCOLS,
+    FlowPath,
+    Grant,
+    GrantTarget,
+    MapContents,
+    NetworkList,
+    Tables,
+    network_keys,
+)
 from ebpf_egress.policy.decide import guard, reach
-from ebpf_egress.policy.effective import Rule
 from ebpf_egress.policy.names import Network
-from ebpf_egress.runs.grants import Answer, Grants, QuotaFull
+from ebpf_egress.policy.rules import Rule
+from ebpf_egress.runs.grants import Grants, QuotaFull, ResolvedAddress
 from ebpf_egress.runs.run import Run
 
 NETWORK_QUOTA = 65536
 OBSERVED_WEB_PORTS = (80, 443)
 
 
-class Reach:
+class KernelReach:
     """It belongs to a sandbox, and follows whichever run is there now."""
 
     def __init__(
@@ -25,21 +33,21 @@ class Reach:
         tables: Tables,
         ledger: Ledger,
         sandbox: int,
-        stored: Stored,
+        held: MapContents,
         *,
         own: Collection[str],
         quota: int,
     ) -> None:
         """`own` holds the node's addresses."""
-        self.grants = Grants(tables, sandbox, stored, quota)
-        self.names_addresses = False
+        self.grants = Grants(tables, sandbox, held, quota)
+        self.has_network_rules = False
         self._tables, self._ledger, self._sandbox = tables, ledger, sandbox
         self._own = own
-        self._networks = stored.networks
+        self._networks = held.networks
 
     def admit(self, run: Run, host: str, address: str, now: float, ttl: float) -> bool:
-        """Grant what `host` at `address` may reach. False if that is nothing. Raises QuotaFull."""
-        answer = Answer(self.grants.number(host), address)
+        """Grant what `host` at `address` may reach. Give False if that is nothing, or raise QuotaFull."""
+        answer = ResolvedAddress(self.grants.number(host), address)
         try:
             grants = self._grants_for(run, answer)
         except OSError:
@@ -50,7 +58,7 @@ class Reach:
 
     def may_dial(self, run: Run, host: str, address: str, port: int) -> bool:
         routes = reach.routes(run.policy, host, address, run.now(), self._own)
-        return any(r.protocol == "tcp" and r.port == port for r in routes) or self._overlooks(
+        return any(r.protocol == "tcp" and r.port == port for r in routes) or self._allowed_in_observe_mode(
             run, host, address
         )
 
@@ -81,19 +89,21 @@ class Reach:
         for key in self._networks:
             self._tables.remove_network(key)
 
-    def _grants_for(self, run: Run, answer: Answer) -> dict[Socket, Grant]:
+    def _grants_for(self, run: Run, answer: ResolvedAddress) -> dict[GrantTarget, Grant]:
         name, address = answer
         host = self.grants.name(name) or ""
         grants = {}
-        if self._overlooks(run, host, address):
-            grants[Socket(address, 0, 0)] = Grant(name, path=Path.DIRECT)
+        if self._allowed_in_observe_mode(run, host, address):
+            grants[GrantTarget(address, 0, 0)] = Grant(name, path=FlowPath.DIRECT)
             for port in OBSERVED_WEB_PORTS:
-                grants[Socket(address, port, socket.IPPROTO_TCP)] = Grant(name, path=Path.STEERED)
+                grants[GrantTarget(address, port, socket.IPPROTO_TCP)] = Grant(name, path=FlowPath.STEERED)
         for route in reach.routes(run.policy, host, address, run.now(), self._own):
-            grants[Socket(address, route.port, PROTOCOLS[route.protocol])] = self._grant(run, name, route)
+            grants[GrantTarget(address, route.port, PROTOCOLS[route.protocol])] = self._grant(
+                run, name, route
+            )
         return grants
 
-    def _overlooks(self, run: Run, host: str, address: str) -> bool:
+    def _allowed_in_observe_mode(self, run: Run, host: str, address: str) -> bool:
         return (
             run.record.observe
             and not guard.is_guarded(address)
@@ -103,10 +113,10 @@ class Reach:
         )
 
     def _grant(self, run: Run, name: int, route: reach.Route) -> Grant:
-        if route.path is reach.Path.BROKER:
-            return Grant(name, path=Path.STEERED)  # no rule: the broker judges for itself
-        path = Path.TUNNEL if route.path is reach.Path.TUNNEL else Path.DIRECT
-        return Grant(name, self._enter(run, route.rule), self._enter(run, route.heir), path)
+        if route.path is reach.RoutePath.BROKER:
+            return Grant(name, path=FlowPath.STEERED)  # It names no rule, since the broker judges for itself.
+        path = FlowPath.TUNNEL if route.path is reach.RoutePath.TUNNEL else FlowPath.DIRECT
+        return Grant(name, self._enter(run, route.rule), self._enter(run, route.fallback_rule), path)
 
     def _enter(self, run: Run, rule: Rule) -> int:
         """Rules enter the kernel on first use, so a contract's size costs a run's start nothing."""
@@ -126,7 +136,7 @@ class Reach:
         for network in reach.denied_networks(run.policy):
             want(NetworkList.DENY, 0, network, Grant())
         if run.record.observe:
-            for network in (*reach.GUARDED, *map(ip_network, self._own)):
+            for network in (*guard.GUARDED, *map(ip_network, self._own)):
                 want(NetworkList.GUARD, 0, network, Grant())
         for inbound in run.policy.inbound:
             for network in inbound.sources:
@@ -137,7 +147,7 @@ class Reach:
         if len(wanted) > NETWORK_QUOTA:
             raise QuotaFull
 
-        self.names_addresses = bool(routes)
+        self.has_network_rules = bool(routes)
         for key, grant in wanted.items():
             if self._networks.get(key) != grant:
                 self._tables.put_network(key, grant)

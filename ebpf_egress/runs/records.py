@@ -1,104 +1,93 @@
-"""What is stored of a run and its sandbox. A field added later needs a default, so that old records load."""
+"""What is stored of a run.
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+A field that is added needs a default, so that older records load. One that we do not know is passed over, so
+that a later release can be rolled back. Limits are not here, but in the policy, which refuses such a field.
+"""
 
-from ebpf_egress.kernel.structs import RunState
-from ebpf_egress.model.reasons import Reason
+from msgspec import Struct, field, structs
 
-Json = dict[str, Any]
-
-ACTIVE, COMPLETED, EXHAUSTED, EXPIRED, REVOKED = (
-    "active",
-    "completed",
-    "budget_exhausted",
-    "expired",
-    "revoked",
-)
-
-# The whole state machine: the kernel's ledger goes from active to one of the others, for good.
-STATES = {
-    RunState.ACTIVE: ACTIVE,
-    RunState.COMPLETED: COMPLETED,
-    RunState.EXHAUSTED: EXHAUSTED,
-    RunState.EXPIRED: EXPIRED,
-    RunState.REVOKED: REVOKED,
-}
-SPENT = {
-    Reason.BYTES_EXHAUSTED: "bytes_out",
-    Reason.DESTINATIONS_EXHAUSTED: "destinations",
-    Reason.NAMES_EXHAUSTED: "names",
-    Reason.RULE_BYTES_EXHAUSTED: "rule_bytes_out",
-    Reason.WINDOW_OVER: "window",
-}
+from ebpf_egress.model.status import DenialTotal, Hook, Labels, OnTerminal, State, Totals
+from ebpf_egress.runs.attach_points import AttachPoint
+from ebpf_egress.runs.lifecycle import End, Lifecycle, Phase
 
 
-@dataclass
-class Site:
-    """Where a sandbox is, and how to know it again."""
-
-    hook: str  # run, cgroup, interface or container
-    number: int = 0
-    cgroup: list[Any] | None = None  # path and id of the one that has our hooks
-    processes: list[Any] | None = None  # the same for one that is only killed or frozen
-    links: list[list[Any]] = field(default_factory=list)
-    namespace: int | None = None  # the inode of its network namespace, if that is not the node's
-    owner: list[int] | None = None  # pid and start time of the `run` command
-
-
-@dataclass
-class Record:
+class RunRecord(Struct):
     id: str
     agent: str
-    on_terminal: str
+    on_terminal: OnTerminal
     rule_ids: list[str]  # only ever appended to: a rule's number in the kernel is its place here, from 1
     number: int = 0
     observe: bool = False
     task: str | None = None
-    label: Json | None = None  # the container or pod
-    request: str | None = None  # a digest of what was asked for, to know the same `attach` again
+    labels: Labels | None = field(default=None, name="label")
+    request_digest: str | None = field(default=None, name="request")  # to know the same `attach` again
     reauthorize_command: str | None = None
     parent: str | None = None
-    successor: str | None = None
-    aliases: list[str] = field(default_factory=list)  # the ids of earlier runs in this sandbox
-    site: Site | None = None  # None for a reauthorized run that nobody has claimed yet
-    attached: bool = False
-    announced: bool = False  # `run_started` is in the log
-    reported: bool = False  # `run_ended` is in the log
+    aliases: list[str] = []  # the ids of earlier runs in this sandbox
+    attach_point: AttachPoint | None = field(default=None, name="site")  # None until a sandbox claims it
     log_seq: int = 0  # the log's head when this was saved: what it says after that, this may not know
     started_at: float = 0
     started_boot: int = 0
     clock_offset: float = 0
-    state: str = ACTIVE
+    exit_status: int | None = None
+    alerted: list[str] = []
+    narrowings: int = 0
+    # The latest control calls that made or widened it, each with the ids of the rules that it added.
+    calls: dict[str, list[str]] = {}
+    events_lost: int = 0  # of the kernel's count, how many are in the log
+    denied: list[DenialTotal] = []  # by the resolver and the broker
+    denials: int = 0
+    totals: Totals | None = None  # the ledger's figures, as last saved
+
+    # The lifecycle. Only `at` writes these, and only `lifecycle` and the store read them.
+    attached: bool = False
+    start_logged: bool = field(default=False, name="announced")
+    end_logged: bool = field(default=False, name="reported")
+    state: State = "active"
     reason: str | None = None
     ended_at: float | None = None
-    exit_status: int | None = None
-    alerted: list[str] = field(default_factory=list)
-    narrowings: int = 0
-    events_lost: int = 0  # of the kernel's count, how many are in the log
-    denied: list[Json] = field(default_factory=list)  # by the resolver and the broker
-    denials: int = 0
-    totals: Json | None = None  # the ledger's figures, as last saved
+    successor: str | None = None
+
+    def at(self, life: Lifecycle) -> "RunRecord":
+        """Give a copy that is ready to be stored."""
+        end = life.stated_end
+        return structs.replace(
+            self,
+            attached=life.has_sandbox,
+            start_logged=life.start_logged,
+            end_logged=life.end_logged,
+            state=life.state,
+            reason=end.reason if end else None,
+            ended_at=end.at if end else None,
+            successor=life.successor,
+        )
+
+    def lifecycle(self) -> Lifecycle:
+        """Give the lifecycle as it was stored. What was under way then is left to recovery."""
+        end = None if self.state == "active" else End(self.state, self.reason, self.ended_at or 0)
+        if end and not self.end_logged:
+            phase = Phase.ENDING
+        elif end:
+            phase = Phase.ENDED if self.attached else Phase.CLOSED
+        elif self.attached:
+            phase = Phase.ACTIVE if self.start_logged else Phase.STARTING
+        else:
+            phase = Phase.PENDING
+        return Lifecycle(
+            phase,
+            reauthorized=phase is Phase.PENDING,
+            has_sandbox=self.attached,
+            start_logged=self.start_logged,
+            end=end,
+            end_logged=self.end_logged,
+            successor=self.successor,
+        )
 
     @property
-    def unclaimed(self) -> bool:
-        return self.site is None and self.state == ACTIVE
+    def hook(self) -> Hook | None:
+        return self.attach_point.hook if self.attach_point else None
 
     @property
     def open(self) -> bool:
-        """Is there anything left for a daemon to do?"""
-        return self.attached or (self.state != ACTIVE and not self.reported)
-
-    def to_json(self) -> Json:
-        return {**vars(self), "site": self.site and vars(self.site)}
-
-    @classmethod
-    def from_json(cls, value: Json) -> "Record":
-        record = cls(**_known(cls, value))
-        record.site = value["site"] and Site(**_known(Site, value["site"]))
-        return record
-
-
-def _known(kind: type[Site | Record], value: Json) -> Json:
-    """A later release may have added fields, and been rolled back."""
-    return {field.name: value[field.name] for field in fields(kind) if field.name in value}
+        """Whether a daemon that takes over has anything to do for it."""
+        return self.attached or (self.state != "active" and not self.end_logged)

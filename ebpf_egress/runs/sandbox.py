@@ -4,50 +4,62 @@ import contextlib
 import os
 import socket
 
-from ebpf_egress.kernel import sockets, structs
-from ebpf_egress.kernel.cgroups import Cgroup
-from ebpf_egress.kernel.structs import SandboxFlag
-from ebpf_egress.kernel.tables import Tables
-from ebpf_egress.runs.reach import Reach
-from ebpf_egress.runs.records import Site
+from ebpf_egress.kernel import sockets
+from ebpf_egress.kernel.tables import SandboxEntry, Tables
+from ebpf_egress.runs.attach_points import (
+    AttachPoint,
+    LaunchedCgroup,
+    hooked_cgroup,
+    hooked_links,
+    process_cgroup,
+)
+from ebpf_egress.runs.reach import KernelReach
 from ebpf_egress.runs.run import Run
 
 
 class Sandbox:
     def __init__(
-        self, site: Site, run: Run, reach: Reach, tables: Tables, namespace: int | None, splices: bool
+        self,
+        point: AttachPoint,
+        run: Run,
+        reach: KernelReach,
+        tables: Tables,
+        namespace: int | None,
+        splice_tunnels: bool,
     ) -> None:
-        """Takes over `namespace`, a descriptor for the network namespace of its processes."""
-        self.site, self.run, self.reach, self.namespace = site, run, reach, namespace
-        self.cgroup = Cgroup(*site.cgroup) if site.cgroup else None
-        self.processes = Cgroup(*site.processes) if site.processes else self.cgroup
-        self.entry = tables.sandbox(site.number) or structs.Sandbox(number=site.number)
-        self.leaving = False
-        self.devices: set[int] = set()  # in its network namespace, when we last looked
-        self._tables, self._splices = tables, splices
+        """It takes over `namespace`, a descriptor for the network namespace of its processes."""
+        self.point, self.run, self.reach, self.namespace = point, run, reach, namespace
+        self.cgroup, self.processes = hooked_cgroup(point), process_cgroup(point)
+        self.entry = tables.sandbox(point.number) or SandboxEntry(point.number)
+        self.devices: set[int] = set()  # those in its network namespace when we last looked
+        self._tables, self._splice_tunnels = tables, splice_tunnels
 
     @property
     def number(self) -> int:
-        return self.site.number
+        return self.point.number
+
+    @property
+    def launched(self) -> bool:
+        """Whether `run` made it, so that nothing in it is older than our hooks."""
+        return isinstance(self.point, LaunchedCgroup)
 
     def sync(self) -> None:
         """Put the current run, and all that it may reach, in force."""
         self.reach.sync(self.run)
-        record = self.run.record
-        flags = {
-            SandboxFlag.OBSERVE: record.observe,
-            SandboxFlag.NETWORKS: self.reach.names_addresses,
-            SandboxFlag.FREEZES: record.on_terminal == "freeze",
-            SandboxFlag.ADOPTED: self.site.hook != "run",
-            SandboxFlag.LINK_DEBITS: bool(self.site.links),
+        record, has_links = self.run.record, bool(hooked_links(self.point))
+        self.entry = self.entry._replace(
+            run=record.number,
+            cgroup_id=self.cgroup.id if self.cgroup else 0,
+            narrowings=record.narrowings,
+            observe=record.observe,
+            has_network_rules=self.reach.has_network_rules,
+            freezes=record.on_terminal == "freeze",
+            adopted=not self.launched,
+            link_debits=has_links,
             # Behind a link the TCP stack is not ours, and the kernel cannot match a name against `deny`.
-            SandboxFlag.SPLICES: self._splices or bool(self.site.links) or record.observe,
-        }
-        self.entry.cgroup_id = self.cgroup.id if self.cgroup else 0
-        self.entry.run, self.entry.narrowings = record.number, record.narrowings
-        self.entry.flags = sum(flag for flag, holds in flags.items() if holds)
-        if bytes(self._tables.sandbox(self.number) or b"") != bytes(self.entry):
-            self._tables.put_sandbox(self.entry)
+            splices=self._splice_tunnels or has_links or record.observe,
+        )
+        self._tables.put_sandbox(self.entry)
 
     def clear(self) -> None:
         """Take it out of the maps. Hooks that are still on it then deny everything."""
@@ -56,6 +68,19 @@ class Sandbox:
         if self.namespace is not None:
             os.close(self.namespace)
             self.namespace = None
+
+    def apply_on_terminal(self) -> None:
+        """Kill or freeze its processes, if its run asked for that. A run that completed is not frozen."""
+        action = self.run.record.on_terminal
+        if self.processes and action == "kill":
+            self.processes.kill()
+        elif self.processes and action == "freeze" and self.run.life.state != "completed":
+            self.processes.freeze()
+
+    def thaw(self) -> None:
+        if self.processes and self.run.record.on_terminal == "freeze":
+            with contextlib.suppress(OSError):  # A cgroup that cannot be thawed was never frozen.
+                self.processes.freeze(False)
 
     def reset_flows(self, protocols: tuple[int, ...] = (socket.IPPROTO_TCP,)) -> None:
         """Reset its connections to anything but itself and our listeners, which close their own.
@@ -67,20 +92,20 @@ class Sandbox:
                 for connection in self._outward(table, protocol):
                     table.destroy(connection)
 
-    def reset_flow(self, flow: structs.SocketId) -> None:
+    def reset_flow(self, connection: sockets.InetSocket) -> None:
         with contextlib.suppress(OSError), self._socket_table() as table:
-            table.destroy(sockets.Connection.of(flow))
+            table.destroy(connection)
 
     def is_sending(self) -> bool:
-        """Has it written something that its peer has not yet acknowledged?"""
+        """Say whether it has written something that its peer has not yet acknowledged."""
         with contextlib.suppress(OSError), self._socket_table() as table:
             return any(connection.unsent for connection in self._outward(table, socket.IPPROTO_TCP))
         return False
 
-    def _outward(self, table: sockets.SocketTable, protocol: int) -> list[sockets.Connection]:
+    def _outward(self, table: sockets.SocketTable, protocol: int) -> list[sockets.InetSocket]:
         if not self.cgroup:
             return []
-        ours = set(zip(sockets.LOOPBACKS, self.entry.stream_port, strict=True))
+        ours = set(zip(sockets.LOOPBACKS, self.entry.stream_ports, strict=True))
         found = sockets.outward(table.connections(self.cgroup.family_ids(), protocol))
         return [connection for connection in found if connection.end(remote=True) not in ours]
 

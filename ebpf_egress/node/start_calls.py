@@ -1,0 +1,123 @@
+"""Answers the control calls that start a run, and the one that says how a sandbox can trust the CA."""
+
+import asyncio
+import functools
+
+from ebpf_egress.audit.journal import Journal
+from ebpf_egress.audit.log.writer import LogUnwritable
+from ebpf_egress.config.settings import Settings
+from ebpf_egress.errors import InvalidInput
+from ebpf_egress.launcher import seccomp
+from ebpf_egress.model.control import AttachCall, LaunchCall
+from ebpf_egress.model.replies import LaunchReply, TrustReply
+from ebpf_egress.model.status import OnTerminal
+from ebpf_egress.model.worker import API_ADDRESS
+from ebpf_egress.node import run_requests
+from ebpf_egress.node.control import Caller
+from ebpf_egress.pki.trust import Trust
+from ebpf_egress.policy.load.assemble import budget_from
+from ebpf_egress.runs import admission, discovery
+from ebpf_egress.runs.admission import RunRequest
+from ebpf_egress.runs.attach_points import process_cgroup
+from ebpf_egress.runs.clock import Clock
+from ebpf_egress.runs.enforcer import Enforcer
+from ebpf_egress.runs.manager import RunManager
+from ebpf_egress.runs.run import Run
+from ebpf_egress.runs.table import RunTable
+
+TRUST_FOLDER = "/run/ebpf-egress"
+
+
+class StartCalls:
+    def __init__(
+        self,
+        settings: Settings,
+        pin_root: str,
+        runs: RunTable,
+        manager: RunManager,
+        enforcer: Enforcer,
+        journal: Journal,
+        clock: Clock,
+    ) -> None:
+        self._settings, self._runs, self._manager = settings, runs, manager
+        self._enforcer, self._journal, self._clock = enforcer, journal, clock
+        private = (
+            settings.state_dir,
+            pin_root,
+            settings.credentials_dir,
+            settings.contracts_dir,
+            settings.file,
+        )
+        self._hidden = [path for path in private if path]
+        self._trust = Trust(settings.ca_dir, settings.upstream_ca)
+        self._seccomp = functools.cache(lambda: seccomp.compile_filter().hex())
+        self._attaching, self._trusting = asyncio.Lock(), asyncio.Lock()
+
+    async def launch(self, caller: Caller, call: LaunchCall) -> LaunchReply:
+        request = await run_requests.run_request(
+            caller, call.flags, self._settings.require, self._clock.now()
+        )
+        trust, calls = await self.trust(), self._seccomp()
+        run = self._launched_before(caller)
+        if run is None:
+            run = self._admit(request, "kill")
+            with discovery.new_cgroup(self._settings.cgroup_parent, caller.pid) as point:
+                await self._manager.start(run, point, None, None)
+        sandbox = self._enforcer.sandbox_of(run)
+        assert sandbox and sandbox.cgroup
+        variables = {name: value.replace("{dir}", TRUST_FOLDER) for name, value in trust["env"].items()}
+        return LaunchReply(
+            id=run.id,
+            cgroup=sandbox.cgroup.path,
+            env={**variables, "EBPF_EGRESS_RUN_ID": run.id},
+            files=trust["files"],
+            mounts=trust["mounts"],
+            hide=self._hidden,
+            seccomp=calls,
+        )
+
+    async def attach(self, caller: Caller, call: AttachCall) -> Run:
+        request = await run_requests.run_request(
+            caller, call.flags, self._settings.require, self._clock.now()
+        )
+        approval = None
+        if (remote := call.authorization) and (policy := request.policy):
+            approval = run_requests.approval(caller, remote.by, remote.ticket)
+            request = request._replace(
+                policy=policy.with_budget(budget_from(policy.budget, remote.budget or {})),
+                parent=run_requests.optional_text("parent", remote.parent),
+            )
+        request = request._replace(
+            labels=call.sandbox,
+            digest=run_requests.digest(request),
+            reauthorize_command=call.reauthorize_command,
+        )
+        async with self._attaching:
+            with await discovery.existing(call.cgroup, call.interface, call.pid, call.processes) as found:
+                if run := admission.repeated_attach(self._enforcer.sandboxes, found.point, request):
+                    return run
+                if request.on_terminal not in (None, "isolate") and not process_cgroup(found.point):
+                    raise InvalidInput(
+                        f"an interface has no processes to {request.on_terminal}: use --on-terminal isolate"
+                    )
+                run = self._admit(request, "isolate")
+                await self._manager.start(run, found.point, found.take_namespace(), approval)
+        return run
+
+    async def trust(self) -> TrustReply:
+        async with self._trusting:
+            files = await asyncio.to_thread(self._trust.prepare)
+        variables = {**files.env, "EBPF_EGRESS_BROKER": f"http://{API_ADDRESS}"}
+        return TrustReply(env=variables, files=files.files, mounts=files.mounts)
+
+    def _admit(self, request: RunRequest, default_action: OnTerminal) -> Run:
+        if not self._journal.writable:
+            raise LogUnwritable(f"{self._journal.log.problem}; no run starts until it can be written")
+        run = admission.admit(self._runs, request, default_action)
+        run.start_clock(self._clock)
+        return run
+
+    def _launched_before(self, caller: Caller) -> Run | None:
+        """Find the run that an earlier attempt of this call started, before its daemon died."""
+        runs = (run for run in self._runs.open.values() if caller.call_id in run.record.calls)
+        return next((run for run in runs if run.life.start_logged and run.life.keeps_sandbox), None)

@@ -1,0 +1,67 @@
+"""Prepares the daemon's process, and makes sure that it is the node's only daemon."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import signal
+
+import uvloop
+
+from ebpf_egress.client.calls import request_handover
+from ebpf_egress.config import paths, state_dir
+from ebpf_egress.config.settings import Settings
+from ebpf_egress.errors import CannotEnforce
+from ebpf_egress.kernel import libbpf, mounts, programs
+from ebpf_egress.node.addresses import OwnAddresses
+from ebpf_egress.node.daemon import STOP_SECONDS, Daemon
+from ebpf_egress.runs.store import Store
+
+MOST_FILES = 1 << 18
+
+
+def serve(settings: Settings, autostarted: bool) -> None:
+    """An autostarted daemon exits when it is idle, and hands over to one that is started by hand."""
+    if os.geteuid():
+        raise CannotEnforce("the daemon needs root; use sudo")
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # A `run` that starts us has blocked those that it relays.
+    libbpf.library()
+    mounts.cgroup_root()
+    state_dir.prepare_state_dir(settings)
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, MOST_FILES), most))
+
+    with contextlib.ExitStack() as starting:
+        if not autostarted:  # Otherwise the command that started us holds this lock.
+            starting.enter_context(state_dir.locked(settings, paths.START_LOCK, state_dir.START_SECONDS))
+            request_handover(settings.file)
+        with (
+            state_dir.locked(settings, paths.DAEMON_LOCK, 2 * STOP_SECONDS),
+            contextlib.ExitStack() as afterwards,
+        ):
+            uvloop.run(_run(settings, autostarted, starting, afterwards))
+
+
+async def _run(
+    settings: Settings, autostarted: bool, starting: contextlib.ExitStack, afterwards: contextlib.ExitStack
+) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    addresses = OwnAddresses()
+    pin_root = mounts.pin_root(settings.state_dir)
+    store = Store(os.path.join(settings.state_dir, paths.RUN_RECORDS))
+    loaded, _ = await asyncio.gather(asyncio.to_thread(_load, pin_root, settings), addresses.refresh())
+    daemon = Daemon(settings, autostarted, pin_root, loaded, store, addresses, stopping)
+    await daemon.recover()
+    afterwards.callback(daemon.close)
+    await daemon.serve(on_ready=starting.close)
+
+
+def _load(pin_root: str, settings: Settings) -> programs.Programs:
+    loaded = programs.load(pin_root, settings.programs or programs.OBJECT, settings.event_buffer)
+    if not os.path.exists(f"{loaded.folder}/programs/control"):
+        loaded.pin()
+    return loaded

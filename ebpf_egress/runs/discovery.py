@@ -1,0 +1,114 @@
+"""Finds, or makes, the place that a run is enforced on."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from typing import Self
+
+from ebpf_egress.errors import CannotEnforce, InvalidInput
+from ebpf_egress.kernel import mounts, namespaces
+from ebpf_egress.kernel.cgroups import Cgroup
+from ebpf_egress.kernel.links import devices
+from ebpf_egress.runs import processes
+from ebpf_egress.runs.attach_points import (
+    AttachedCgroup,
+    AttachedContainer,
+    AttachedInterface,
+    AttachPoint,
+    CgroupId,
+    LaunchedCgroup,
+)
+
+
+def _default_parent() -> str:
+    return os.path.join(mounts.cgroup_root(), "ebpf-egress")
+
+
+def remove_default_parent(configured: str | None) -> None:
+    if configured is None:
+        with contextlib.suppress(OSError):  # Another node's runs may be in it.
+            os.rmdir(_default_parent())
+
+
+@contextlib.contextmanager
+def new_cgroup(parent: str | None, owner: int) -> Iterator[LaunchedCgroup]:
+    """Make a cgroup for the `run` command with pid `owner`. It is removed again if the run does not start."""
+    parent = parent or _default_parent()
+    there = parent
+    while not os.path.exists(there):
+        there = os.path.dirname(there)
+    if not os.path.exists(f"{there}/cgroup.controllers"):
+        raise CannotEnforce(
+            f"cgroup_parent {parent} is not in cgroup2; choose one under {mounts.cgroup_root()}"
+        )
+    path = os.path.join(parent, f"run-{secrets.token_hex(8)}")
+    try:
+        os.makedirs(path)
+    except OSError as error:
+        raise CannotEnforce(
+            f"cannot make a cgroup in {parent}: {error.strerror}; set cgroup_parent"
+        ) from None
+    cgroup = Cgroup(path)
+    try:
+        identified = processes.identify(owner) or processes.ProcessId(0, 0)
+        yield LaunchedCgroup(cgroup=CgroupId(os.path.realpath(path), cgroup.id), owner=identified)
+    except BaseException:
+        cgroup.remove()
+        raise
+
+
+class FoundSandbox:
+    """It holds a descriptor for the sandbox's network namespace, which is closed unless it is taken."""
+
+    def __init__(self, point: AttachPoint, namespace: int | None) -> None:
+        self.point, self._namespace = point, namespace
+
+    def take_namespace(self) -> int | None:
+        namespace, self._namespace = self._namespace, None
+        return namespace
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._namespace is not None:
+            os.close(self._namespace)
+
+
+async def existing(
+    cgroup: str | None, interface: str | None, pid: int | None, killable: str | None
+) -> FoundSandbox:
+    """Find a cgroup, an interface, or the cgroup and interfaces of the container that holds `pid`."""
+    if bool(interface) == bool(cgroup or pid):
+        raise InvalidInput("name one sandbox: --cgroup PATH, --interface NAME or --container ID")
+    if interface:
+        link = await asyncio.to_thread(devices.find, interface)
+        return FoundSandbox(
+            AttachedInterface(links=[link], processes=_checked(killable) if killable else None), None
+        )
+
+    try:
+        found = _checked(cgroup or Cgroup.path_of(pid or 0, mounts.cgroup_root()))
+        member = pid or next(iter(Cgroup(*found).pids()), None)
+        namespace = namespaces.open_of(member) if member else None
+    except (FileNotFoundError, ProcessLookupError):
+        raise CannotEnforce("the sandbox's process exited while it was being attached; try again") from None
+    inode = None if namespace is None else os.fstat(namespace).st_ino
+    if not pid:
+        return FoundSandbox(AttachedCgroup(cgroup=found, namespace=inode), namespace)
+    container = AttachedContainer(cgroup=found, links=[], namespace=inode)
+    with contextlib.ExitStack() as on_failure:
+        sandbox = on_failure.enter_context(FoundSandbox(container, namespace))
+        if namespace is not None:
+            container.links += await asyncio.to_thread(devices.peers_of, namespace)
+        on_failure.pop_all()
+    return sandbox
+
+
+def _checked(path: str) -> CgroupId:
+    cgroup = Cgroup.existing(path)
+    if cgroup.holds(Cgroup.path_of(os.getpid(), mounts.cgroup_root())):
+        raise CannotEnforce(f"{cgroup.path} holds the daemon itself; name the sandbox's own cgroup")
+    return CgroupId(cgroup.path, cgroup.id)

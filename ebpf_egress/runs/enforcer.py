@@ -1,0 +1,169 @@
+"""Puts runs in force in the kernel and the services, and takes them out again. It decides nothing."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Awaitable, Collection, Iterable
+from typing import NamedTuple, Protocol
+
+from ebpf_egress.kernel.ledger import Ledger
+from ebpf_egress.kernel.tables import MapContents, Tables
+from ebpf_egress.model.dimensions import DIMENSIONS, END_REASONS, Unit
+from ebpf_egress.runs.attach_points import AttachPoint
+from ebpf_egress.runs.clock import wall_time
+from ebpf_egress.runs.grants import Grants
+from ebpf_egress.runs.hooks import Hooks
+from ebpf_egress.runs.lifecycle import End
+from ebpf_egress.runs.reach import KernelReach
+from ebpf_egress.runs.run import Run
+from ebpf_egress.runs.sandbox import Sandbox
+
+EMPTYING_SECONDS = 5.0
+POLL_SECONDS = 0.005
+
+
+class Services(Protocol):
+    """These are the resolver and the broker."""
+
+    def open(self, sandbox: Sandbox) -> None:
+        """Listen for a sandbox, and put the ports in its entry."""
+
+    def close(self, sandbox: Sandbox) -> None: ...
+
+    def update(self, sandbox: Sandbox) -> Awaitable[None]:
+        """It is done when the new policy of the sandbox's run is in force."""
+
+    def end(self, run: Run) -> Awaitable[None]:
+        """It is done when the run's last event has been logged."""
+
+    def busy(self, sandbox: Sandbox) -> bool:
+        """Say whether something that the sandbox sent may still be on its way through the broker."""
+
+
+class SandboxOptions(NamedTuple):
+    own_addresses: Collection[str]  # the node's, which change in place
+    splice_tunnels: bool
+    grant_quota: int
+
+
+class Enforcer:
+    def __init__(
+        self, ledger: Ledger, tables: Tables, hooks: Hooks, services: Services, options: SandboxOptions
+    ) -> None:
+        self._ledger, self._tables, self._hooks = ledger, tables, hooks
+        self._services, self._options = services, options
+        self._sandboxes: dict[int, Sandbox] = {}  # by the number of the run that is in it
+
+    @property
+    def sandboxes(self) -> list[Sandbox]:
+        return list(self._sandboxes.values())
+
+    def sandbox_of(self, run: Run) -> Sandbox | None:
+        return self._sandboxes.get(run.number)
+
+    def open_ledger(self, run: Run) -> None:
+        """A ledger that an earlier daemon opened is kept, with all that it has counted."""
+        if self._ledger.read(run.number):
+            return
+        limits: dict[str, int | None] = {}
+        for name, dimension in DIMENSIONS.items():
+            limit = run.policy.budget.limit(dimension)
+            if limit is not None and dimension.unit is Unit.SECONDS:
+                limit = run.record.started_boot + int(limit * 1e9)
+            limits[name] = None if limit is None else int(limit)
+        self._ledger.create(run.number, limits)
+
+    def close_ledger(self, run: Run, wanted: End) -> End:
+        """Give the end that stands, which is the kernel's if that came first."""
+        self._ledger.end(run.number, wanted.state)
+        return self._ledger_end(run, wanted) or wanted
+
+    def check_ledger(self, run: Run) -> End | None:
+        """Give the run's end, if the kernel has ended it or its window is over."""
+        self._ledger.expire_if_due(run.number)
+        return self._ledger_end(run, None)
+
+    def remove_ledger(self, run: Run) -> None:
+        self._ledger.remove(run.number, run.rules_entered)
+        run.rules_entered.clear()
+
+    def add_sandbox(self, run: Run, point: AttachPoint, namespace: int | None, held: MapContents) -> Sandbox:
+        """`held` is what the maps have for it already. The sandbox takes over the descriptor `namespace`."""
+        own, splice_tunnels, quota = self._options
+        reach = KernelReach(self._tables, self._ledger, point.number, held, own=own, quota=quota)
+        sandbox = Sandbox(point, run, reach, self._tables, namespace, splice_tunnels)
+        self._sandboxes[run.number], run.names = sandbox, reach.grants
+        return sandbox
+
+    def pass_sandbox(self, old: Run, new: Run) -> None:
+        sandbox = self._sandboxes[new.number] = self._sandboxes.pop(old.number)
+        sandbox.run, new.names = new, sandbox.reach.grants
+
+    def serve(self, sandbox: Sandbox) -> None:
+        self._services.open(sandbox)
+
+    async def attach(self, sandbox: Sandbox) -> None:
+        """Start to enforce on a new sandbox. The hooks go on last, when all that they look for is there."""
+        self.open_ledger(sandbox.run)
+        await self._hooks.prepare(sandbox.point)
+        self.serve(sandbox)
+        sandbox.sync()
+        await self._hooks.attach(sandbox.point)
+        if not sandbox.launched:
+            sandbox.reset_flows((socket.IPPROTO_TCP, socket.IPPROTO_UDP))
+
+    async def recheck_flows(self, sandbox: Sandbox) -> None:
+        """Return once the open flows that the run's policy no longer permits have been stopped."""
+        await self._services.update(sandbox)
+        await self._hooks.cut(sandbox.point)
+
+    def is_sending(self, sandbox: Sandbox) -> bool:
+        """Say whether something that the sandbox has written has yet to leave."""
+        if self._services.busy(sandbox):
+            return True
+        entry = self._ledger.read(sandbox.run.number)
+        return bool(entry and entry.used["destinations"]) and sandbox.is_sending()
+
+    def stop_serving(self, run: Run) -> Awaitable[None]:
+        return self._services.end(run)
+
+    async def reset_flows(self, sandbox: Sandbox) -> None:
+        sandbox.reset_flows()
+        await self._hooks.cut(sandbox.point)
+
+    async def dismantle(self, sandbox: Sandbox) -> None:
+        if sandbox.cgroup and sandbox.launched:
+            # Its hooks are never taken off: they go with the cgroup, after its last socket.
+            deadline = time.monotonic() + EMPTYING_SECONDS
+            while not sandbox.cgroup.remove() and time.monotonic() < deadline:
+                sandbox.cgroup.kill()
+                await asyncio.sleep(POLL_SECONDS)
+        else:
+            await self._hooks.detach(sandbox.point)
+            sandbox.thaw()
+        self._services.close(sandbox)
+        sandbox.clear()
+        del self._sandboxes[sandbox.run.number]
+
+    def forget_sandbox(self, run: Run) -> None:
+        """Drop what is left of a start that failed. A hook that could not be taken off denies everything."""
+        if sandbox := self._sandboxes.pop(run.number, None):
+            self._services.close(sandbox)
+            sandbox.clear()
+        run.record.attach_point, run.record.aliases = None, []
+
+    def sweep(self, strays: dict[int, MapContents], open_runs: Iterable[int]) -> None:
+        """Remove these sandboxes from the maps, and the ledger of every run but these."""
+        for number, held in strays.items():
+            self._tables.remove_sandbox(number)
+            Grants(self._tables, number, held).clear()
+            for key in held.networks:
+                self._tables.remove_network(key)
+        self._ledger.sweep(set(open_runs))
+
+    def _ledger_end(self, run: Run, wanted: End | None) -> End | None:
+        entry = self._ledger.read(run.number)
+        if entry is None or entry.ended_at is None:
+            return None
+        reason = wanted.reason if wanted and wanted.state == entry.state else None
+        return End(entry.state, END_REASONS.get(entry.reason, reason), wall_time(entry.ended_at))

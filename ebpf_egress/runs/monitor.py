@@ -1,0 +1,92 @@
+"""Looks at each run twice a second, for all that no kernel event announces or whose event was lost."""
+
+import asyncio
+import logging
+import time
+
+from ebpf_egress.errors import CannotEnforce
+from ebpf_egress.kernel.ledger import Ledger, boot_ns
+from ebpf_egress.runs import processes
+from ebpf_egress.runs.attach_points import LaunchedCgroup, hooked_links
+from ebpf_egress.runs.background import Background
+from ebpf_egress.runs.changes import RunChanges
+from ebpf_egress.runs.hooks import Hooks
+from ebpf_egress.runs.lifecycle import ReleaseRequested
+from ebpf_egress.runs.manager import RunManager
+from ebpf_egress.runs.run_log import RunLog
+from ebpf_egress.runs.sandbox import Sandbox
+
+SANDBOXES_AT_A_TIME = 50
+
+logger = logging.getLogger(__name__)
+
+
+class SandboxMonitor:
+    def __init__(
+        self,
+        manager: RunManager,
+        changes: RunChanges,
+        log: RunLog,
+        ledger: Ledger,
+        hooks: Hooks,
+        background: Background,
+    ) -> None:
+        self._manager, self._changes, self._log = manager, changes, log
+        self._ledger, self._hooks, self._background = ledger, hooks, background
+
+    async def look_at(self, sandboxes: list[Sandbox]) -> None:
+        for count, sandbox in enumerate(sandboxes, 1):
+            try:
+                if _settled(sandbox):
+                    self._look_at_run(sandbox)
+                    self._look_at_place(sandbox)
+            except Exception:  # One run's failure is no reason to miss the others.
+                logger.exception("cannot watch run %s", sandbox.run.id)
+            if not count % SANDBOXES_AT_A_TIME:
+                await asyncio.sleep(0)
+        for sandbox in await self._hooks.displaced(list(filter(_settled, sandboxes))):
+            self._manager.end(sandbox.run, "revoked", "displaced")
+
+    def guard_addresses(self, sandboxes: list[Sandbox], added: set[str]) -> None:
+        """Withdraw the grants to addresses that the node has just taken on."""
+        for sandbox in filter(_settled, sandboxes):
+            run = sandbox.run
+            if run.active and (run.record.observe or any(map(sandbox.reach.grants.name_at, added))):
+                self._background.start(self._changes.put_in_force(run))
+
+    def _look_at_run(self, sandbox: Sandbox) -> None:
+        run = sandbox.run
+        if entry := self._ledger.read(run.number):
+            if entry.state != "active" or entry.is_due(boot_ns()):
+                self._manager.check(run)
+            self._log.watch(run, entry)
+        if run.active and run.next_expiry is not None and run.now() >= run.next_expiry:
+            self._background.start(self._changes.put_in_force(run))
+        if not run.active and run.record.on_terminal == "kill":
+            self._manager.apply_on_terminal(run)  # Something may have been started in it since.
+
+    def _look_at_place(self, sandbox: Sandbox) -> None:
+        point = sandbox.point
+        if self._hooks.is_gone(point) or (
+            isinstance(point, LaunchedCgroup) and not processes.is_alive(point.owner)
+        ):
+            self._manager.apply(sandbox.run, ReleaseRequested(time.time()))
+        elif self._hooks.has_new_devices(sandbox):
+            self._background.start(self._hook_new_links(sandbox))
+
+    async def _hook_new_links(self, sandbox: Sandbox) -> None:
+        before = len(hooked_links(sandbox.point))
+        try:
+            await self._hooks.attach_new_links(sandbox)
+        except CannotEnforce as error:
+            if _settled(sandbox) and not self._hooks.is_gone(sandbox.point):
+                self._log.alert(sandbox.run, "displaced", str(error))
+                self._manager.end(sandbox.run, "revoked", "displaced")
+        if len(hooked_links(sandbox.point)) > before and _settled(sandbox):
+            self._manager.save(sandbox.run)
+            self._manager.sync(sandbox.run)
+
+
+def _settled(sandbox: Sandbox) -> bool:
+    """Say whether the sandbox is neither being set up nor being taken down."""
+    return sandbox.run.life.start_logged and sandbox.run.life.keeps_sandbox
