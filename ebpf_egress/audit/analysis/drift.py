@@ -127,7 +127,7 @@ class DriftDetector:
         if len(self._agents) > _MAX_AGENTS:
             del self._agents[next(iter(self._agents))]
         self._changed = True
-        # One incident must not raise the threshold for the next, but a lasting change must not alert for ever.
+        # One incident must not hide the next, but a lasting change must not alert for ever.
         history.alerts_in_a_row = history.alerts_in_a_row + 1 if stretch.alerted else 0
         if 0 < history.alerts_in_a_row < NEW_NORMAL_STRETCHES:
             return
