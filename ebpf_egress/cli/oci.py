@@ -1,7 +1,6 @@
 """Container engines call the commands `oci hook` and `oci runtime`."""
 
 import argparse
-import json
 import sys
 import syslog
 
@@ -26,12 +25,12 @@ def oci_command(args: argparse.Namespace) -> int:
     if args.role == "runtime":
         oci_runtime.wrap(args.runtime, args.words, args.contract, args.config)
     try:
-        spec = oci.hook(oci.parse_document(sys.stdin.buffer.read(), "standard input"), args.config)
+        spec = oci.hook(sys.stdin.buffer.read(), args.config)
     except EgressError as error:
         if args.syslog:
             syslog.openlog("ebpf-egress")
             syslog.syslog(syslog.LOG_ERR, f"a container was refused: {printable(error)}")
         raise
     if spec is not None:
-        print(json.dumps(spec))
+        print(spec)
     return 0

@@ -36,10 +36,14 @@ _IDLE_LINKS = {
 }
 
 
-def hook(given: Document, config: str | None) -> Document | None:
-    """Podman's `precreate` stage gives a configuration and takes one back; `createRuntime` gives a state."""
+def hook(data: bytes, config: str | None) -> str | None:
+    """Act on a hook's standard input, and give what it must print, if anything.
+
+    Podman's `precreate` stage gives a configuration and takes one back; `createRuntime` gives a state.
+    """
+    given = parse_document(data, "standard input")
     if "status" not in given and "process" in given:
-        return prepare(given, ".", config) if is_ours(given) else given
+        return json.dumps(prepare(given, ".", config) if is_ours(given) else given)
     if not {"id", "pid", "bundle"} <= given.keys():
         raise InvalidInput("the hook takes a container's state or configuration on standard input")
     spec = read_spec(given["bundle"])
