@@ -1,7 +1,7 @@
 """Why something was allowed, denied or ended.
 
 The table is append-only: logs and pinned programs hold these numbers and slugs, so a retired entry keeps
-both. `bpf/reasons.h` repeats the ones that the kernel gives.
+both. `bpf/include/reasons.h` repeats the ones that the kernel gives.
 """
 
 from enum import IntEnum

@@ -1,15 +1,16 @@
-"""A scripted upstream server, a recording gate and a client, all on the loopback address."""
+"""A scripted upstream server, a recording DNS policy and a client, all on the loopback address."""
 
 import asyncio
 import contextlib
 import functools
+import os
 import socket
 
 import uvloop
 from dnslib import QTYPE, RR, DNSRecord
 
-from ebpf_egress.resolver.service import Outcome, Resolver
-from ebpf_egress.resolver.upstream import Upstream
+from ebpf_egress.resolver.service import NameVerdict, Resolver
+from ebpf_egress.resolver.upstream import UpstreamDns
 
 
 def on_loop(test):
@@ -27,6 +28,17 @@ def on_loop(test):
         assert errors == []
 
     return wrapper
+
+
+async def until(condition):
+    """Let the loop run until the condition holds, for at most 20 s."""
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
 
 
 def reply_to(query, zone="", authority="", **flags):
@@ -111,29 +123,32 @@ class DnsPolicy:
 
     def __init__(self):
         self.epoch = 0
-        self.vouches = True
-        self.vouched = 0
+        self.verifies = True
+        self.verified = 0
         self.asked = []
         self.admitted = []
         self.guard = list
 
     def verify_source(self, peer, query):
-        self.vouched += 1
-        return self.vouches
+        self.verified += 1
+        return self.verifies
 
-    def ask(self, name):
+    def last_sender(self):
+        return None
+
+    def ask(self, name, sender):
         self.asked.append(name)
-        return Outcome.ANSWER if name.endswith(".example.test") else Outcome.NXDOMAIN
+        return NameVerdict.ANSWER if name.endswith(".example.test") else NameVerdict.NXDOMAIN
 
-    def admit(self, name, addresses, ttl):
+    def admit(self, name, addresses, ttl, sender):
         self.admitted.append((name, addresses))
         return self.guard(addresses)
 
 
 class Sandbox:
     def __init__(self, upstream):
-        self.gate = DnsPolicy()
-        self.resolver = Resolver(upstream, self.gate)
+        self.policy = DnsPolicy()
+        self.resolver = Resolver(upstream, self.policy)
         listener = socket.socket(type=socket.SOCK_DGRAM)
         listener.bind(("127.0.0.1", 0))
         self.client = socket.socket(type=socket.SOCK_DGRAM)
@@ -161,7 +176,7 @@ class Sandbox:
 
     async def connect(self):
         ours, theirs = socket.socketpair()
-        self.resolver.serve_connection(theirs)
+        self.resolver.serve_connection(theirs, None)
         return await asyncio.open_connection(sock=ours)
 
 
@@ -172,5 +187,5 @@ async def read_framed(reader):
 @contextlib.asynccontextmanager
 async def served(script=one_address):
     async with Server(script) as server:
-        with Sandbox(Upstream([server.address])) as sandbox:
+        with Sandbox(UpstreamDns([server.address])) as sandbox:
             yield sandbox, server

@@ -7,7 +7,14 @@ from dnslib import EDNS0, DNSRecord, EDNSOption
 
 from ebpf_egress.resolver import wire
 from ebpf_egress.resolver.queries import read_query, write_answer
-from ebpf_egress.resolver.replies import MAX_ADDRESSES, MAX_TTL, Asked, Found, read_reply, write_query
+from ebpf_egress.resolver.replies import (
+    MAX_ADDRESSES,
+    MAX_TTL,
+    UpstreamQuery,
+    UpstreamReply,
+    read_reply,
+    write_query,
+)
 from tests.support.dns import reply_to
 
 NAME = "a.test"
@@ -16,7 +23,7 @@ ADDRESSES = {4: [f"203.0.113.{n}" for n in range(40)], 6: [f"2001:db8::{n}" for 
 
 def _seeds():
     for family, data in ((4, "A 203.0.113.1"), (6, "AAAA 2001:db8::1")):
-        query = DNSRecord.parse(write_query(Asked(7, NAME, family)))
+        query = DNSRecord.parse(write_query(UpstreamQuery(7, NAME, family)))
         yield reply_to(query, f"{NAME}. 60 {data}")
         yield reply_to(query, f"{NAME}. 60 CNAME b.test.\nb.test. 9 CNAME c.b.test.\nc.b.test. 60 {data}")
         yield reply_to(query, f"{NAME}. 60 CNAME b.test.")
@@ -46,14 +53,14 @@ def check_query(data):
     assert answer[:2] == data[:2]
     assert read_query(answer) is None
     if query.question:
-        reader = wire.Reader(answer)
+        reader = wire.MessageReader(answer)
         assert reader.question() == query.question
         assert all(reader.record().labels == query.question.labels for _ in range(reader.header.a))
 
 
 def check_reply(data, family):
-    found = read_reply(Asked(7, NAME, family), data)
-    if not isinstance(found, Found):
+    found = read_reply(UpstreamQuery(7, NAME, family), data)
+    if not isinstance(found, UpstreamReply):
         return
     assert data[:2] == b"\x00\x07"
     assert data[12:20].lower() == b"\x01a\x04test\x00" or max(data[12:20]) >= 0xC0
@@ -63,4 +70,4 @@ def check_reply(data, family):
         assert (found.rcode, address.version) == (wire.NOERROR, family)
         assert len(address.packed).to_bytes(2) + address.packed in data
     if found.next_name:
-        assert read_query(write_query(Asked(7, found.next_name, family))).name == found.next_name
+        assert read_query(write_query(UpstreamQuery(7, found.next_name, family))).name == found.next_name

@@ -7,13 +7,12 @@ from random import Random
 import pytest
 
 from ebpf_egress.kernel import programs
-from ebpf_egress.kernel.structs import Path
-from ebpf_egress.kernel.tables import Grant, Socket, Stored, Tables
+from ebpf_egress.kernel.tables import FlowPath, Grant, GrantTarget, MapContents, Tables
 from ebpf_egress.lab import Lab
-from ebpf_egress.runs.grants import Answer, Grants, QuotaFull
+from ebpf_egress.runs.grants import Grants, QuotaFull, ResolvedAddress
 
 SHARED = "203.0.113.1"
-BY_PRECEDENCE = [Path.TUNNEL, Path.DIRECT, Path.STEERED]
+BY_PRECEDENCE = [FlowPath.TUNNEL, FlowPath.DIRECT, FlowPath.STEERED]
 _numbers = itertools.count(1)
 
 
@@ -36,21 +35,21 @@ class Box:
         self.grants = Grants(self._tables, self._number, self.stored(), self._quota)
 
     def stored(self):
-        return self._tables.stored().get(self._number, Stored())
+        return self._tables.contents().get(self._number, MapContents())
 
-    def admit(self, name, address, path=Path.TUNNEL, ports=(443,), now=0, ttl=10):
+    def admit(self, name, address, path=FlowPath.TUNNEL, ports=(443,), now=0, ttl=10):
         number = self.grants.number(name)
-        grants = {Socket(address, port, 6): Grant(number, 1, 1, path) for port in ports}
-        self.grants.admit(Answer(number, address), grants, now, ttl)
+        grants = {GrantTarget(address, port, 6): Grant(number, 1, 1, path) for port in ports}
+        self.grants.admit(ResolvedAddress(number, address), grants, now, ttl)
 
     def withdraw(self, name, address):
-        self.grants.revise(Answer(self.grants.number(name), address), {})
+        self.grants.revise(ResolvedAddress(self.grants.number(name), address), {})
 
     def named(self):
         return {self.grants.name(name) for name, _ in self.stored().grants if name}
 
     def lead(self, address=SHARED):
-        grant = self.stored().grants.get((0, Socket(address, 443, 6)))
+        grant = self.stored().grants.get((0, GrantTarget(address, 443, 6)))
         return grant and self.grants.name(grant.name)
 
 
@@ -100,7 +99,7 @@ def test_among_equals_the_name_last_resolved_leads(tables):
 
 def test_a_restart_keeps_names_grants_and_their_count(tables):
     box = Box(tables, quota=3)
-    box.admit("a", SHARED, Path.STEERED, ports=(80, 443))
+    box.admit("a", SHARED, FlowPath.STEERED, ports=(80, 443))
     box.admit("b", SHARED)
     before = box.stored()
     box.restart()
@@ -120,7 +119,10 @@ def test_no_sequence_of_changes_strays_from_the_quota_or_touches_a_neighbour(tab
         name, address = random.choice("abcd"), random.choice([SHARED, "2001:db8::1"])
         if random.random() < 0.05:
             box.restart()
-        elif random.random() < 0.3 and Answer(box.grants.number(name), address) in box.grants.answers():
+        elif (
+            random.random() < 0.3
+            and ResolvedAddress(box.grants.number(name), address) in box.grants.answers()
+        ):
             box.withdraw(name, address)
         else:
             ports = random.sample([22, 80, 443], random.randint(1, 2))
@@ -132,7 +134,7 @@ def test_no_sequence_of_changes_strays_from_the_quota_or_touches_a_neighbour(tab
         held = box.stored().grants
         claims = {key: grant for key, grant in held.items() if key[0]}
         assert len(claims) <= 6
-        assert {Answer(name, to.address) for name, to in claims} == set(box.grants.answers())
+        assert {ResolvedAddress(name, to.address) for name, to in claims} == set(box.grants.answers())
         assert {to for name, to in held if not name} == {to for _, to in claims}
         for (_, to), grant in claims.items():
             lead = held[0, to]
@@ -140,4 +142,4 @@ def test_no_sequence_of_changes_strays_from_the_quota_or_touches_a_neighbour(tab
             assert BY_PRECEDENCE.index(lead.path) >= BY_PRECEDENCE.index(grant.path)
     assert refusals
     box.grants.clear()
-    assert (box.stored(), neighbour.stored()) == (Stored(), untouched)
+    assert (box.stored(), neighbour.stored()) == (MapContents(), untouched)

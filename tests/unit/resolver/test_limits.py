@@ -1,6 +1,6 @@
 import pytest
 
-from ebpf_egress.resolver.limits import Allowance, Cache
+from ebpf_egress.resolver.limits import Cache, TokenBucket
 
 
 def test_a_full_cache_drops_its_oldest_entries():
@@ -19,7 +19,7 @@ def test_an_expired_entry_is_not_given_and_makes_room():
 
 
 def test_an_allowance_gives_its_burst_then_its_share_and_saves_no_more_than_the_burst():
-    allowance = Allowance(share=0.25, burst=1)
+    allowance = TokenBucket(share=0.25, burst=1)
     for now in (100, 10_000):
         allowance.spend(1, now)
         assert allowance.delay(now) == 0

@@ -5,11 +5,11 @@ from dnslib import EDNS0, RCODE, DNSRecord
 
 from ebpf_egress.resolver import wire
 from ebpf_egress.resolver.queries import read_query, write_answer
-from ebpf_egress.resolver.replies import Asked, Found, Unusable, read_reply, write_query
+from ebpf_egress.resolver.replies import Unusable, UpstreamQuery, UpstreamReply, read_reply, write_query
 from tests.support.dns import addresses_in, reply_to
 
 NAME = "api.example.test"
-ASKED = Asked(7, NAME, 4)
+ASKED = UpstreamQuery(7, NAME, 4)
 QUERY = DNSRecord.parse(write_query(ASKED))
 QUESTION = b"\x03api\x07example\x04test\x00\x00\x01\x00\x01"
 OPT = b"\x00\x00\x29\x10\x00\x00\x00\x00\x00\x00\x00"
@@ -105,25 +105,28 @@ def other_question(name, type_="A", class_="IN"):
 
 
 REPLIES = {
-    "address": (raw_reply(record()), Found(0, ONE, 60)),
-    "repeated address": (raw_reply(record(), record(ttl=9)), Found(0, ONE, 9)),
-    "TTL of a week": (raw_reply(record(ttl=604800)), Found(0, ONE, 3600)),
-    "negative TTL": (raw_reply(record(ttl=1 << 31)), Found(0, ONE, 0)),
-    "unknown type": (raw_reply(record(65280, b"\xc0\xff"), record()), Found(0, ONE, 60)),
-    "empty record": (raw_reply(record(10, b""), record()), Found(0, ONE, 60)),
-    "broken HTTPS record": (raw_reply(record(65, b"\x00"), record()), Found(0, ONE, 60)),
+    "address": (raw_reply(record()), UpstreamReply(0, ONE, 60)),
+    "repeated address": (raw_reply(record(), record(ttl=9)), UpstreamReply(0, ONE, 9)),
+    "TTL of a week": (raw_reply(record(ttl=604800)), UpstreamReply(0, ONE, 3600)),
+    "negative TTL": (raw_reply(record(ttl=1 << 31)), UpstreamReply(0, ONE, 0)),
+    "unknown type": (raw_reply(record(65280, b"\xc0\xff"), record()), UpstreamReply(0, ONE, 60)),
+    "empty record": (raw_reply(record(10, b""), record()), UpstreamReply(0, ONE, 60)),
+    "broken HTTPS record": (raw_reply(record(65, b"\x00"), record()), UpstreamReply(0, ONE, 60)),
     "chain out of order, in mixed case": (
         reply_to(QUERY, f"C.test. 60 A {ONE[0]}\nb.test. 8 CNAME c.TEST.\n{NAME}. 60 CNAME b.test."),
-        Found(0, ONE, 8, 2),
+        UpstreamReply(0, ONE, 8, 2),
     ),
-    "address of another name": (reply_to(QUERY, "other.test. 60 A 203.0.113.66"), Found(0, [], 5)),
-    "address of another class": (raw_reply(record(class_=3)), Found(0, [], 5)),
-    "address of the other family": (raw_reply(record(28, bytes(16))), Found(0, [], 5)),
-    "address as authority": (reply_to(QUERY, authority=f"{NAME}. 60 A 203.0.113.66"), Found(0, [], 5)),
-    "address with NXDOMAIN": (reply_to(QUERY, f"{NAME}. 60 A {ONE[0]}", rcode=3), Found(3, [], 0)),
-    "no such name": (reply_to(QUERY, authority=SOA, rcode=RCODE.NXDOMAIN), Found(3, [], 20)),
-    "chain to no address": (reply_to(QUERY, f"{NAME}. 60 CNAME b.test.", SOA), Found(0, [], 20, 1)),
-    "unfinished chain": (reply_to(QUERY, f"{NAME}. 60 CNAME b.test."), Found(0, [], 60, 1, "b.test")),
+    "address of another name": (reply_to(QUERY, "other.test. 60 A 203.0.113.66"), UpstreamReply(0, [], 5)),
+    "address of another class": (raw_reply(record(class_=3)), UpstreamReply(0, [], 5)),
+    "address of the other family": (raw_reply(record(28, bytes(16))), UpstreamReply(0, [], 5)),
+    "address as authority": (
+        reply_to(QUERY, authority=f"{NAME}. 60 A 203.0.113.66"),
+        UpstreamReply(0, [], 5),
+    ),
+    "address with NXDOMAIN": (reply_to(QUERY, f"{NAME}. 60 A {ONE[0]}", rcode=3), UpstreamReply(3, [], 0)),
+    "no such name": (reply_to(QUERY, authority=SOA, rcode=RCODE.NXDOMAIN), UpstreamReply(3, [], 20)),
+    "chain to no address": (reply_to(QUERY, f"{NAME}. 60 CNAME b.test.", SOA), UpstreamReply(0, [], 20, 1)),
+    "unfinished chain": (reply_to(QUERY, f"{NAME}. 60 CNAME b.test."), UpstreamReply(0, [], 60, 1, "b.test")),
     "chain to an odd name": (raw_reply(record(5, b"\x03a b\x00")), Unusable.FAILED),
     "chain in a loop": (raw_reply(record(5, b"\xc0\x0c")), Unusable.FAILED),
     "alias past its record": (raw_reply(record(5, b"\x01b"), record()), Unusable.FAILED),

@@ -1,15 +1,15 @@
 import asyncio
-import os
 
 import pytest
 from dnslib import EDNS0, RCODE, DNSRecord, EDNSOption
 
 from ebpf_egress.resolver import service, upstream
-from ebpf_egress.resolver.upstream import Upstream
+from ebpf_egress.resolver.upstream import UpstreamDns
 from tests.support.dns import (
     Sandbox,
     Server,
     addresses_in,
+    descriptors,
     framed,
     on_loop,
     one_address,
@@ -17,6 +17,7 @@ from tests.support.dns import (
     reply_to,
     served,
     silence,
+    until,
 )
 
 NAME = "api.example.test"
@@ -27,7 +28,7 @@ async def test_a_name_in_reach_is_admitted_and_answered():
     async with served() as (sandbox, _):
         assert addresses_in(await sandbox.ask(NAME)) == ["203.0.113.10"]
         assert addresses_in(await sandbox.ask(NAME, "AAAA")) == ["2001:db8::10"]
-        assert sandbox.gate.admitted == [(NAME, ["203.0.113.10"]), (NAME, ["2001:db8::10"])]
+        assert sandbox.policy.admitted == [(NAME, ["203.0.113.10"]), (NAME, ["2001:db8::10"])]
 
 
 @on_loop
@@ -35,7 +36,7 @@ async def test_a_name_out_of_reach_is_never_forwarded_and_is_judged_every_time()
     async with served() as (sandbox, server):
         for type_ in ("A", "A", "TXT"):
             assert (await sandbox.ask("portal.test", type_)).header.rcode == RCODE.NXDOMAIN
-        assert sandbox.gate.asked == ["portal.test"] * 3
+        assert sandbox.policy.asked == ["portal.test"] * 3
         assert server.queries == []
 
 
@@ -65,7 +66,7 @@ async def test_only_the_name_and_type_reach_the_upstream():
 async def test_a_name_with_odd_bytes_is_not_forwarded_even_under_a_wildcard():
     async with served() as (sandbox, server):
         assert (await sandbox.ask([b"a.b c", b"example", b"test"])).header.rcode == RCODE.NXDOMAIN
-        assert (sandbox.gate.asked, server.queries) == (["a\\046b\\032c.example.test"], [])
+        assert (sandbox.policy.asked, server.queries) == (["a\\046b\\032c.example.test"], [])
 
 
 @pytest.mark.parametrize(
@@ -74,10 +75,10 @@ async def test_a_name_with_odd_bytes_is_not_forwarded_even_under_a_wildcard():
 @on_loop
 async def test_an_address_that_is_not_admitted_is_not_told(admitted, rcode):
     async with served() as (sandbox, _):
-        sandbox.gate.guard = lambda _: admitted
+        sandbox.policy.guard = lambda _: admitted
         answer = await sandbox.ask(NAME)
         assert (answer.header.rcode, answer.rr) == (rcode, [])
-        sandbox.gate.guard = list
+        sandbox.policy.guard = list
         assert addresses_in(await sandbox.ask(NAME)) == ["203.0.113.10"]
 
 
@@ -90,22 +91,22 @@ async def test_an_answer_is_repeated_until_the_epoch_changes():
             sandbox.client.send(query.pack())
             answer = await sandbox.receive()
             assert (answer.header.id, addresses_in(answer)) == (id_, ["203.0.113.10"])
-        assert (sandbox.gate.vouched, len(sandbox.gate.asked), len(sandbox.gate.admitted)) == (5, 1, 1)
-        sandbox.gate.epoch += 1
+        assert (sandbox.policy.verified, len(sandbox.policy.asked), len(sandbox.policy.admitted)) == (5, 1, 1)
+        sandbox.policy.epoch += 1
         await sandbox.ask(NAME)
-        assert (len(sandbox.gate.asked), len(sandbox.gate.admitted), len(server.queries)) == (2, 2, 1)
+        assert (len(sandbox.policy.asked), len(sandbox.policy.admitted), len(server.queries)) == (2, 2, 1)
 
 
 @on_loop
 async def test_an_answer_judged_in_an_earlier_epoch_is_not_repeated():
     def narrow_meanwhile(query, tcp):
-        sandbox.gate.epoch += 1
+        sandbox.policy.epoch += 1
         return [reply_to(query)]
 
     async with served(narrow_meanwhile) as (sandbox, _):
         await sandbox.ask(NAME)
         await sandbox.ask(NAME)
-        assert sandbox.gate.asked == [NAME, NAME]
+        assert sandbox.policy.asked == [NAME, NAME]
 
 
 @on_loop
@@ -125,22 +126,21 @@ async def test_a_repeated_answer_never_outlasts_the_upstream_ttl(monkeypatch):
 @on_loop
 async def test_a_second_sandbox_shares_the_lookup_but_not_the_admission():
     async with Server() as server:
-        shared = Upstream([server.address])
+        shared = UpstreamDns([server.address])
         with Sandbox(shared) as first, Sandbox(shared) as second:
             await first.ask(NAME)
             await second.ask(NAME)
-            assert (len(server.queries), second.gate.admitted) == (1, [(NAME, ["203.0.113.10"])])
+            assert (len(server.queries), second.policy.admitted) == (1, [(NAME, ["203.0.113.10"])])
 
 
 @on_loop
 async def test_an_outsider_gets_nothing_even_from_the_cache():
     async with served() as (sandbox, _):
         await sandbox.ask(NAME)
-        sandbox.gate.vouches = False
+        sandbox.policy.verifies = False
         sandbox.send(NAME)
-        while sandbox.gate.vouched < 2:
-            await asyncio.sleep(0.001)
-        sandbox.gate.vouches = True
+        await until(lambda: sandbox.policy.verified >= 2)
+        sandbox.policy.verifies = True
         assert str((await sandbox.ask("next.example.test")).q.qname) == "next.example.test."
 
 
@@ -209,7 +209,7 @@ async def test_slow_lookups_meet_a_limit_that_spares_the_neighbour(crowded, monk
     async with Server(
         lambda query, tcp: [] if "slow" in str(query.q.qname) else one_address(query)
     ) as server:
-        shared = Upstream([server.address])
+        shared = UpstreamDns([server.address])
         with Sandbox(shared) as noisy, Sandbox(shared) as quiet:
             for n in range(limit + 1):
                 noisy.send(f"slow{n}.example.test")
@@ -225,13 +225,13 @@ async def test_slow_lookups_meet_a_limit_that_spares_the_neighbour(crowded, monk
 @on_loop
 async def test_a_neighbour_is_served_before_a_backlog_is_cleared(name, most):
     async with Server() as server:
-        shared = Upstream([server.address])
+        shared = UpstreamDns([server.address])
         with Sandbox(shared) as noisy, Sandbox(shared) as quiet:
             await noisy.ask(NAME)
             for _ in range(250):
                 noisy.send(name)
             await quiet.ask(NAME)
-            assert noisy.gate.vouched <= most
+            assert noisy.policy.verified <= most
 
 
 @on_loop
@@ -245,11 +245,10 @@ async def test_queries_that_waited_for_one_lookup_are_answered_one_to_a_turn():
             loop.call_soon(count_turns)
 
     async with served(silence) as (sandbox, server):
-        sandbox.gate.guard = lambda addresses: turns_used.append(turn) or addresses
+        sandbox.policy.guard = lambda addresses: turns_used.append(turn) or addresses
         for _ in range(50):
             sandbox.send(NAME)
-        while len(sandbox.gate.asked) < 50 or not server.queries:
-            await asyncio.sleep(0.001)
+        await until(lambda: len(sandbox.policy.asked) >= 50 and server.queries)
         count_turns()
         server.udp.sendto(one_address(server.queries[0])[0], server.peers[0])
         assert [len((await sandbox.receive()).rr) for _ in range(50)] == [1] * 50
@@ -273,11 +272,12 @@ async def test_a_sandbox_past_its_share_of_the_loop_waits_and_is_then_served(mon
 @on_loop
 async def test_close_frees_every_socket_with_work_under_way():
     async with Server(silence) as server:
-        before = len(os.listdir("/proc/self/fd"))
-        with Sandbox(Upstream([server.address])) as sandbox:
+        before = descriptors()
+        with Sandbox(UpstreamDns([server.address])) as sandbox:
             reader, writer = await sandbox.connect()
-            await asyncio.sleep(0.01)
+            writer.write(framed(DNSRecord.question(NAME).pack()))
+            await until(lambda: server.queries)
         assert await reader.read() == b""
         writer.close()
         await writer.wait_closed()
-        assert len(os.listdir("/proc/self/fd")) == before
+        assert descriptors() == before + 1  # The lookup is the whole node's, and goes on.

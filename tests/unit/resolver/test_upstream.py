@@ -1,20 +1,20 @@
 import asyncio
-import os
 
 import pytest
 from dnslib import RCODE, DNSRecord
 
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.resolver import upstream
-from ebpf_egress.resolver.upstream import NOERROR, NXDOMAIN, SERVFAIL, Upstream, system_servers
-from tests.support.dns import Server, on_loop, one_address, reply_to, silence
+from ebpf_egress.resolver.upstream import UpstreamDns, system_servers
+from ebpf_egress.resolver.wire import NOERROR, NXDOMAIN, SERVFAIL
+from tests.support.dns import Server, descriptors, on_loop, one_address, reply_to, silence, until
 
 NAME = "api.example.test"
 SOA = "example.test. 60 SOA ns.example.test. root.example.test. 1 1 1 1 20"
 
 
 async def look_up(*servers):
-    return await Upstream([server.address for server in servers]).addresses(NAME, 4)
+    return await UpstreamDns([server.address for server in servers]).addresses(NAME, 4)
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def no_retries(monkeypatch):
 @on_loop
 async def test_lookups_at_once_share_one_query_and_survive_a_caller_that_leaves(no_retries):
     async with Server() as server:
-        node = Upstream([server.address])
+        node = UpstreamDns([server.address])
         callers = [asyncio.create_task(node.addresses(NAME, 4)) for _ in range(50)]
         await asyncio.sleep(0)
         callers[0].cancel()
@@ -50,7 +50,7 @@ async def test_lookups_at_once_share_one_query_and_survive_a_caller_that_leaves(
 @on_loop
 async def test_what_is_cached(script, rcode, queries, no_retries):
     async with Server(script) as server:
-        node = Upstream([server.address])
+        node = UpstreamDns([server.address])
         assert [(await node.addresses(NAME, 4)).rcode for _ in range(2)] == [rcode, rcode]
         assert len(server.queries) == queries
 
@@ -58,7 +58,7 @@ async def test_what_is_cached(script, rcode, queries, no_retries):
 @on_loop
 async def test_ids_and_ports_vary():
     async with Server() as server:
-        node = Upstream([server.address])
+        node = UpstreamDns([server.address])
         for n in range(40):
             await node.addresses(f"n{n}.example.test", 4)
         for numbers in ([query.header.id for query in server.queries], [port for _, port in server.peers]):
@@ -88,7 +88,7 @@ async def test_a_failing_server_gives_way_to_the_next_without_a_wait(script, no_
 @on_loop
 async def test_a_silent_server_is_tried_last_for_a_while(monkeypatch):
     async with Server(silence) as dead, Server() as good:
-        node = Upstream([dead.address, good.address])
+        node = UpstreamDns([dead.address, good.address])
         monkeypatch.setattr(upstream, "RETRY_SECONDS", 0.05)
         assert (await node.addresses(NAME, 4)).addresses == ["203.0.113.10"]
         monkeypatch.setattr(upstream, "RETRY_SECONDS", 60)
@@ -108,10 +108,9 @@ async def test_silence_ends_in_servfail_and_leaves_no_socket(monkeypatch):
     monkeypatch.setattr(upstream, "RETRY_SECONDS", 0.02)
     monkeypatch.setattr(upstream, "LOOKUP_SECONDS", 0.1)
     async with Server(silence) as server:
-        before = len(os.listdir("/proc/self/fd"))
+        before = descriptors()
         assert await look_up(server) == (SERVFAIL, [], 0)
-        await asyncio.sleep(0.01)
-        assert len(os.listdir("/proc/self/fd")) == before
+        await until(lambda: descriptors() == before)
 
 
 @on_loop
@@ -165,13 +164,13 @@ async def test_an_endless_chain_is_given_up(no_retries):
 
 @pytest.mark.parametrize("text", ["192.0.2.1", " 192.0.2.1:5353", "2001:db8::1", "[2001:db8::1]:53", "[::1]"])
 def test_server_spellings(text):
-    assert not Upstream([text]).crowded
+    assert not UpstreamDns([text]).crowded
 
 
 @pytest.mark.parametrize("text", ["dns.test", "192.0.2", "192.0.2.1:0", "192.0.2.1:70000", "[::1]:x", ""])
 def test_a_bad_server_is_named(text):
     with pytest.raises(InvalidInput, match=r"upstream_dns: .* is not an address"):
-        Upstream([text])
+        UpstreamDns([text])
 
 
 def test_resolv_conf_as_people_save_it(tmp_path):

@@ -1,14 +1,17 @@
 import contextlib
 import sqlite3
 
+import msgspec
 import pytest
 
 from ebpf_egress.errors import InvalidInput
-from ebpf_egress.runs.records import COMPLETED, EXHAUSTED, Record, Site
+from ebpf_egress.runs.attach_points import AttachedContainer, AttachedInterface, LaunchedCgroup
+from ebpf_egress.runs.records import RunRecord
 from ebpf_egress.runs.store import VERSION, Store, StoreFailure
 from tests.support.policies import ask, policy
 
 POLICY = policy("destination: a.test")
+COMPLETED, EXHAUSTED = "completed", "budget_exhausted"
 
 # As the first release wrote it. Never change this: add a later format's beside it.
 FORMAT_1 = """
@@ -62,7 +65,9 @@ def write(path, script):
 
 
 def added(store, id, parent=None, **fields):
-    record = Record(id, "a", "kill", ["r1"], **{"site": Site("run"), "reported": True, **fields})
+    point = LaunchedCgroup(cgroup=("/sys/fs/cgroup/box", 4242), owner=(7, 8))
+    usual = {"attach_point": point, "start_logged": True, "end_logged": True, "parent": parent and parent.id}
+    record = RunRecord(id, "a", "kill", ["r1"], **usual | fields)
     store.add(record, POLICY, parent)
     return record
 
@@ -78,7 +83,9 @@ def test_records_of_the_first_format_load(path):
             EXHAUSTED,
             ["db", "api"],
         )
-        assert record.site == Site("container", 7, ["/sys/fs/cgroup/box", 4242], links=[["veth1", 9]])
+        assert record.attach_point == AttachedContainer(
+            number=7, cgroup=("/sys/fs/cgroup/box", 4242), links=[("veth1", 9)]
+        )
         kept = store.policy(record)
         assert kept.budget.bytes_out == 1024
         assert ask(kept, "GET https://api.test/v1/x")["reason"] == "allowed"
@@ -104,7 +111,7 @@ def test_a_damaged_file_is_named_and_left_as_it_is(path):
 
 
 def test_a_record_comes_back_as_it_was_saved(store, path):
-    record = added(store, "r-1", attached=True, label={"pod": "p"}, started_boot=2**62 + 1)
+    record = added(store, "r-1", attached=True, labels={"pod": "p"}, started_boot=2**62 + 1)
     assert (store.find("r-1"), store.policy(record)) == (record, POLICY)
     assert path.stat().st_mode & 0o077 == 0
 
@@ -129,18 +136,40 @@ def test_an_exhausted_run_holds_its_task_until_its_successor_is_claimed(store):
     assert store.holding_task("a", "t") == [spent]
     assert store.holding_task("b", "t") == store.holding_task("a", "u") == []
     spent.successor = "r-2"
-    successor = added(store, "r-2", spent, task="t", site=None)
+    successor = added(store, "r-2", spent, task="t", attach_point=None)
     assert store.holding_task("a", "t") == [successor]
-    successor.site = Site("run")
+    successor.attach_point, successor.attached = AttachedInterface(links=[]), True
     store.save(successor)
     assert store.holding_task("a", "t") == []
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "held"),
+    [
+        (EXHAUSTED, [{"state": "revoked", "start_logged": False}], True),
+        (EXHAUSTED, [{"state": "revoked"}], True),
+        (EXHAUSTED, [{"state": COMPLETED, "start_logged": False}], True),
+        (EXHAUSTED, [{"state": "revoked"}, {"state": "revoked"}], True),
+        (EXHAUSTED, [{"state": COMPLETED}], False),
+        (EXHAUSTED, [{"state": COMPLETED}, {"state": "revoked"}], False),
+        ("expired", [{"state": "revoked"}], False),
+    ],
+)
+def test_a_withdrawn_reauthorization_gives_the_hold_back(store, first, later, held):
+    last = added(store, "r-0", task="t", state=first)
+    for number, fields in enumerate(later, 1):
+        last.successor = f"r-{number}"
+        successor = added(store, last.successor, last, task="t")
+        last = msgspec.structs.replace(successor, **fields)
+        store.save(last)
+    assert store.holding_task("a", "t") == [last] * held
 
 
 def test_only_old_runs_that_nothing_depends_on_are_forgotten(store):
     added(store, "old", state=COMPLETED, ended_at=1)
     added(store, "recent", state=COMPLETED, ended_at=3)
     added(store, "closed", state=COMPLETED, ended_at=1, attached=True)
-    added(store, "unreported", state=COMPLETED, ended_at=1, reported=False)
+    added(store, "unreported", state=COMPLETED, ended_at=1, end_logged=False)
     added(store, "holding", state=EXHAUSTED, ended_at=1, task="t")
     store.forget_before(2)
     assert [record.id for record in store.latest()] == ["recent", "closed", "unreported", "holding"]
@@ -149,4 +178,4 @@ def test_only_old_runs_that_nothing_depends_on_are_forgotten(store):
 def test_a_field_that_a_later_release_added_does_not_stop_a_rollback(path):
     write(path, FORMAT_1.replace('"number": 7', '"number": 7, "novelty": 1'))
     with contextlib.closing(Store(str(path))) as store:
-        assert store.find("r-1").site.number == 7
+        assert store.find("r-1").attach_point.number == 7
