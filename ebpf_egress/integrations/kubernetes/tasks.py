@@ -14,7 +14,8 @@ def check_task(api: Api, pod: Pod) -> Json | None:
     runs = api.list(objects.runs_path(pod.namespace), fieldSelector=fields)
     others = [run for run in runs if run["spec"]["pod"]["uid"] != pod.uid]
     _check_reported(api, pod, [run for run in others if _state(run) == "active"])
-    held = [run for run in others if _state(run) == "budget_exhausted" and not _has_successor(api, run, pod)]
+    by_name = {run["metadata"]["name"]: run for run in runs}
+    held = [run for run in others if _holds_task(run, by_name) and not _has_successor(api, run, pod)]
     for run in held:
         require_reauthorization(run)
     return held[0] if held else None
@@ -27,6 +28,15 @@ def require_reauthorization(run: Json) -> None:
             f"run {name} has ended, and a person must reauthorize it before this pod starts: "
             + objects.reauthorize_command(namespace, name)
         )
+
+
+def _holds_task(run: Json, by_name: dict[str, Json]) -> bool:
+    """A reauthorization that is revoked gives the hold back, however many of them there have been."""
+    for _ in by_name:  # A chain of parents is no longer than this, unless somebody has made it a circle.
+        if _state(run) != "revoked" or run["spec"].get("parent") not in by_name:
+            break
+        run = by_name[run["spec"]["parent"]]
+    return _state(run) == "budget_exhausted"
 
 
 def _check_reported(api: Api, pod: Pod, active: list[Json]) -> None:
