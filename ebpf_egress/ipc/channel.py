@@ -131,6 +131,12 @@ class Channel(Generic[Sent, Received]):
         for line in lines:
             try:
                 self._on_message(self._decode(line))
+            except msgspec.DecodeError as error:
+                # The package was upgraded under a running daemon. Closing refuses its requests at once.
+                message = "the daemon and its broker worker are of different releases; restart the daemon"
+                self._loop.call_exception_handler({"message": f"{message} ({error})"})
+                self.close()
+                return
             except Exception as error:
                 self._loop.call_exception_handler({"message": "broker message failed", "exception": error})
         if self._batch_seconds and not self._closed:

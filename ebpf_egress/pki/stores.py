@@ -65,10 +65,14 @@ def _certificates(path: str) -> list[x509.Certificate]:
         raise EgressError(f"{path}: not a file of PEM certificates") from error
 
 
-if __name__ == "__main__":
+def main() -> None:
     os.umask(0o022)
     warnings.simplefilter("ignore")  # Old public roots break rules of today, such as that on serial numbers.
     try:
         write_stores(sys.argv[1], sys.argv[2], sys.argv[3], sys.argv[4:])
     except (EgressError, OSError) as error:
         sys.exit(f"cannot prepare the sandbox's trust stores: {error}")
+
+
+if __name__ == "__main__":
+    main()

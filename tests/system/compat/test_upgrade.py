@@ -147,3 +147,21 @@ def test_an_old_run_ends_properly_after_its_own_files_were_replaced(lab):
     ended = lab.wait_event(event="run_ended")
     assert ended["exit_status"] == 7
     assert run.server.received <= ended["budget"]["bytes_out"]["used"]
+
+
+def test_an_old_daemon_whose_files_were_replaced_starts_runs_and_leaves_no_request_hanging(lab):
+    installed = shutil.copytree(OLD.package, lab.dir / "site-packages/ebpf_egress")
+    lab.program = ["env", f"PYTHONPATH={installed.parent}", NEW.interpreter, "-P", "-m", "ebpf_egress"]
+    lab.start_daemon()
+    shutil.rmtree(installed)
+    shutil.copytree(NEW.package, installed)
+    lab.world.https("tunnel.test")
+    inspected = lab.world.http("web.test")
+
+    def fetch(url):
+        return lab.egress("run", "--allow", url, "--", "curl", "-fsS", "--max-time", "60", url).returncode
+
+    assert fetch("https://tunnel.test") == 0
+    assert fetch("http://web.test") in (52, 55, 56)  # These are curl's codes for a connection that was cut.
+    assert (inspected.requests, bool(lab.wait_event(reason="service-down"))) == ([], True)
+    assert "restart the daemon" in lab.daemon_log.read_text()
