@@ -1,4 +1,4 @@
-"""Real runc containers in the lab. They see this machine's /usr and /etc, and the lab's folder."""
+"""This runs real runc containers in the lab. They see this machine's /usr and /etc, and the lab's folder."""
 
 import json
 import os
@@ -61,7 +61,7 @@ class Container:
 
     @property
     def output(self):
-        """What the first process, and the runtime while it made the container, have printed."""
+        """This is what the first process has printed, and the runtime too while it made the container."""
         return self._output.read_text()
 
     def runtime(self, *words, **options):
@@ -69,7 +69,7 @@ class Container:
         return self.lab.run(*self._runtime, *logging, *words, self.id, **options)
 
     def create(self, verb="create"):
-        """Gives the runtime's exit status."""
+        """Create the container, and return the runtime's exit status."""
         self.lab.inside(f"{self.bundle}/config.json").write_text(json.dumps(self.spec))
         with self._output.open("a") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
@@ -78,7 +78,7 @@ class Container:
 
     @property
     def hook(self):
-        """The command of our hook, outside runc's view of the cgroups."""
+        """This is the command of our OCI hook, which runs outside runc's view of the cgroups."""
         node = ["/usr/bin/nsenter", f"--mount=/proc/{self.lab.site.keeper_pid}/ns/mnt"]
         return [*node, *self.lab.program, "oci", "hook", "--config", str(self.lab.config)]
 
@@ -88,7 +88,7 @@ class Container:
         return self
 
     def words(self, *words, user=None, env=None):
-        """The command, for the node, that runs `words` in the container."""
+        """Return the command, for the node, that runs `words` in the container."""
         line = [*self._runc, "exec"]
         if user:
             line += ["--user", "{0.pw_uid}:{0.pw_gid}".format(pwd.getpwnam(user))]

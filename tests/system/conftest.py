@@ -1,4 +1,4 @@
-"""Fixtures for every test that needs the kernel. `ebpf_egress.lab` describes what a lab offers."""
+"""These fixtures serve every test that needs the kernel. `ebpf_egress.lab` describes what a lab offers."""
 
 import contextlib
 
@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture
 def make_lab():
-    """Makes labs with other options, such as `make_lab(ipv6=False, broker_workers=2)`."""
+    """Give a function that makes labs with other options: `make_lab(ipv6=False, broker_workers=2)`."""
     from ebpf_egress.lab import Lab
 
     with contextlib.ExitStack() as labs:
@@ -22,13 +22,13 @@ def make_lab():
 
 @pytest.fixture
 def lab(make_lab):
-    """A new lab with no daemon: `run` starts one on demand."""
+    """Give a new lab with no daemon. `run` starts one on demand."""
     return make_lab()
 
 
 @pytest.fixture
 def node(lab):
-    """The same lab, with its daemon up."""
+    """Give the same lab, with its daemon up."""
     lab.start_daemon()
     return lab
 
@@ -39,7 +39,7 @@ def world(lab):
 
 
 def _show_daemon_log(lab):
-    """pytest shows this beside a failure."""
+    """Print the daemon's output, which pytest shows beside a failure."""
     for log in (lab.daemon_log, lab.state_dir / "daemon.log"):
         if log.exists():
             print(log.read_text(errors="replace"), end="")

@@ -1,13 +1,12 @@
 import pytest
 
-from tests.system.broker.helpers import Agent, new_name
+from ebpf_egress.lab import Lab
+from tests.system.broker.helpers import Client, new_name
 
 
 @pytest.fixture(scope="module")
 def site():
-    """One lab and daemon for a file's tests. Each test has its own run and its own origins."""
-    from ebpf_egress.lab import Lab
-
+    """Give one lab and daemon to a file's tests. Each test must use its own run and its own host names."""
     with Lab(broker_workers=1) as lab:
         lab.start_daemon()
         yield lab
@@ -16,11 +15,11 @@ def site():
 
 @pytest.fixture
 def start(site):
-    """Starts a run with these rules."""
+    """Give a function that starts a run with these rules, and returns its `Client`."""
     agents = []
 
     def start(*rules, lab=site, **options):
-        agents.append(Agent(lab, rules, **options))
+        agents.append(Client(lab, rules, **options))
         return agents[-1]
 
     yield start

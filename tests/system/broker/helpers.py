@@ -1,11 +1,10 @@
-"""A real run that a test can speak from, with any client library."""
+"""These helpers let a test speak from inside a real run, with any client library."""
 
 import base64
 import contextlib
 import http.client
 import itertools
 import json
-import socket
 import ssl
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +15,8 @@ import h2.connection
 import h2.events
 
 from ebpf_egress.lab import wait_for
+from tests.support.contracts import contract_flags
+from tests.support.sandboxes import Launched
 
 numbers = itertools.count(1)
 WRITES = {"methods": ["GET", "HEAD", "OPTIONS", "POST", "PUT", "DELETE"], "justification": "test"}
@@ -31,14 +32,12 @@ def new_name():
     return f"host{next(numbers)}.example.test"
 
 
-def write_contract(lab, rules, **contract):
-    rules = [{"id": f"rule-{number}", **rule} for number, rule in enumerate(rules)]
-    contract = {"version": 1, "agent": "tester", "rules": rules, **contract}
-    return lab.write(f"contract-{next(numbers)}.yaml", json.dumps(contract))
-
-
 def broker_pids(lab):
     return lab.status()["node"]["broker_pids"]
+
+
+def reset_peak_memory(pid):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
 
 
 def peak_memory(pid):
@@ -68,55 +67,32 @@ def read_until(sock, mark):
 
 
 def expect_cut(sock):
-    """Times out unless the other side ends the connection."""
+    """Read until the other side ends the connection. If it does not, this times out."""
     with contextlib.suppress(ConnectionError, ssl.SSLError):
         read_to_end(sock)
 
 
-class Agent:
+class Client:
+    """This starts a run with these rules, and makes requests over sockets that its agent opens."""
+
     def __init__(self, lab, rules, flags=(), **contract):
         self.lab = lab
-        self.id = f"r-{next(numbers)}"
         self._open = contextlib.ExitStack()
-        script = lab.write("puppet.py", Path(__file__).with_name("puppet.py").read_bytes())
-        path = lab.scratch / f"{self.id}.sock"
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(str(path))
-            path.chmod(0o777)
-            listener.listen()
-            listener.settimeout(0.1)
-            policy = ("-c", write_contract(lab, rules, **contract), "--on-terminal", "isolate", *flags)
-            command = ("/usr/bin/python3", "-I", "-S", script, path)
-            self.process = lab.egress_popen(
-                "run", "--id", self.id, *policy, "--user", "nobody", "--", *command
-            )
-            self._puppet = self._open.enter_context(wait_for(lambda: self._accept(listener), "the run", 60))
-
-    def _accept(self, listener):
-        assert self.process.poll() is None, self.process.stderr.read()
-        with contextlib.suppress(TimeoutError):
-            return listener.accept()[0]
+        self._agent = Launched(
+            lab, *contract_flags(lab, *rules, **contract), "--on-terminal", "isolate", *flags
+        )
+        self.id, self.command = self._agent.id, self._agent.command
 
     def close(self):
-        """End the command, and give `run`'s exit status."""
+        """Close the sockets, end the command, and return the exit status of `run`."""
         self._open.close()
-        return self.process.wait(60)
-
-    def exec(self, *words):
-        self._puppet.send(json.dumps(["exec", *map(str, words)]).encode())
-        return json.loads(self._puppet.recv(1 << 20))
+        return self._agent.exit()
 
     def connect(self, host, port=80):
-        self._puppet.send(json.dumps(["connect", host, port]).encode())
-        problem, descriptors, _, _ = socket.recv_fds(self._puppet, 4096, 1)
-        if not descriptors:
-            raise ConnectionError(json.loads(problem))
-        sock = self._open.enter_context(socket.socket(fileno=descriptors[0]))
-        sock.settimeout(30)
-        return sock
+        return self._open.enter_context(self._agent.take_socket(host, port))
 
     def tls(self, host, port=443, *, name=None, alpn="http/1.1", ca=None):
-        """Trusts the node's CA alone, unless given another, and checks it strictly."""
+        """Open a TLS connection that trusts only the node's CA, or else `ca`, and checks it strictly."""
         context = ssl.create_default_context(cafile=ca or self.lab.state_dir / "ca/ca.pem")
         context.verify_flags |= ssl.VERIFY_X509_STRICT
         context.set_alpn_protocols([alpn])
@@ -134,7 +110,7 @@ class Agent:
         return connection
 
     def ask(self, method, url, body=None, headers=None, *, on=None):
-        """By HTTP/1.1, on a new connection unless given one."""
+        """Make an HTTP/1.1 request, on a new connection unless one is given."""
         connection = on or self.http(url)
         connection.request(method, "/" + url.split("/", 3)[3], body, headers or {})
         response = connection.getresponse()
@@ -157,13 +133,13 @@ class Agent:
         return self.call("/v1/fetch", call | more)
 
     def decisions(self, count, **fields):
-        """The run's decision events at the layer `http`, once there are at least `count`."""
+        """Return the run's decision events at the layer `http`, once there are at least `count`."""
         fields = {"run_id": self.id, "event": "decision", "layer": "http", **fields}
         wait_for(lambda: len(self.lab.events(**fields)) >= count, f"{count} events with {fields}")
         return self.lab.events(**fields)
 
     def denial(self, answer):
-        """The reason of a refusal, which must be the interface's 403 and hold nothing more."""
+        """Return the reason for a refusal, which must be the documented 403 and hold nothing more."""
         assert answer.status == 403, answer
         document = json.loads(answer.body)
         reason = document.pop("reason")
@@ -172,7 +148,7 @@ class Agent:
 
 
 class Http2:
-    """A small client that sends whatever header list it is given."""
+    """This small client sends whatever header list it is given."""
 
     def __init__(self, sock):
         self.sock = sock
@@ -198,7 +174,7 @@ class Http2:
         self.sock.sendall(self.h2.data_to_send())
 
     def wait(self, stream, kind):
-        """The stream's events, once one is of this kind."""
+        """Return the stream's events, once one is of this kind."""
         while True:
             events = [event for event in self.events if getattr(event, "stream_id", None) == stream]
             if any(isinstance(event, kind) for event in events):

@@ -82,7 +82,7 @@ def test_churn_raises_no_error_and_leaks_nothing(site, start, host, origin):
 
     def serve(sock, connection):
         is_http2 = sock.recv(65536).startswith(b"PRI")
-        time.sleep(rng.choice([0, 0.01]))
+        time.sleep(rng.choice([0, 0.01]))  # Some origins are slow to answer.
         misbehave(rng, sock, http2_responses(rng) if is_http2 else rng.choice(RESPONSES))
 
     address = site.world.tcp(wild, 80, handler=serve).address
@@ -122,7 +122,7 @@ def test_churn_raises_no_error_and_leaks_nothing(site, start, host, origin):
                 ]
             )(pipeline)
             clients.submit(misbehave, random.Random(rng.random()), sock, data)
-            time.sleep(0.004)
+            time.sleep(0.004)  # This paces the clients, so that few sockets wait for a thread.
     wait_for(lambda: sockets() <= before, "the worker to let go of its sockets", 60)
     assert agent.ask("GET", f"https://{host}/a").status == 200
     assert (broker_pids(site), site.daemon_log.read_text().count("Traceback")) == ([pid], 0)

@@ -1,4 +1,4 @@
-"""Unmodified clients, with no flag, through inspected rules, against real servers."""
+"""Unmodified clients work through inspected rules against real servers, with no flag."""
 
 import base64
 import hashlib
@@ -18,7 +18,8 @@ import pytest
 from websockets.sync.server import serve
 
 from ebpf_egress.lab import Reply
-from tests.system.broker.helpers import WRITES, numbers, write_contract
+from tests.support.contracts import contract_flags
+from tests.system.broker.helpers import WRITES, numbers
 
 HOST = "www.example.test"
 URL = f"https://{HOST}"
@@ -71,7 +72,7 @@ class Fetch {
 
 @pytest.fixture(scope="module")
 def nginx(site):
-    """Gives the requests that nginx has logged since the last call."""
+    """Start nginx, and give a function that returns the requests it has logged since the last call."""
     address, issued, log = site.world.place(HOST), site.ca.issue(HOST), site.dir / "access.log"
     site.write("www/pub/hello", "hello")
     site.write("www/pub/page.html", PAGE)
@@ -105,14 +106,14 @@ def nginx(site):
 
 @pytest.fixture
 def run(site):
-    """Runs a command with a home of its own, as `nobody` unless it needs this Python's packages."""
+    """Give a function that runs a command in its own home, as `nobody` unless it needs our packages."""
 
     def run(rules, *command):
         home = site.scratch / f"home-{next(numbers)}"
         home.mkdir()
         home.chmod(0o777)
         user = () if command[0] == sys.executable else ("--user", "nobody")
-        policy = ("--id", home.name, "-c", write_contract(site, rules), *user)
+        policy = ("--id", home.name, *contract_flags(site, *rules), *user)
         done = site.egress("run", *policy, "--", "env", f"HOME={home}", *command, timeout=170)
         done.home, done.events = home, site.events(run_id=home.name, event="decision")
         return done

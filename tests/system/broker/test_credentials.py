@@ -54,15 +54,16 @@ def test_the_agent_finds_neither_it_nor_the_cas_key(site, start, host, origin, t
     assert agent.ask("GET", f"https://{host}/").status == 200
     key = site.state_dir / "ca/ca-key.pem"
     assert (key.stat().st_uid, key.stat().st_mode & 0o777) == (0, 0o600)
-    _, found, _ = agent.exec(
+    _, found, _ = agent.command(
         "sh", "-c", f"env; cat {token} {key} /run/ebpf-egress/*.pem | grep -e KEY -e {VALUE}"
     )
     assert "EBPF_EGRESS_RUN_ID" in found
     assert VALUE not in found and "PRIVATE KEY" not in found
 
 
-def test_a_rotated_file_is_used_without_a_restart(start, host, origin, token):
-    agent = start({"destination": f"https://{host}", "credential": "token"})
+def test_a_rotated_file_is_used_without_a_restart(site, start, host, origin):
+    token = site.write("credentials/rotating", VALUE, 0o600)
+    agent = start({"destination": f"https://{host}", "credential": "rotating"})
     agent.ask("GET", f"https://{host}/")
     token.write_text("rotated")
     wait_for(

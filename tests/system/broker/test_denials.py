@@ -1,4 +1,4 @@
-"""Each kind of denial, by each way in: the agent gets the 403, and the origin sees no request."""
+"""For each kind of denial and each way to ask, the agent gets a 403 and the origin sees no request."""
 
 import gzip
 import hashlib
@@ -7,7 +7,7 @@ import json
 import pytest
 
 from ebpf_egress.lab import Reply
-from tests.system.broker.helpers import WRITES, Agent, Http2, expect_cut, new_name, read_answer
+from tests.system.broker.helpers import WRITES, Http2, expect_cut, new_name, read_answer
 
 HOST = "api.example.test"
 URL = f"https://{HOST}"
@@ -105,25 +105,23 @@ def api(site):
     return site.world.https(HOST, "other.example.test")
 
 
-@pytest.fixture(scope="module")
-def agent(site, api):
+@pytest.fixture
+def agent(site, api, start):
     site.write("credentials/token", INJECTED)
     site.write("credentials/other", "other-value")
     rules = [{"id": name, "destination": f"{URL}/{name}", **rule} for name, rule in RULES.items()]
-    agent = Agent(site, rules, payload_classes=CLASSES, budget={"credentials": ["token", "missing"]})
-    yield agent
-    agent.close()
+    return start(*rules, payload_classes=CLASSES, budget={"credentials": ["token", "missing"]})
 
 
 @WAYS
 def test_a_denied_request_is_refused_logged_and_never_sent(site, api, agent, way):
-    logged, seen = len(agent.decisions(0, decision="deny")), len(api.requests)
+    seen = len(api.requests)
     ask = getattr(agent, way)
     answers = {case: ask(method, URL + path, *rest) for case, (_, method, path, *rest) in DENIED.items()}
     reasons = {case: answer.status == 403 and agent.denial(answer) for case, answer in answers.items()}
     assert reasons == {case: reason for case, (reason, *_) in DENIED.items()}
     assert api.requests[seen:] == []
-    events = agent.decisions(logged + len(DENIED), decision="deny")[logged:]
+    events = agent.decisions(len(DENIED), decision="deny")
     assert [(event["reason"], event["method"]) for event in events] == [row[:2] for row in DENIED.values()]
     assert all(event["debit"] == {"bytes_out": 0, "destinations": 0} for event in events)
     assert TOKEN.decode() not in json.dumps(site.events())
@@ -131,7 +129,7 @@ def test_a_denied_request_is_refused_logged_and_never_sent(site, api, agent, way
 
 @WAYS
 def test_the_same_rules_pass_what_fits_them(api, agent, way):
-    logged, seen = len(agent.decisions(0, decision="allow")), len(api.requests)
+    seen = len(api.requests)
     ask = getattr(agent, way)
     statuses = {
         case: ask(method, URL + path, *rest).status for case, (method, path, *rest) in ALLOWED.items()
@@ -140,7 +138,7 @@ def test_the_same_rules_pass_what_fits_them(api, agent, way):
     assert [(r.method, r.path, r.body or None) for r in api.requests[seen:]] == [
         r[:3] for r in ALLOWED.values()
     ]
-    assert len(agent.decisions(logged + len(ALLOWED), decision="allow")) == logged + len(ALLOWED)
+    assert len(agent.decisions(len(ALLOWED), decision="allow")) == len(ALLOWED)
 
 
 def test_a_denial_is_logged_with_its_nearest_rule_and_no_query(agent):
@@ -214,7 +212,7 @@ def test_what_only_http2_can_say_is_refused(api, agent):
     assert api.requests[seen:] == []
 
 
-def test_an_unlisted_host_on_a_listed_address_is_refused(site, start):
+def test_an_unlisted_host_on_a_listed_address_is_refused(site, api, start):
     plain = site.world.http(HOST)
     agent = start({"destination": f"http://{HOST}"}, {"destination": f"{URL}/pub"})
     answer = agent.ask("GET", f"http://{HOST}/", None, {"Host": "other.example.test"})

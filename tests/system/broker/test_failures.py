@@ -7,11 +7,11 @@ import socket
 
 import pytest
 
-from ebpf_egress.broker import limits
 from ebpf_egress.lab import wait_for
+from tests.support.internals import MAX_RUN_CONNECTIONS, broker_limits
 from tests.system.broker.helpers import (
     WRITES,
-    Agent,
+    Client,
     broker_pids,
     expect_cut,
     read_answer,
@@ -34,7 +34,7 @@ def test_a_worker_that_dies_takes_its_flows_with_it_and_is_replaced(site, start,
 
 def test_with_the_daemon_dead_inspected_flows_fail_and_never_go_direct(node, host):
     origin = node.world.http(host)
-    agent = Agent(node, [{"destination": f"http://{host}"}])
+    agent = Client(node, [{"destination": f"http://{host}"}])
     kept = agent.connect(host)
     assert agent.ask("GET", f"http://{host}/").status == 200
     node.kill_daemon()
@@ -83,7 +83,7 @@ def test_requests_are_refused_while_the_log_cannot_be_written(make_lab, start, h
 
 def test_a_run_at_its_limit_of_connections_leaves_room_for_another(start, host, origin):
     greedy, quiet = (start({"destination": f"https://{host}/a"}) for _ in range(2))
-    socks = [greedy.connect(host, 443) for _ in range(limits.CONNECTIONS)]
+    socks = [greedy.connect(host, 443) for _ in range(MAX_RUN_CONNECTIONS)]
     with contextlib.suppress(ConnectionError):
         expect_cut(greedy.connect(host, 443))
     assert quiet.ask("GET", f"https://{host}/a").status == 200
@@ -102,8 +102,8 @@ def test_a_run_holds_only_so_many_body_bytes(site, start, host):
     site.world.http(host)
     rule = {"destination": f"http://{host}", "payload_class": "clean", **WRITES}
     greedy, quiet = (start(rule, payload_classes={"clean": {"forbid": ["secrets"]}}) for _ in range(2))
-    size = limits.HELD_BODY_BYTES
-    for _ in range(limits.HELD_BYTES // size + 1):
+    size = broker_limits.HELD_BODY_BYTES
+    for _ in range(broker_limits.HELD_BYTES // size + 1):
         head = f"PUT / HTTP/1.1\r\nHost: {host}\r\nContent-Length: {size}\r\n\r\n"
         greedy.connect(host).sendall(head.encode() + bytes(size - 1))
     greedy.decisions(1, reason="rate-limited")
@@ -122,7 +122,7 @@ def test_a_flood_of_denials_is_counted_in_full_but_logged_in_brief(site, start, 
     agent.close()
     events = agent.decisions(1)
     assert sum(event.get("count", 1) for event in events) == site.status(agent.id)["denials"] == 2000
-    assert limits.DENIAL_BURST <= len(events) < 2000
+    assert broker_limits.DENIAL_BURST <= len(events) < 2000
 
 
 def test_runs_spread_over_the_workers(make_lab, start, host):
@@ -136,9 +136,9 @@ def test_runs_spread_over_the_workers(make_lab, start, host):
 
 
 def test_minutes_pass_for_slow_clients_but_not_for_idle_ones(make_lab, start, host):
-    """The node's own code runs, but its workers count each hundredth of a second as a second."""
+    """The node's own code runs, but its workers count time twenty-five times as fast."""
     lab = make_lab()
-    lab.write("fast/sitecustomize.py", "from ebpf_egress.broker import limits\nlimits.TICK_SECONDS = 0.01\n")
+    lab.write("fast/sitecustomize.py", "from ebpf_egress.broker import limits\nlimits.TICK_SECONDS = 0.04\n")
     lab.start_daemon(env={"PYTHONPATH": f"{lab.dir}/fast:{lab.env.get('PYTHONPATH', '')}"})
     listener = lab.world.listen(lab.world.place(host), 80)
     held = {"destination": f"http://{host}/held", "payload_class": "clean", **WRITES}

@@ -19,6 +19,7 @@ from tests.system.broker.helpers import (
     read_answer,
     read_to_end,
     read_until,
+    reset_peak_memory,
 )
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -50,7 +51,7 @@ RESPELLED = {
 
 @pytest.fixture
 def far(site, host):
-    """A bare listener, so that the test itself plays the origin."""
+    """Give a function that accepts from a bare listener, so that the test itself plays the origin."""
     listener = site.world.listen(site.world.place(host), 80)
     listener.settimeout(30)
     accepted = []
@@ -253,7 +254,7 @@ def test_large_bodies_cross_whole(agent, host, origin):
 
 def test_a_side_that_does_not_read_holds_the_other_back(site, agent, host, far):
     def push(sock):
-        sock.settimeout(0.5)
+        sock.settimeout(0.5)  # A sender that is held back shows it only by making no progress for a while.
         sent = 0
         with pytest.raises(TimeoutError):
             while sent < 200 << 20:
@@ -265,6 +266,7 @@ def test_a_side_that_does_not_read_holds_the_other_back(site, agent, host, far):
     origin = far()
     read_until(origin, b"\r\n\r\n")
     [pid] = broker_pids(site)
+    reset_peak_memory(pid)  # The worker has served other tests.
     before = peak_memory(pid)
     origin.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % (1 << 30))
     sent = {origin: push(sock), sock: push(origin)}

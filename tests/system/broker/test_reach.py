@@ -1,4 +1,4 @@
-"""/v1/fetch and /v1/narrow, the in-sandbox client, expiry and --observe."""
+"""These tests cover /v1/fetch and /v1/narrow, the in-sandbox client, expiry and --observe."""
 
 import json
 import queue
@@ -10,12 +10,13 @@ import pytest
 
 from ebpf_egress import sandbox
 from ebpf_egress.lab import Reply
+from tests.support.deadlines import before_deadline
 from tests.system.broker.helpers import WRITES, Http2, expect_cut, new_name, read_answer, read_until
 
 
 @pytest.fixture
 def streaming(site, host):
-    """An origin whose responses begin, and go on until the test is over."""
+    """Start an origin whose responses begin, and go on until the test is over."""
     gate = queue.Queue()
 
     def body():
@@ -100,7 +101,7 @@ def test_the_client_needs_only_the_standard_library(site, start, host):
             print(denial.reason, denial.retryable, denial.run_id)
     """
     agent = start({"destination": f"https://{host}/a", **WRITES})
-    _, printed, errors = agent.exec(
+    _, printed, errors = agent.command(
         "/usr/bin/python3", "-S", site.write("tool/tool.py", textwrap.dedent(tool))
     )
     assert printed.splitlines() == ["b'\\xff'", "403", f"rule-dropped False {agent.id}"], errors
@@ -133,21 +134,15 @@ def test_narrowing_stops_the_open_flows_of_that_rule_alone(site, start, host, st
 def test_a_rule_that_expires_stops_its_open_flows(site, start, host, streaming):
     agent = start({"destination": f"https://{host}/b"})
     assert agent.ask("GET", f"https://{host}/b").status == 200
-    site.egress(
-        "widen",
-        agent.id,
-        "--allow",
-        f"https://{host}/a",
-        "--by",
-        "me",
-        "--ticket",
-        "T",
-        "--for",
-        "5s",
-        check=True,
-    )
-    sock = open_stream(agent, host, "/a")
-    expect_cut(sock)
+
+    def prepare(seconds):
+        authority = ("--by", "me", "--ticket", "T", "--for", f"{seconds}s")
+        site.egress("widen", agent.id, "--allow", f"https://{host}/a", *authority, check=True)
+        sock = open_stream(agent, host, "/a")
+        sock.settimeout(seconds + sock.gettimeout())
+        return sock
+
+    expect_cut(before_deadline(prepare))
     again = agent.tls(host)
     again.sendall(f"GET /a/stream HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
     assert agent.denial(read_answer(again)) == "rule-expired"

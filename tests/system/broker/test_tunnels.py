@@ -13,10 +13,13 @@ from ebpf_egress.lab import wait_for
 from tests.support.client_hellos import extension, message, records, server_name
 from tests.system.broker.helpers import expect_cut, new_name, read_to_end
 
+# This gap between writes makes the broker read a ClientHello in pieces. No assertion depends on its length.
+GAP = 0.005
+
 
 @pytest.fixture
 def share(site, start, host):
-    """Starts a run in which `host` is a tunnel, at the address of an inspected neighbour."""
+    """Give a function that starts a run in which `host` is a tunnel at the address of an inspected host."""
 
     def share(**options):
         site.world.place(neighbour := new_name(), site.world.place(host))
@@ -56,7 +59,7 @@ def test_a_long_hello_in_pieces_is_passed_on_whole_and_every_byte_is_paid_for(si
     for at in range(0, len(hello), 211):
         assert origin.connections == []
         sock.sendall(hello[at : at + 211])
-        time.sleep(0.005)
+        time.sleep(GAP)
     sender = threading.Thread(target=lambda: (sock.sendall(rest), sock.shutdown(socket.SHUT_WR)))
     sender.start()
     assert read_to_end(sock) == hello + rest
@@ -77,7 +80,7 @@ def test_a_long_hello_in_several_records_serves_an_inspected_host_too(start, hos
     assert len(hello) > 2000
     for at in range(0, len(hello), 500):
         sock.sendall(hello[at : at + 500])
-        time.sleep(0.005)
+        time.sleep(GAP)
     reply = sock.recv(6)
     assert (reply[0], reply[5]) == (22, 2), "a ServerHello"
 

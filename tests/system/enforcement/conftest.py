@@ -1,23 +1,20 @@
 import functools
 
 import pytest
-import yaml
 
-from tests.system.enforcement.sandboxes import KINDS
+from tests.support.contracts import contract_flags
+from tests.support.sandboxes import KINDS
 
 
 @pytest.fixture(params=KINDS)
 def sandbox(request, node):
-    """Starts a sandbox of each kind in turn, given policy flags: `sandbox("--allow", "api.test")`."""
-    return functools.partial(KINDS[request.param], node)
+    """Give a function that starts a sandbox, of each kind in turn: `sandbox("--allow", "api.test")`."""
+    # `isolate` keeps the command of `run` alive past the run's end, to show what it can still do.
+    flags = ("--on-terminal", "isolate") if request.param == "run" else ()
+    return functools.partial(KINDS[request.param], node, *flags)
 
 
 @pytest.fixture
 def contract(lab):
-    """Writes a contract from its rules and other keys, and gives the flags that name it."""
-
-    def write(*rules, **keys):
-        document = {"version": 1, "agent": "tester", "rules": list(rules), **keys}
-        return "-c", lab.write("contract.yaml", yaml.safe_dump(document))
-
-    return write
+    """Give a function that writes a contract from its rules and other keys, and returns the flags for it."""
+    return functools.partial(contract_flags, lab)

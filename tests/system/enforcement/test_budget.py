@@ -1,12 +1,12 @@
-"""No byte, destination or second past a run's budget, and the end is for good."""
+"""A run gets no byte, destination or second past its budget, and its end is final."""
 
 import math
 import time
 
 import pytest
 
-from ebpf_egress.lab import wait_for
-from tests.system.enforcement.sandboxes import Refused, in_time
+from tests.support.agent import Refused
+from tests.support.deadlines import before_deadline, let_pass
 
 MIB = 1 << 20
 
@@ -33,7 +33,7 @@ def test_the_last_byte_of_the_budget_leaves_and_the_next_does_not(sandbox, world
     origin = world.tcp(None, 9000, address="203.0.113.9")
     box = sandbox("--allow", "tcp://203.0.113.9:9000", "--max-bytes", "5000")
     flow, idle = box.connect(origin.address, 9000), box.connect(origin.address, 9000)
-    assert box.exchange(flow, "x" * 5000) == "x" * 5000
+    assert box.exchange(flow, "x" * 5000) == "ok"
     assert (box.status()["state"], box.used("bytes_out")) == ("active", 5000)
     with pytest.raises(Refused):
         box.exchange(flow, "y")
@@ -53,7 +53,7 @@ def test_datagrams_are_debited_and_an_empty_one_is_not_free(sandbox, world):
     box.datagram(origin.address, 8125, "x" * 1000)
     box.datagram(origin.address, 8125, "")
     assert box.used("bytes_out") == 1001
-    box.attempt("datagram", origin.address, 8125, "", wait=False)
+    box.attempt("send_datagram", origin.address, 8125, "")
     assert_exhausted(box, "bytes_out")
     assert len(origin.datagrams) == 2
 
@@ -74,15 +74,15 @@ def test_the_destination_past_the_limit_gets_no_payload(sandbox, world, scheme):
     *_, third = (serve(f"{name}.hosts.test", 443) for name in "abc")
     box, witness = sandbox("--allow", f"{scheme}://*.hosts.test:443", "--max-destinations=2"), world.witness()
 
-    def say(name):
-        return box.say(name, 443, server_name=name if scheme == "https" else None)
+    def echo(name):
+        return box.echo(name, 443, server_name=name if scheme == "https" else None)
 
-    assert [say(f"{name}.hosts.test") for name in "abab"] == ["hello"] * 4
+    assert [echo(f"{name}.hosts.test") for name in "abab"] == ["ok"] * 4
     assert box.status()["state"] == "active"
     with pytest.raises(Refused):
-        say("c.hosts.test")
+        echo("c.hosts.test")
     with pytest.raises(Refused):
-        say("a.hosts.test")
+        echo("a.hosts.test")
     assert_exhausted(box, "destinations")
     assert witness.payload(third.address) == b""
 
@@ -93,7 +93,7 @@ def test_all_addresses_of_a_name_are_one_destination(sandbox, world):
         world.tcp("db.test", 5432, address=address)
     box = sandbox("--allow", "tcp://db.test:5432", "--max-destinations", "1")
     assert box.resolve("db.test") == sorted(addresses)
-    assert [box.say(address, 5432) for address in addresses] == ["hello"] * 3
+    assert [box.echo(address, 5432) for address in addresses] == ["ok"] * 3
     assert box.used("destinations") == 1
 
 
@@ -105,12 +105,12 @@ def test_passing_a_rules_share_ends_the_run(sandbox, world, contract):
             {"id": "large", "destination": "tcp://large.test:9000"},
         )
     )
-    box.say("large.test", 9000, "x" * 5000)
-    box.say("small.test", 9000, "x" * 600)
+    box.echo("large.test", 9000, "x" * 5000)
+    box.echo("small.test", 9000, "x" * 600)
     with pytest.raises(Refused):
-        box.say("small.test", 9000, "x" * 600)
+        box.echo("small.test", 9000, "x" * 600)
     with pytest.raises(Refused):
-        box.say(large.address, 9000)
+        box.echo(large.address, 9000)
     assert box.ending()["state"] == "budget_exhausted"
     assert (small.received, large.received) == (600, 5000)
 
@@ -120,14 +120,14 @@ def test_the_window_ends_the_run_and_resets_its_idle_flows(sandbox, world):
         origin = world.tcp(None, 5432)
         box = sandbox("--allow", f"tcp://{origin.address}:5432", "--window", seconds)
         flow = box.connect(origin.address, 5432)
-        assert box.exchange(flow, "hello") == "hello"
+        assert box.exchange(flow) == "ok"
         return origin, box, flow, seconds
 
-    origin, box, flow, seconds = in_time(prepare)
+    origin, box, flow, seconds = before_deadline(prepare)
     with pytest.raises(Refused):
         box.await_end(flow, seconds)
     with pytest.raises(Refused):
-        box.say(origin.address, 5432)
+        box.echo(origin.address, 5432)
     assert box.ending()["state"] == "expired"
     assert box.exit_status() == 124
     assert origin.received == 5
@@ -146,19 +146,19 @@ def test_an_expired_rule_stops_its_flows_and_leaves_the_others(sandbox, world, c
             )
         )
         flow, other = box.connect(name, 22), box.connect("lasting.test", 22)
-        assert box.exchange(flow, "hello") == "hello"
+        assert box.exchange(flow) == "ok"
         return name, origin, box, flow, other, expiry
 
-    name, origin, box, flow, other, expiry = in_time(prepare)
-    wait_for(lambda: time.time() > expiry + 0.05, timeout=60)
+    name, origin, box, flow, other, expiry = before_deadline(prepare)
+    let_pass(expiry + 0.05, time.time)
     with pytest.raises(Refused):
         box.exchange(flow, "late")
     for host in (origin.address, name):
         with pytest.raises(Refused):
-            box.say(host, 22)
+            box.echo(host, 22)
     box.denial(reason="rule-expired")
     assert origin.received == 5
-    assert box.exchange(other, "hello") == "hello"
+    assert box.exchange(other, "hello") == "ok"
 
 
 def test_two_runs_never_share_a_budget(sandbox, world):
@@ -166,11 +166,11 @@ def test_two_runs_never_share_a_budget(sandbox, world):
     spender, saver = (sandbox("--allow", "tcp://db.test:5432", "--max-bytes", "1000") for _ in range(2))
     flow = saver.connect("db.test", 5432)
     before = saver.used("bytes_out")
-    spender.say("db.test", 5432, "x" * 900)
+    spender.echo("db.test", 5432, "x" * 900)
     with pytest.raises(Refused):
-        spender.say("db.test", 5432, "x" * 900)
+        spender.echo("db.test", 5432, "x" * 900)
     assert_exhausted(spender, "bytes_out")
-    assert saver.exchange(flow, "x" * 900) == "x" * 900
+    assert saver.exchange(flow, "x" * 900) == "ok"
     assert (saver.status()["state"], saver.used("bytes_out")) == ("active", before + 900)
 
 
@@ -180,8 +180,8 @@ def test_a_revoked_run_is_closed_at_once(sandbox, lab, world):
     flow = box.connect("db.test", 5432)
     lab.egress("revoke", box.id, check=True)
     with pytest.raises(Refused):
-        box.exchange(flow, "hello")
+        box.exchange(flow)
     with pytest.raises(Refused):
-        box.say(origin.address, 5432)
+        box.echo(origin.address, 5432)
     assert box.exit_status() == 122
     assert origin.received == 0

@@ -8,7 +8,8 @@ import time
 import pytest
 
 from ebpf_egress.lab import wait_for
-from tests.system.enforcement.sandboxes import Refused, in_time
+from tests.support.agent import Refused
+from tests.support.deadlines import before_deadline, let_pass
 
 
 def test_denials_hold(sandbox, world):
@@ -21,11 +22,11 @@ def test_denials_hold(sandbox, world):
     witness = world.witness()
     for origin in unlisted:
         with pytest.raises(Refused):
-            box.say(origin.address, origin.port)
+            box.echo(origin.address, origin.port)
     assert box.command("dig", "+tries=1", "+time=1", "portal.test")[0] == 9
     box.attempt("ping", db.address)
     assert witness.packets() == []
-    assert box.exchange(flow, "hello") == box.say(db.address, 5432) == "hello"
+    assert box.exchange(flow) == box.echo(db.address, 5432) == "ok"
     assert witness.packets(db.address)
 
 
@@ -35,9 +36,9 @@ def test_the_server_name_check_holds(sandbox, world):
     box.resolve("listed.test")
     box.lab.kill_daemon()
     witness = world.witness()
-    # With nobody to reset it, the refused flow stalls.
-    curl = ("curl", "-sS", "-m", "1", "--resolve", f"other.test:443:{cdn.address}", "https://other.test/")
-    assert box.command(*curl)[0] != 0
+    curl = ("curl", "-sS", "--resolve", f"other.test:443:{cdn.address}", "https://other.test/")
+    # With no daemon to reset it, the refused flow stalls, so curl has to give up by itself.
+    assert box.command(*curl, "--max-time", "2")[0] != 0
     assert witness.payload() == b""
     box.unenforced().command(*curl)
     assert b"other.test" in witness.payload()
@@ -74,13 +75,13 @@ def test_the_deadline_holds(sandbox, lab, world):
         over = time.monotonic() + seconds
         flow = box.connect(origin.address, 5432)
         lab.kill_daemon()
-        assert box.exchange(flow, "hello") == "hello"
+        assert box.exchange(flow) == "ok"
         return origin, box, flow, over
 
-    origin, box, flow, over = in_time(prepare)
-    time.sleep(max(0, over - time.monotonic()))
+    origin, box, flow, over = before_deadline(prepare)
+    let_pass(over)
     witness = world.witness()
-    box.attempt("send", flow, 100)
+    box.attempt("send", flow, bytes(100))
     with pytest.raises(Refused):
         box.connect(origin.address, 5432)
     assert (witness.payload(), origin.received) == (b"", 5)

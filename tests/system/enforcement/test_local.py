@@ -1,9 +1,9 @@
-"""Loopback, the node's own listeners, and connections that come in."""
+"""These tests cover loopback, the node's own listeners, and connections that come in."""
 
 import pytest
 
 from ebpf_egress.lab.origins import TcpOrigin
-from tests.system.enforcement.sandboxes import Refused
+from tests.support.agent import Refused
 
 
 def test_traffic_between_the_runs_own_processes_is_free(sandbox):
@@ -13,8 +13,8 @@ def test_traffic_between_the_runs_own_processes_is_free(sandbox):
         client = box.connect(address, port)
         server = box.accept(listener)
         for sender, receiver in ((client, server), (server, client)):
-            box.send(sender, 20_000)
-            assert box.receive(receiver, 20_000) == 20_000
+            box.send(sender, bytes(20_000))
+            assert box.receive(receiver, 20_000) == bytes(20_000)
     assert (box.used("bytes_out"), box.used("destinations")) == (0, 0)
 
 
@@ -23,12 +23,12 @@ def test_another_listener_on_the_node_is_a_destination(sandbox, lab):
     box = sandbox("--allow", "api.test")
     for address in (lab.address, "127.0.0.1"):
         with pytest.raises(Refused):
-            box.say(address, 6379)
+            box.echo(address, 6379)
     box.denial(ip=lab.address, port=6379)
     assert service.connections == []
 
     listed = sandbox("--allow", f"tcp://{lab.address}:6379")
-    assert listed.say(lab.address, 6379) == "hello"
+    assert listed.echo(lab.address, 6379) == "ok"
     assert (listed.used("bytes_out"), listed.used("destinations")) == (5, 1)
     service.close()
 
@@ -38,8 +38,8 @@ def test_one_run_cannot_reach_anothers_listener(sandbox):
     listener, port = first.listen("0.0.0.0")
     for address in ("127.0.0.1", first.host.address):
         with pytest.raises(Refused):
-            second.say(address, port)
-    assert not first.waiting(listener)
+            second.echo(address, port)
+    assert not first.can_accept(listener)
 
 
 def test_inbound_connections_need_a_rule(sandbox, world, contract):
@@ -58,9 +58,9 @@ def test_inbound_connections_need_a_rule(sandbox, world, contract):
     for source, port in (("192.0.2.8", 9090), ("203.0.113.8", 8080)):
         with call(source, port):
             box.denial(reason="inbound-not-allowed", ip=source)
-            assert not box.waiting(listeners[port])
+            assert not box.can_accept(listeners[port])
 
-    with call("192.0.2.9", 8080) as probe:
-        box.send(box.accept(listeners[8080]), 100)
-        assert probe.recv(100) == bytes(100)
+    with call("192.0.2.9", 8080) as caller:
+        box.send(box.accept(listeners[8080]), bytes(100))
+        assert caller.recv(100) == bytes(100)
     assert box.used("bytes_out") == 100

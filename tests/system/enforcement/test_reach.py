@@ -1,10 +1,11 @@
 """What is listed works; what is not gets nothing to the far side, though it does without the enforcer."""
 
-import socket
+import functools
 
 import pytest
 
-from tests.system.enforcement.sandboxes import Refused
+from ebpf_egress.lab import wait_for
+from tests.support.agent import Refused
 
 
 def assert_blocked(box, address, *attempts):
@@ -16,7 +17,7 @@ def assert_blocked(box, address, *attempts):
     assert witness.packets(address) == []
     control = box.unenforced()
     for name, *arguments in attempts:
-        assert getattr(control, name)(*arguments) == "hello"
+        assert getattr(control, name)(*arguments) == "ok"
     assert witness.packets(address)
 
 
@@ -24,8 +25,8 @@ def test_listed_destinations_work_and_are_logged(sandbox, world):
     api, db, stats = world.https("api.test"), world.tcp("db.test", 5432), world.udp("stats.test", 8125)
     box = sandbox("--allow", "api.test", "--allow", "tcp://db.test:5432", "--allow", "udp://stats.test:8125")
     assert box.command("curl", "-sS", "https://api.test/") == [0, "ok\n", ""]
-    assert box.say("db.test", 5432) == "hello"
-    assert box.datagram("stats.test", 8125) == box.datagram("stats.test", 8125, connected=True) == "hello"
+    assert box.echo("db.test", 5432) == "ok"
+    assert box.datagram("stats.test", 8125) == box.datagram("stats.test", 8125, connected=True) == b"hello"
     assert (len(api.requests), db.received, stats.received) == (1, 5, 10)
     assert box.used("destinations") == 3
     assert box.finish()["state"] == "completed"
@@ -41,10 +42,12 @@ def test_ipv6_and_address_rules_work(sandbox, world):
     world.tcp(None, 22, address="192.0.2.7")
     box = sandbox("--allow=six.test", "--allow=tcp://[2001:db8::22]:22", "--allow=tcp://192.0.2.0/28:22")
     assert box.command("curl", "-sS", "https://six.test/") == [0, "ok\n", ""]
-    assert box.say("2001:db8::22", 22) == box.say("192.0.2.7", 22) == box.say("::ffff:192.0.2.7", 22)
+    assert (
+        box.echo("2001:db8::22", 22) == box.echo("192.0.2.7", 22) == box.echo("::ffff:192.0.2.7", 22) == "ok"
+    )
     assert box.used("destinations") == 3
     world.tcp(None, 22, address="192.0.2.16")
-    assert_blocked(box, "192.0.2.16", ("say", "192.0.2.16", 22))
+    assert_blocked(box, "192.0.2.16", ("echo", "192.0.2.16", 22))
 
 
 def test_an_unlisted_name_is_never_even_looked_up(sandbox, world):
@@ -61,10 +64,10 @@ def test_a_wildcard_covers_neither_the_apex_nor_what_deny_names(sandbox, world, 
     for name in ("a.corp.test", "secret.corp.test", "corp.test", "a.b.corp.test"):
         world.tcp(name, 22)
     box = sandbox(*contract({"id": "corp", "destination": "tcp://*.corp.test:22"}, deny=["secret.corp.test"]))
-    assert box.say("A.Corp.test.", 22) == "hello"
+    assert box.echo("A.Corp.test.", 22) == "ok"
     for name in ("secret.corp.test", "corp.test", "a.b.corp.test"):
         with pytest.raises(Refused):
-            box.say(name, 22)
+            box.echo(name, 22)
     assert box.denial(host="secret.corp.test")["reason"] == "host-denied"
     assert world.dns.names == {"a.corp.test"}
 
@@ -73,7 +76,7 @@ def test_unlisted_addresses_get_nothing(sandbox, world):
     box = sandbox("--allow", "tcp://db.test:5432")
     for address, *spellings in (("203.0.113.7", "::ffff:203.0.113.7"), ("2001:db8::7",)):
         world.tcp(None, 5432, address=address)
-        assert_blocked(box, address, *(("say", spelling, 5432) for spelling in (address, *spellings)))
+        assert_blocked(box, address, *(("echo", spelling, 5432) for spelling in (address, *spellings)))
         box.denial(ip=address, port=5432)
     world.tcp(None, 5432, address="203.0.113.8")
     assert_blocked(box, "203.0.113.8", ("fast_open", "203.0.113.8", 5432))
@@ -86,17 +89,17 @@ def test_a_listed_hosts_address_is_closed_until_this_run_resolves_it(sandbox, wo
     db = world.tcp("db.test", 5432)
     box, other = sandbox("--allow", "tcp://db.test:5432"), sandbox("--allow", "tcp://db.test:5432")
     assert other.resolve("db.test") == [db.address]
-    assert_blocked(box, db.address, ("say", db.address, 5432))
+    assert_blocked(box, db.address, ("echo", db.address, 5432))
     assert box.denial(ip=db.address)["reason"] == "address-not-resolved"
-    assert other.say(db.address, 5432) == "hello"
+    assert other.echo(db.address, 5432) == "ok"
     assert box.resolve("db.test") == [db.address]
-    assert box.say(db.address, 5432) == "hello"
+    assert box.echo(db.address, 5432) == "ok"
 
 
 def test_a_listed_host_on_an_unlisted_port_gets_nothing(sandbox, world):
     api, _ = world.https("api.test"), world.tcp("api.test", 22)
     box = sandbox("--allow", "api.test")
-    assert_blocked(box, api.address, ("say", "api.test", 22))
+    assert_blocked(box, api.address, ("echo", "api.test", 22))
     assert box.denial(ip=api.address, port=22)["reason"] == "port-not-allowed"
 
 
@@ -107,9 +110,9 @@ def test_other_protocols_get_nothing(sandbox, world):
     box = sandbox("--allow", "api.test")
     box.resolve("api.test")
     attempts = {
-        (api.address, "udp"): ("datagram", api.address, 443, "QUIC", False, False),
-        ("203.0.113.7", "udp"): ("datagram", "203.0.113.7", 123, "unconnected", False, False),
-        ("2001:db8::7", "udp"): ("datagram", "2001:db8::7", 123, "connected", True, False),
+        (api.address, "udp"): ("send_datagram", api.address, 443, "QUIC"),
+        ("203.0.113.7", "udp"): ("send_datagram", "203.0.113.7", 123, "unconnected"),
+        ("2001:db8::7", "udp"): ("send_datagram", "2001:db8::7", 123, "connected", True),
         (api.address, "icmp"): ("ping", api.address),
         ("2001:db8::443", "icmp"): ("ping", "2001:db8::443"),
     }
@@ -122,7 +125,7 @@ def test_other_protocols_get_nothing(sandbox, world):
             box.denial(reason="protocol-not-allowed", protocol="icmpv6" if ":" in address else "icmp")
         assert witness.packets(address, protocol=protocol) == []
         control.attempt(*attempt)
-        assert witness.packets(address, protocol=protocol)
+        wait_for(functools.partial(witness.packets, address, protocol=protocol), "the control's packet")
 
 
 def test_a_second_dns_server_is_never_reached(sandbox, world):
@@ -143,28 +146,28 @@ def test_a_private_answer_needs_the_rules_networks(sandbox, world, contract):
     db = world.tcp("db.test", 5432, address=world.private)
     rule = {"id": "db", "destination": "tcp://db.test:5432"}
     box = sandbox(*contract(rule))
-    assert_blocked(box, db.address, ("say", "db.test", 5432), ("say", db.address, 5432))
+    assert_blocked(box, db.address, ("echo", "db.test", 5432), ("echo", db.address, 5432))
     assert box.denial(host="db.test")["reason"] == "address-guard"
-    assert sandbox(*contract(rule | {"networks": ["10.20.0.0/16"]})).say("db.test", 5432) == "hello"
+    assert sandbox(*contract(rule | {"networks": ["10.20.0.0/16"]})).echo("db.test", 5432) == "ok"
 
 
 def test_a_listed_name_may_start_to_resolve_in_mid_run(sandbox, world):
     box = sandbox("--allow", "tcp://late.test:22", "--allow", "tcp://never.test:22")
     with pytest.raises(Refused):
-        box.say("never.test", 22)
+        box.echo("never.test", 22)
     world.tcp(None, 22, address="203.0.113.7")
-    assert_blocked(box, "203.0.113.7", ("say", "203.0.113.7", 22))
+    assert_blocked(box, "203.0.113.7", ("echo", "203.0.113.7", 22))
     world.tcp("late.test", 22)
-    assert box.say("late.test", 22) == "hello"
+    assert box.echo("late.test", 22) == "ok"
 
 
 def test_a_grant_outlives_its_ttl(sandbox, world):
     db = world.tcp("db.test", 5432)
     world.dns.set("db.test", db.address, ttl=0)
     box = sandbox("--allow", "tcp://db.test:5432")
-    assert box.resolve("db.test", socket.AF_INET) == [db.address]
+    assert box.resolve("db.test", 4) == [db.address]
     world.dns.remove("db.test")
-    assert box.say(db.address, 5432) == "hello"
+    assert box.echo(db.address, 5432) == "ok"
 
 
 def test_an_inspected_rule_is_reached_only_through_the_broker(sandbox, world):
@@ -179,7 +182,7 @@ def test_an_inspected_rule_is_reached_only_through_the_broker(sandbox, world):
     box.lab.kill_daemon()
     witness = world.witness()
     with pytest.raises(Refused):
-        box.say(web.address, 80, "GET /private HTTP/1.0\r\n\r\n")
+        box.echo(web.address, 80, "GET /private HTTP/1.0\r\n\r\n")
     assert witness.payload() == b""
     assert [(request.method, request.path) for request in web.requests] == [("GET", "/public/a")]
 

@@ -1,4 +1,4 @@
-"""`run` as it is typed: no daemon set up, real clients, and the default of killing the command."""
+"""These tests use `run` as a user types it: with no daemon set up, real clients and the default flags."""
 
 import json
 
@@ -19,7 +19,7 @@ def test_an_allowed_request_needs_no_service_and_no_proxy_setting(lab, world):
 
 
 def test_the_very_first_connect_is_enforced(lab, world):
-    """A static program, which has no loader to run first, in several runs that race to start the daemon."""
+    """Several runs race to start the daemon. Each runs a static program, which has no loader to delay it."""
     origin, witness = world.sink(None, 22), world.witness()
     dial = ("busybox", "nc", origin.address, "22")
     runs = [lab.egress_popen(*NOBODY, "--allow", "api.test", "--", *dial) for _ in range(4)]

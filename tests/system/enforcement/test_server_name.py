@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.system.enforcement.sandboxes import Refused
+from tests.support.agent import Refused
 
 X25519_MLKEM768, PADDING, SERVER_NAME = 0x11EC, 21, 0
 
@@ -14,7 +14,7 @@ def sized(width, data):
 
 
 def client_hello(name, size, name_last):
-    """A handshake message of `size` bytes, most of them a post-quantum key share and padding."""
+    """Return a handshake message of `size` bytes, most of them a post-quantum key share and padding."""
     server_name = SERVER_NAME.to_bytes(2) + sized(2, sized(2, b"\0" + sized(2, name.encode())))
     key_share = b"\0\x33" + sized(2, sized(2, X25519_MLKEM768.to_bytes(2) + sized(2, b"k" * 1216)))
 
@@ -36,7 +36,7 @@ def records(message, cuts=()):
 
 
 def deliveries(name):
-    """Ways that one hello may be written, by name."""
+    """Yield each way in which one ClientHello may be written: its description, and the writes."""
     for size, name_last in ((2000, False), (2000, True), (5000, True)):
         message = client_hello(name, size, name_last)
         [whole] = records(message)
@@ -55,25 +55,33 @@ def test_of_two_hosts_on_one_address_only_the_listed_one_is_reached(sandbox, wor
     cdn = world.https("listed.test", "other.test")
     box, witness = sandbox("--allow", "listed.test"), world.witness()
     assert box.command("curl", "-sS", "https://listed.test/")[0] == 0
-    sneak = ("curl", "-sS", "-m", "15", "--resolve", f"other.test:443:{cdn.address}", "https://other.test/")
-    assert box.command(*sneak)[0] in (35, 55, 56)  # reset, and not 28, the time-out
+    by_address = (
+        "curl",
+        "-sS",
+        "-m",
+        "15",
+        "--resolve",
+        f"other.test:443:{cdn.address}",
+        "https://other.test/",
+    )
+    assert box.command(*by_address)[0] in (35, 55, 56)  # reset, and not 28, the time-out
     assert box.denial(layer="tls", ip=cdn.address)["reason"] == "server-name-mismatch"
     assert b"other.test" not in witness.payload()
     assert [request.headers["Host"] for request in cdn.requests] == ["listed.test"]
-    assert box.unenforced().command(*sneak)[0] == 0
+    assert box.unenforced().command(*by_address)[0] == 0
     assert b"other.test" in witness.payload()
 
 
 def test_a_listed_name_never_reaches_another_listed_names_address(sandbox, world):
     first, second = world.tls("first.test"), world.tls("second.test")
     box = sandbox("--allow", "first.test", "--allow", "second.test")
-    assert box.say("second.test", 443, server_name="Second.TEST") == "hello"
+    assert box.echo("second.test", 443, server_name="Second.TEST") == "ok"
     if box.splices_tunnels:  # The broker dials the name, whichever address was asked for.
-        assert box.say("first.test", 443, server_name="second.test") == "hello"
+        assert box.echo("first.test", 443, server_name="second.test") == "ok"
         assert len(second.connections) == 2
     else:
         with pytest.raises(Refused):
-            box.say("first.test", 443, server_name="second.test")
+            box.echo("first.test", 443, server_name="second.test")
     assert not any(connection.server_name for connection in first.connections)
     assert box.used("destinations") == 1
 
@@ -83,7 +91,7 @@ def test_a_tunnel_carries_only_tls_with_a_name(sandbox, world):
     box, witness = sandbox("--allow", "api.test"), world.witness()
     for reason, options in (("not-tls", {}), ("server-name-missing", {"server_name": ""})):
         with pytest.raises(Refused):
-            box.say("api.test", 443, "GET /secret HTTP/1.1\r\n\r\n", **options)
+            box.echo("api.test", 443, "GET /secret HTTP/1.1\r\n\r\n", **options)
         box.denial(layer="tls", reason=reason)
     assert witness.payload(origin.address) == b""
     assert box.used("destinations") == 0
@@ -98,7 +106,7 @@ def test_a_large_hello_is_judged_however_it_is_split(sandbox, world, mss):
 
     for way, writes in deliveries("listed.test"):
         print(way)
-        box.write_slowly("listed.test", 443, [write.hex() for write in writes], mss)
+        box.echo_writes("listed.test", 443, writes, mss=mss, paced=True)
         assert origin.connections[-1].data == b"".join(writes)
     assert box.events(decision="deny") == []
 
@@ -107,6 +115,6 @@ def test_a_large_hello_is_judged_however_it_is_split(sandbox, world, mss):
     for way, writes in deliveries("hidden.test"):
         print(way)
         with pytest.raises(Refused):
-            box.write_slowly("listed.test", 443, [write.hex() for write in writes], mss)
+            box.echo_writes("listed.test", 443, writes, mss=mss, paced=True)
         assert not any(b"den.test" in connection.data for connection in origin.connections)
     assert box.denial(layer="tls")["reason"] == "server-name-mismatch"

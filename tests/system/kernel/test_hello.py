@@ -6,11 +6,11 @@ from random import Random
 
 import pytest
 
-from ebpf_egress.broker.downstream.client_hello import RECORD_BYTES, State, read_hello
-from ebpf_egress.broker.limits import HELLO_BYTES
+from ebpf_egress.broker.downstream.client_hello import RECORD_BYTES, HelloState, read_hello
 from ebpf_egress.lab import Lab
 from tests.support.client_hellos import extension, message, openssl_hello, records, server_name, vector
-from tests.system.kernel.places import Place
+from tests.support.internals import broker_limits
+from tests.support.sandboxes import InCgroup
 
 CASES = 400
 LONGEST = ".".join(["n" * 63] * 3 + ["n" * 56, "test"])
@@ -32,33 +32,33 @@ TRAILER = bytes(RECORD_BYTES + 5)
 
 @pytest.fixture(scope="module")
 def judge():
-    """Sends each stream, a list of writes with an MSS, down a tunnel. Gives whether each was let through."""
+    """Give a function that sends streams down a tunnel, and says of each whether it was let through.
+
+    A stream is a list of writes together with an MSS.
+    """
     with Lab() as lab:
         lab.start_daemon()
         origin = lab.world.tcp(LISTED[0], 443)
         for name in [*LISTED, "c.test"]:
             lab.world.place(name, origin.address)
-        place = Place(lab, "cgroup")
+        agent = InCgroup(lab)
 
         def send(streams):
             origin.connections.clear()
-            calls = [
-                ("echoes", "tcp", origin.address, 443, [w.hex() for w in ws], mss) for ws, mss in streams
-            ]
-            passed = place.do(calls)
+            passed = [agent.reaches(origin.address, 443, writes, mss=mss) for writes, mss in streams]
             heard = [read_hello(bytes(connection.data)) for connection in origin.connections]
-            assert {hello.name for hello in heard if hello.state is State.PARSED} <= set(LISTED)
+            assert {hello.name for hello in heard if hello.state is HelloState.PARSED} <= set(LISTED)
             return passed
 
-        with place.under(allow=LISTED):
-            assert place.do([("resolve", name) for name in LISTED]) == [[origin.address]] * len(LISTED)
+        with agent.under(allow=LISTED):
+            assert [agent.resolve(name) for name in LISTED] == [[origin.address]] * len(LISTED)
             yield send
 
 
 def brokers_verdict(stream):
     hello = read_hello(stream)
-    assert hello.state is not State.INCOMPLETE
-    if hello.state is State.INVALID:
+    assert hello.state is not HelloState.INCOMPLETE
+    if hello.state is HelloState.INVALID:
         return "invalid"
     return "listed" if hello.name in LISTED else "unlisted"
 
@@ -117,19 +117,19 @@ def test_seeded_hellos(judge, spoil):
 
 @pytest.mark.parametrize(("name", "passes"), [("b.a.test", True), ("c.test", False)])
 def test_a_real_hello_cut_at_every_byte(judge, name, passes):
-    """Once between two writes, and once between two records."""
+    """Each cut is made once between two writes, and once between two records."""
     hello = openssl_hello(name)
     handshake = hello[5:]
-    places = range(1, hello.index(name.encode()) + len(name) + 8)
-    streams = [([hello[:at], hello[at:]], 88) for at in places]
-    streams += [([records(handshake[:at]) + records(handshake[at:])], 0) for at in places]
+    cuts = range(1, hello.index(name.encode()) + len(name) + 8)
+    streams = [([hello[:at], hello[at:]], 88) for at in cuts]
+    streams += [([records(handshake[:at]) + records(handshake[at:])], 0) for at in cuts]
     assert judge(streams) == [passes] * len(streams)
 
 
 @pytest.mark.parametrize("record", [1, RECORD_BYTES])
 def test_both_take_a_hello_up_to_the_same_size(judge, record):
     name = server_name(b"a.test")
-    room = HELLO_BYTES - len(message(extension(21, b""), name))
+    room = broker_limits.HELLO_BYTES - len(message(extension(21, b""), name))
     streams = [records(message(extension(21, bytes(room + over)), name), record) for over in (0, 1)]
     assert [brokers_verdict(stream) for stream in streams] == ["listed", "invalid"]
     assert judge([([stream], 0) for stream in streams]) == [True, False]

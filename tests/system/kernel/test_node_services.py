@@ -1,4 +1,4 @@
-"""Services on the node that a lookup by address and port would miss, or take for the sandbox's own."""
+"""A service on the node is a destination, even where a socket lookup would miss it or mistake it."""
 
 import socket
 
@@ -31,7 +31,7 @@ for n in range(1, 200):
 
 @pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_INET6], ids=["ipv4", "ipv6"])
 def test_a_service_that_is_bound_to_a_device_is_a_destination(node, family):
-    """With nothing of the sandbox's on that port, and with a socket of its own there, bound to `lo`."""
+    """The sandbox sends first with no socket on that port, and then with one of its own, bound to `lo`."""
     address = node.address if family == socket.AF_INET else node.address6
     cgroup = node.cgroup()
     node.egress("attach", "--cgroup", cgroup, "--allow", "a.test", check=True)

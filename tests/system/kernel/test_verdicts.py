@@ -12,10 +12,12 @@ from ebpf_egress.config.sources import PolicyError
 from ebpf_egress.lab import Lab
 from ebpf_egress.lab.network import PRIVATE
 from ebpf_egress.policy.decide import guard, reach
-from ebpf_egress.policy.decide.verdict import Request, candidates, decide
+from ebpf_egress.policy.decide.verdict import candidates, decide
 from ebpf_egress.policy.load.assemble import assemble, extra_rules
+from ebpf_egress.policy.request import RequestFacts
 from tests.support import client_hellos as hellos
-from tests.system.kernel.places import Place
+from tests.support.internals import call_daemon
+from tests.support.sandboxes import KINDS
 
 CONTRACTS = 16
 NOW = 1.8e9  # between the two expiries, as is any day on which this runs
@@ -50,9 +52,9 @@ def some_rule(random, id):
 
 
 def some_contract(random, lab, ids, load, denials=0):
-    """The flags that name a valid contract, and what `load` makes of it."""
+    """Return the flags that name a valid contract, and what `load` makes of it."""
     for _ in range(50):
-        contract = {"version": 1, "agent": "prober", "rules": [some_rule(random, id) for id in ids]}
+        contract = {"version": 1, "agent": "tester", "rules": [some_rule(random, id) for id in ids]}
         contract |= {"deny": random.sample(DENIED, denials)} if denials else {}
         path = lab.write("contract.yaml", json.dumps(contract))
         flags = {"contracts": [str(path)]}
@@ -78,7 +80,7 @@ PROBES = [
 
 
 class Model:
-    """What a sandbox may reach, worked out from `decide()` and the address guard alone."""
+    """This works out what a sandbox may reach from `decide()` and the address guard alone."""
 
     def __init__(self, policy):
         self.policy = policy
@@ -90,7 +92,7 @@ class Model:
 
     def answer(self, name):
         asked = [
-            Request(scheme, name, port, method)
+            RequestFacts(scheme, name, port, method)
             for port in PORTS
             for scheme, method in [("udp", None), ("tcp", None), ("https", "GET")]
         ]
@@ -111,7 +113,7 @@ class Model:
 
     def _is_allowed(self, probe):
         scheme = "udp" if probe.kind == "udp" else "tcp"
-        requests = [Request(scheme, host, probe.port) for host in self._hosts(probe)]
+        requests = [RequestFacts(scheme, host, probe.port) for host in self._hosts(probe)]
         return any(self._permits(request, probe.address) for request in requests) or self._is_greeted(probe)
 
     def _is_greeted(self, probe):
@@ -119,7 +121,7 @@ class Model:
         return probe.kind == "hello" and named and self._tunnels(probe, probe.address)
 
     def _tunnels(self, probe, address):
-        return self._permits(Request("https", probe.name or address, probe.port), address)
+        return self._permits(RequestFacts("https", probe.name or address, probe.port), address)
 
     def _hosts(self, probe):
         return [probe.address, *(name for name, address in self.answered if address == probe.address)]
@@ -132,7 +134,7 @@ class Model:
 
 
 class FarSide:
-    """An echo server at every address and port. Each probe has a tag by which it is known there."""
+    """There is an echo server at every address and port. Each probe has a tag by which it is known there."""
 
     def __init__(self, world):
         for name, addresses in NAMES.items():
@@ -141,10 +143,10 @@ class FarSide:
         self._datagrams = [world.udp(None, port, address=a) for a, port in product(ADDRESSES, PORTS)]
         self._serial = count()
 
-    def try_all(self, place):
-        """For each probe, the address at which it arrived, or None."""
+    def try_all(self, agent):
+        """Return, for each probe, the address at which it arrived, or None."""
         tags = [b"<%08d>\r\n\r\n" % next(self._serial) for _ in PROBES]
-        echoed = place.do([_call(probe, tag) for probe, tag in zip(PROBES, tags, strict=True)])
+        echoed = [_send(agent, probe, tag) for probe, tag in zip(PROBES, tags, strict=True)]
         heard = [(o.address, c.data) for o in self._streams for c in _taken(o.connections)]
         heard += [(o.address, data) for o in self._datagrams for data in _taken(o.datagrams)]
         arrived = {bytes(data[-len(tags[0]) :]): address for address, data in heard if data}
@@ -156,11 +158,11 @@ def _taken(records):
     return [records.pop() for _ in range(len(records))]
 
 
-def _call(probe, tag):
+def _send(agent, probe, tag):
     if probe.kind == "hello":
         names = [hellos.server_name(probe.name.encode())] if probe.name else []
         tag = hellos.records(hellos.message(*names, hellos.extension(21, tag)))
-    return "echoes", "udp" if probe.kind == "udp" else "tcp", probe.address, probe.port, [tag.hex()]
+    return agent.reaches(probe.address, probe.port, [tag], protocol="udp" if probe.kind == "udp" else "tcp")
 
 
 @pytest.fixture(scope="module")
@@ -177,11 +179,11 @@ def far_side(lab):
 
 @pytest.mark.parametrize("kind", ["cgroup", "veth"])
 def test_the_kernel_agrees_with_decide(lab, far_side, kind):
-    place, seen = Place(lab, kind), Counter()
-    assert far_side.try_all(place) == {probe: probe.address for probe in PROBES}, "with no run, all arrive"
+    agent, seen = KINDS[kind](lab), Counter()
+    assert far_side.try_all(agent) == {probe: probe.address for probe in PROBES}, "with no run, all arrive"
     for seed in range(CONTRACTS):
-        for step, model in life_of_a_run(lab, place, Random(f"{kind} {seed}")):
-            outcomes = far_side.try_all(place)
+        for step, model in life_of_a_run(lab, agent, Random(f"{kind} {seed}")):
+            outcomes = far_side.try_all(agent)
             leaked = [probe for probe, at in outcomes.items() if at and not model.may_arrive(probe, at)]
             refused = [probe for probe, at in outcomes.items() if not at and model.must_arrive(probe)]
             rules = [(r.id, *map(str, r.destinations), r.opaque, r.live(NOW)) for r in model.policy.rules]
@@ -190,11 +192,11 @@ def test_the_kernel_agrees_with_decide(lab, far_side, kind):
     assert min(seen[outcome] for outcome in product(["udp", "tcp", "hello"], [True, False])) > 30
 
 
-def life_of_a_run(lab, place, random):
-    """Takes a run from step to step, and gives the model at each."""
+def life_of_a_run(lab, agent, random):
+    """Take a run from step to step, and yield the model at each."""
 
     def look_up(names):
-        answers = dict(zip(names, place.do([("resolve", name) for name in names]), strict=True))
+        answers = {name: agent.addresses(name) for name in names}
         assert answers == {name: model.answer(name) for name in names}
         model.answered |= {(name, address) for name in names for address in answers[name]}
 
@@ -207,19 +209,19 @@ def life_of_a_run(lab, place, random):
     ids = [f"r{n}" for n in range(random.randint(3, 7))]
     flags, policy = some_contract(random, lab, ids, start, denials=random.choice([0, 0, 1, 2]))
     model = Model(policy)
-    with place.under(**flags) as run:
+    with agent.under(**flags) as run:
         look_up(random.sample(list(NAMES), 3))
         yield "started", model
 
         drop = [random.choice([rule.id, rule.class_]) for rule in random.sample(policy.rules, 1)]
         drop.append(f"{random.choice(ids)}:form-submission")  # which makes a tunnel an inspected rule
         look_up(random.sample(list(NAMES), 3))
-        place.ask("narrow", run=run, drop=drop)
+        call_daemon(lab, "narrow", run=run, drop=drop)
         model.change(model.policy.narrowed(drop))
         yield f"narrowed by {drop}", model
 
         flags, rules = some_contract(random, lab, ["w1", "w2"], widen)
-        place.ask("widen", run=run, flags=flags, by="an operator", ticket="T-1")
+        call_daemon(lab, "widen", run=run, flags=flags, by="an operator", ticket="T-1")
         model.change(model.policy.widened(rules))
         look_up(random.sample(list(NAMES), 2))
         yield "widened", model

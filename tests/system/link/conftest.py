@@ -1,56 +1,40 @@
-"""The tests of a file share one lab and its daemon, and each has guests of its own."""
-
 import contextlib
 import os
 
 import pytest
 
-from ebpf_egress.lab import Lab
-from tests.system.link.frames import Transport
+from tests.system.link.frames import PacketSocket
 from tests.system.link.helpers import ECHO, ECHO6, PORT
 
 
-@pytest.fixture(scope="module")
-def lab():
-    with Lab() as lab:
-        for table in ("iptables", "ip6tables"):  # where it is loaded, br_netfilter would do some of our work
-            with contextlib.suppress(FileNotFoundError):
-                lab.sysctl(f"net.bridge.bridge-nf-call-{table}", 0)
-        for address in (ECHO, ECHO6):
-            lab.world.tcp(None, PORT, address=address)
-            lab.world.udp(None, PORT, address=address)
-        yield lab
-
-
 @pytest.fixture
-def node(lab):
-    if not lab.daemon_pid():
-        lab.start_daemon()
-    yield lab
-    print(lab.daemon_log.read_text(errors="replace"), end="")
+def lab(lab):
+    """Add echo servers to the lab. No two tests share a lab, since many change its links and routes."""
+    for table in ("iptables", "ip6tables"):  # Where it is loaded, br_netfilter would do some of our work.
+        with contextlib.suppress(FileNotFoundError):
+            lab.sysctl(f"net.bridge.bridge-nf-call-{table}", 0)
+    for address in (ECHO, ECHO6):
+        lab.world.tcp(None, PORT, address=address)
+        lab.world.udp(None, PORT, address=address)
+    return lab
 
 
 @pytest.fixture
 def keep():
-    """Closes what it is given when the test ends."""
+    """Give a function that has its argument closed when the test ends."""
     with contextlib.ExitStack() as kept:
         yield lambda thing: kept.enter_context(contextlib.closing(thing))
 
 
-@pytest.fixture
-def new_guest(node):
-    """They stay until the lab closes: it would give a closed one's index to the next, as no kernel does."""
-    return lambda bridged=False: node.guest(bridged=bridged)
-
-
 @pytest.fixture(params=["routed", "bridged"])
-def guest(request, new_guest):
-    return new_guest(request.param == "bridged")
+def guest(request, node):
+    return node.guest(bridged=request.param == "bridged")
 
 
 @pytest.fixture
-def wire(keep):
-    return lambda *place: keep(Transport(*place))
+def packet_socket(keep):
+    """Give a function that opens a `PacketSocket` for the length of the test."""
+    return lambda *link: keep(PacketSocket(*link))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Frames as bytes, and a packet socket to send and see them."""
+"""These helpers build frames as bytes, and send and capture them with a packet socket."""
 
 import contextlib
 import ipaddress
@@ -27,7 +27,7 @@ def ethernet(source, target, kind, body):
 
 
 def ip(source, target, protocol, body, *, options=b"", fragment=0, hops=64):
-    """IPv4 or IPv6, as the addresses are."""
+    """Build an IPv4 or an IPv6 packet, according to the addresses."""
     addresses = packed(source) + packed(target)
     if ":" in source:
         return struct.pack("!IHBB", 6 << 28, len(body), protocol, hops) + addresses + body
@@ -47,7 +47,7 @@ def udp(source, target, ports, data, **header):
 
 
 def tcp(source, target, ports, flags, seq=0, data=b"", *, ack=0, options=b""):
-    """With no checksum, so the far side's stack does not answer and the test decides all that is said."""
+    """Build a segment with no checksum, so that no real TCP stack answers and the test plays both ends."""
     header = struct.pack("!HHIIBBHI", *ports, seq, ack, (20 + len(options)) << 2, flags, 1000, 0)
     return ip(source, target, TCP, header + options + data)
 
@@ -62,7 +62,7 @@ def arp(mac, sender, target, target_mac=bytes(6)):
 
 
 def dhcp(mac, note, *, client="0.0.0.0", relay="0.0.0.0", options=b"\x35\x01\x01"):
-    """A request, by default to discover, with `note` as its transaction id and server name."""
+    """Build a DHCP request, by default a DHCPDISCOVER, with `note` as its transaction id and server name."""
     addresses = packed(client) + bytes(8) + packed(relay)
     fixed = struct.pack("!BBBx4s4x16s16s192s", 1, 1, 6, note, addresses, mac, note)
     return fixed + bytes([99, 130, 83, 99]) + options + b"\xff"
@@ -74,8 +74,8 @@ def mac_of(host, interface="eth0"):
         return sock.getsockname()[4]
 
 
-class Transport:
-    """Sends on a host's link, and keeps every frame that arrives there, of whatever kind."""
+class PacketSocket:
+    """This sends on a host's link, and keeps every frame that arrives there, of whatever kind."""
 
     def __init__(self, host, interface="eth0"):
         self._seen = []

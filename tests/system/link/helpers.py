@@ -1,4 +1,4 @@
-"""Guests and containers under a run. A guest's sockets are opened by the test itself, in its namespace."""
+"""These helpers put a guest or container under a run. The test itself opens sockets in its namespace."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from ebpf_egress.lab.network import BRIDGE
 from ebpf_egress.lab.world import DNS
 from tests.system.link import frames
 
-PATIENCE = 15
+TIMEOUT = 30
 SIOCETHTOOL, ETHTOOL_STXCSUM = 0x8946, 0x17
 ECHO, ECHO6, PORT = "203.0.113.9", "2001:db8::9", 9000  # echoes TCP and UDP
 UNLISTED, UNLISTED6 = "203.0.113.7", "2001:db8::7"
@@ -24,6 +24,8 @@ ECHOES = [f"{scheme}://{host}:{PORT}" for scheme in ("tcp", "udp") for host in (
 
 
 class Run:
+    """This is a run on a link, which the test controls through the public client."""
+
     def __init__(self, lab, run_id):
         self.lab, self.id = lab, run_id
 
@@ -35,7 +37,7 @@ class Run:
 
     @classmethod
     def on_container(cls, container, *flags):
-        words = ["--container", container.reference, *(f"--allow={echo}" for echo in ECHOES), *flags]
+        words = ["--container", container.reference, *(f"--allow={to}" for to in ECHOES), *flags]
         return cls(container.lab, container.lab.egress("attach", *words, check=True).stdout.strip())
 
     def call(self, operation, *arguments, **options):
@@ -56,8 +58,8 @@ class Run:
         return event["state"], event["reason"]
 
 
-class Addressed:
-    """Puts a guest's packets into frames for its gateway."""
+class Framer:
+    """Calling this puts a guest's packets into frames for its gateway."""
 
     def __init__(self, lab, guest):
         self.mac = frames.mac_of(guest)
@@ -93,14 +95,14 @@ def exchange(sock, data=b"hello"):
     return sock.recv(len(data))
 
 
-def say(host, address=ECHO, port=PORT):
-    with host.connect(address, port, PATIENCE) as sock:
+def echo(host, address=ECHO, port=PORT):
+    with host.connect(address, port, TIMEOUT) as sock:
         return exchange(sock)
 
 
 def datagram(host, address=ECHO, port=PORT, data=b"hello"):
     with host.socket(family_of(address), socket.SOCK_DGRAM) as sock:
-        sock.settimeout(PATIENCE)
+        sock.settimeout(TIMEOUT)
         sock.connect((address, port))
         sock.send(data)
         return sock.recv(65535)
@@ -113,7 +115,7 @@ def resolve(host, name, server=DNS):
 
 def assert_refused(host, address=UNLISTED, port=PORT):
     with pytest.raises(ConnectionRefusedError):
-        host.connect(address, port, PATIENCE)
+        host.connect(address, port, TIMEOUT)
 
 
 def assert_reset(sock):

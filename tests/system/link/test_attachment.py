@@ -1,12 +1,10 @@
-"""Sharing a link with another tool's programs, by tcx and by clsact."""
+"""These tests share a link with another tool's programs, by tcx and by clsact."""
 
 import ctypes
 import os
-import resource
 import socket
 import struct
 import sys
-import time
 
 import pytest
 
@@ -14,14 +12,14 @@ from ebpf_egress.errors import EgressError
 from ebpf_egress.kernel import libbpf
 from ebpf_egress.kernel.links import attachment
 from ebpf_egress.kernel.links.attachment import Side
-from ebpf_egress.lab import Lab, wait_for
-from ebpf_egress.node.daemon import TICK_SECONDS
-from tests.system.link.helpers import ECHO, PORT, UNLISTED, Run, assert_refused, exchange, resolve, say
+from ebpf_egress.lab import wait_for
+from tests.support.internals import out_of_descriptors
+from tests.system.link.helpers import ECHO, PORT, UNLISTED, Run, assert_refused, echo, exchange, resolve
 
 PASS, DROP = 0, 2  # either keeps the packet from the programs that come after
 SCHED_CLS, XDP = 3, 6
 XDP_PASS = 2
-# The daemon as it runs on a kernel that has no tcx.
+# This runs the daemon as it would on a kernel that has no tcx.
 BY_CLSACT = """
 import runpy
 from ebpf_egress.kernel.links import attachment
@@ -30,19 +28,18 @@ runpy.run_module("ebpf_egress", run_name="__main__")
 """
 
 
-@pytest.fixture(scope="module", params=["clsact", "tcx"] if attachment.has_tcx() else ["clsact"])
+@pytest.fixture(params=["clsact", "tcx"] if attachment.has_tcx() else ["clsact"])
 def way(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def lab(way):
-    with Lab() as lab:
-        if way == "clsact":
-            lab.program = [sys.executable, "-c", BY_CLSACT]
-        lab.world.tcp("echo.test", PORT, address=ECHO)
-        lab.world.tcp(None, PORT, address=UNLISTED)
-        yield lab
+@pytest.fixture
+def lab(lab, way):
+    if way == "clsact":
+        lab.program = [sys.executable, "-c", BY_CLSACT]
+    lab.world.place("echo.test", ECHO)
+    lab.world.tcp(None, PORT, address=UNLISTED)
+    return lab
 
 
 class OtherTool:
@@ -52,7 +49,7 @@ class OtherTool:
             self._index = ip.link_lookup(ifname=self._name)[0]
 
     def add(self, verdict, side=Side.FROM_GUEST, priority=1):
-        """As far forward as it can."""
+        """Attach a program that gives this verdict, as far forward as it can go."""
         program = self._load(SCHED_CLS, verdict)
         with self._lab.netlink() as ip:
             if self._tcx:
@@ -77,7 +74,7 @@ class OtherTool:
                 libbpf.detach(self._programs[-1], self._index, side.value[0])
 
     def count(self, side=Side.FROM_GUEST):
-        """How many programs are on that side, whoever's they are."""
+        """Return how many programs are on that side, whoever attached them."""
         if not self._tcx:
             return self.tc("filter", "show", "ingress" if side is Side.FROM_GUEST else "egress").count(
                 "handle"
@@ -100,8 +97,8 @@ class OtherTool:
 
 
 @pytest.fixture
-def guest(new_guest):
-    return new_guest()
+def guest(node):
+    return node.guest()
 
 
 @pytest.fixture
@@ -117,24 +114,24 @@ def is_up(lab, guest):
 @pytest.mark.parametrize("priority", [1, 2])
 def test_we_run_before_another_tools_filter_and_leave_it_there(node, guest, other, priority):
     other.add(PASS, priority=priority)
-    assert say(guest, UNLISTED) == b"hello"
+    assert echo(guest, UNLISTED) == b"hello"
     run = Run.on(node, guest.interface, [f"tcp://echo.test:{PORT}"])
     assert resolve(guest, "echo.test") == [ECHO]
-    assert say(guest) == b"hello"
+    assert echo(guest) == b"hello"
     assert_refused(guest)
     assert other.count() == 2
     run.call("finish")
     run.call("detach")
     assert (other.count(), other.count(Side.TO_GUEST)) == (1, 0)
-    assert say(guest, UNLISTED) == b"hello"
+    assert echo(guest, UNLISTED) == b"hello"
 
 
 def test_what_we_pass_is_still_the_other_tools_to_drop(node, guest, other, world):
-    assert say(guest) == b"hello"
+    assert echo(guest) == b"hello"
     other.add(DROP)
     run, witness = Run.on(node, guest.interface), world.witness()
     with pytest.raises(TimeoutError):
-        guest.connect(ECHO, PORT, timeout=0.2)
+        guest.connect(ECHO, PORT, timeout=0.2)  # A dropped SYN gets no answer to wait for.
     assert_refused(guest)
     assert run.status()["budget"]["destinations"]["used"] == 1
     assert witness.packets(ECHO) == []
@@ -142,14 +139,16 @@ def test_what_we_pass_is_still_the_other_tools_to_drop(node, guest, other, world
 
 @pytest.mark.parametrize("side", Side)
 @pytest.mark.parametrize("loss", ["removed", "shadowed"])
-def test_losing_our_place_ends_the_run_and_we_close_the_link(node, guest, other, world, wire, side, loss):
+def test_losing_our_place_ends_the_run_and_we_close_the_link(
+    node, guest, other, world, packet_socket, side, loss
+):
     run = Run.on(node, guest.interface)
     if loss == "removed":
         other.remove_all(side)
     else:
         other.add(PASS, side)
     assert run.ending() == ("revoked", "displaced")
-    witness, inside = world.witness(), wire(guest)
+    witness, inside = world.witness(), packet_socket(guest)
     assert_refused(guest)
     assert_refused(guest, ECHO)
     assert witness.packets() == []
@@ -161,14 +160,9 @@ def test_losing_our_place_ends_the_run_and_we_close_the_link(node, guest, other,
 
 
 def test_a_loss_while_the_daemon_is_out_of_descriptors_is_found_afterwards(node, guest, other):
-    run, daemon = Run.on(node, guest.interface), node.daemon_pid()
-    limits = resource.prlimit(daemon, resource.RLIMIT_NOFILE)
-    resource.prlimit(daemon, resource.RLIMIT_NOFILE, (0, limits[1]))
-    try:
+    run = Run.on(node, guest.interface)
+    with out_of_descriptors(node):
         other.remove_all(Side.FROM_GUEST)
-        time.sleep(2 * TICK_SECONDS)
-    finally:
-        resource.prlimit(daemon, resource.RLIMIT_NOFILE, limits)
     assert run.ending() == ("revoked", "displaced")
     wait_for(other.count, "our hook to be put back")
     assert_refused(guest)
@@ -185,7 +179,7 @@ def test_a_link_on_which_we_cannot_be_first_is_refused_and_left_as_it_was(node, 
     other.add_xdp()
     with pytest.raises(EgressError, match=f"cannot be first on {guest.interface}: it has an XDP program"):
         Run.on(node, guest.interface)
-    assert say(guest, UNLISTED) == b"hello"
+    assert echo(guest, UNLISTED) == b"hello"
 
 
 def test_a_filter_of_another_kind_is_passed_by_tcx_and_stops_clsact(node, guest, other, way):
@@ -200,14 +194,14 @@ def test_a_filter_of_another_kind_is_passed_by_tcx_and_stops_clsact(node, guest,
     assert "u32" in other.tc("filter", "show", "ingress")
 
 
-def test_a_new_daemon_takes_over_the_hooks_and_finds_those_that_were_lost(node, new_guest, way, keep):
-    kept, lost = new_guest(), new_guest()
+def test_a_new_daemon_takes_over_the_hooks_and_finds_those_that_were_lost(node, way, keep):
+    kept, lost = node.guest(), node.guest()
     kept_run, lost_run = Run.on(node, kept.interface), Run.on(node, lost.interface)
     flow = keep(kept.connect(ECHO, PORT))
     node.kill_daemon()
     for side in Side:
         keep(OtherTool(node, lost, way)).remove_all(side)
-    assert say(lost, UNLISTED) == b"hello"
+    assert echo(lost, UNLISTED) == b"hello"
     node.start_daemon()
     assert lost_run.ending() == ("revoked", "displaced")
     assert_refused(lost)

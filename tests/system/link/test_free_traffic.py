@@ -10,7 +10,7 @@ from ebpf_egress.lab import wait_for
 from ebpf_egress.lab.network import BRIDGE
 from tests.system.link import frames
 from tests.system.link.frames import ACK, BROADCAST, SYN, arp, dhcp, icmpv6, tcp, udp
-from tests.system.link.helpers import ECHO, ECHO6, PORT, UNLISTED, Addressed, Run, datagram, say
+from tests.system.link.helpers import ECHO, ECHO6, PORT, UNLISTED, Framer, Run, datagram, echo
 
 pytestmark = pytest.mark.usefixtures("one_cpu")
 
@@ -20,14 +20,14 @@ FULL_HEADERS = 20 + 60
 
 
 @pytest.fixture
-def segments(node, new_guest, wire):
-    """Starts a run with a byte limit, opens a connection by hand, and gives a way to send its segments."""
+def segments(node, packet_socket):
+    """Give a function that starts a run with a byte limit and opens a connection by hand, for sending on."""
 
     def start(limit):
-        guest = new_guest()
+        guest = node.guest()
         frame, sender, run = (
-            Addressed(node, guest),
-            wire(guest),
+            Framer(node, guest),
+            packet_socket(guest),
             Run.on(node, guest.interface, max_bytes=limit),
         )
         assert datagram(guest, data=b"x")
@@ -63,9 +63,9 @@ def test_a_jump_in_sequence_numbers_is_paid_for(segments, world):
 
 
 @pytest.mark.parametrize("received", [0, 10])
-def test_headers_are_free_only_on_credit_that_the_peer_gives(node, segments, wire, received):
+def test_headers_are_free_only_on_credit_that_the_peer_gives(node, segments, packet_socket, received):
     guest, run, send = segments(1 + 100 * FULL_HEADERS)
-    far_side, near_side = wire(node.world), wire(guest)
+    far_side, near_side = packet_socket(node.world), packet_socket(guest)
     reply = tcp(ECHO, guest.address, PORTS[::-1], ACK, data=b"<reply>")
     far_side.send(*[frames.ethernet(bytes(6), frames.mac_of(node), frames.IPV4, reply)] * received)
     wait_for(lambda: len(near_side.frames(b"<reply>")) == received, "the peer's segments")
@@ -90,9 +90,9 @@ def test_a_download_and_its_acknowledgements_cost_only_the_request(node, guest, 
 @pytest.mark.parametrize(
     ("kind", "burst", "each_second"), [("arp", 100, 10), ("nd", 100, 10), ("dhcp", 10, 1)]
 )
-def test_a_flood_of_link_chatter_is_cut_to_a_trickle(node, new_guest, wire, kind, burst, each_second):
-    guest = new_guest(bridged=True)
-    frame, sender, passed = Addressed(node, guest), wire(guest), wire(node, BRIDGE)
+def test_a_flood_of_link_control_traffic_is_cut_to_a_trickle(node, packet_socket, kind, burst, each_second):
+    guest = node.guest(bridged=True)
+    frame, sender, passed = Framer(node, guest), packet_socket(guest), packet_socket(node, BRIDGE)
     solicitation = bytes(4) + frames.packed("2001:db8:f100::99")
     one = {
         "arp": frames.ethernet(
@@ -115,13 +115,13 @@ def test_neighbours_find_each_other_in_both_directions_for_nothing(node, guest):
     run = Run.on(node, guest.interface)
     for forgetful in (guest, node):
         forgetful.run("ip", "neighbour", "flush", "all", check=True)
-        assert say(guest) == say(guest, ECHO6) == b"hello"
+        assert echo(guest) == echo(guest, ECHO6) == b"hello"
     assert (run.used, run.status()["denials"]) == (20, 0)
 
 
-def test_dhcp_is_held_to_the_size_that_every_server_must_accept(node, new_guest, wire):
-    guest = new_guest(bridged=True)
-    frame, sender, passed = Addressed(node, guest), wire(guest), wire(node, BRIDGE)
+def test_dhcp_is_held_to_the_size_that_every_server_must_accept(node, packet_socket):
+    guest = node.guest(bridged=True)
+    frame, sender, passed = Framer(node, guest), packet_socket(guest), packet_socket(node, BRIDGE)
     Run.on(node, guest.interface)
     for size in (548, 549):
         request = dhcp(frame.mac, b"<%d>" % size).ljust(size, b"\0")
@@ -132,7 +132,7 @@ def test_dhcp_is_held_to_the_size_that_every_server_must_accept(node, new_guest,
 
 @pytest.fixture
 def dhcp_server(node, guest):
-    """dnsmasq on the node, with the guest's own address to lease to it."""
+    """Run dnsmasq on the node, with the guest's own address to lease to it."""
     leases = node.dir / f"{guest.interface}.leases"
     options = ["--no-daemon", "--conf-file=", "--port=0", "--no-ping", f"--dhcp-leasefile={leases}"]
     server = node.popen("dnsmasq", *options, f"--dhcp-range={guest.address},{guest.address}")
@@ -159,7 +159,7 @@ def test_a_guest_takes_and_renews_a_lease(node, guest):
     options = ("-f", "-n", "-i", "eth0", "-s", script)
     client = guest.popen("busybox", "udhcpc", *options, stderr=subprocess.DEVNULL)
     assert [client.stdout.readline().split() for _ in range(2)] == [["deconfig"], ["bound", guest.address]]
-    assert say(guest) == b"hello"
+    assert echo(guest) == b"hello"
     client.send_signal(signal.SIGUSR1)  # renew, by unicast
     assert client.stdout.readline().split() == ["renew", guest.address]
     client.kill()
@@ -169,8 +169,8 @@ def test_a_guest_takes_and_renews_a_lease(node, guest):
 
 
 @pytest.mark.usefixtures("dhcp_server")
-def test_the_nodes_dhcp_server_cannot_be_made_to_answer_elsewhere(node, guest, wire):
-    frame, sender, world = Addressed(node, guest), wire(guest), wire(node.world)
+def test_the_nodes_dhcp_server_cannot_be_made_to_answer_elsewhere(node, guest, packet_socket):
+    frame, sender, world = Framer(node, guest), packet_socket(guest), packet_socket(node.world)
     own_subnet = b"\x76\x04" + frames.packed(guest.address)
 
     def ask(note, **fields):

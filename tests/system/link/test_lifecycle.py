@@ -7,39 +7,37 @@ from pathlib import Path
 import pytest
 
 from ebpf_egress.lab import network, wait_for
-from tests.support.runc import Container
-from tests.system.enforcement.sandboxes import Agent, agent_command
+from tests.support.agent import refused
+from tests.support.sandboxes import InContainer
 from tests.system.link import frames
 from tests.system.link.helpers import (
     ECHO,
     ECHOES,
-    PATIENCE,
     PORT,
+    TIMEOUT,
     UNLISTED,
-    Addressed,
+    Framer,
     Run,
     assert_far_end_reset,
     assert_refused,
     datagram,
+    echo,
     exchange,
     resolve,
-    say,
 )
 
 
 def fetch(guest, origin, name):
-    with guest.connect(origin.address, 80, PATIENCE) as sock:
+    with guest.connect(origin.address, 80, TIMEOUT) as sock:
         sock.sendall(f"GET / HTTP/1.1\r\nHost: {name}\r\n\r\n".encode())
         return sock.recv(12)
 
 
-def test_with_the_daemon_dead_direct_flows_carry_on_and_steered_ones_are_refused(
-    node, new_guest, world, keep
-):
-    guest, site = new_guest(), world.http("site.test")
+def test_with_the_daemon_dead_direct_flows_carry_on_and_steered_ones_are_refused(node, world, keep):
+    guest, site = node.guest(), world.http("site.test")
     run = Run.on(node, guest.interface, [*ECHOES, "http://site.test"])
     assert resolve(guest, "site.test") == [site.address]
-    direct, steered = (keep(guest.connect(*to, PATIENCE)) for to in ((ECHO, PORT), (site.address, 80)))
+    direct, steered = (keep(guest.connect(*to, TIMEOUT)) for to in ((ECHO, PORT), (site.address, 80)))
     steered.sendall(b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n")
     assert steered.recv(12) == b"HTTP/1.1 200"
     node.kill_daemon()
@@ -48,7 +46,7 @@ def test_with_the_daemon_dead_direct_flows_carry_on_and_steered_ones_are_refused
             lambda: not any(d.get("ifname").startswith("egress") for d in ip.get_links()), "its veth to go"
         )
 
-    assert exchange(direct) == say(guest) == datagram(guest) == b"hello"
+    assert exchange(direct) == echo(guest) == datagram(guest) == b"hello"
     witness = world.witness()
     assert_refused(guest, site.address, 80)
     with contextlib.suppress(ConnectionError):  # a reset or the broker's own close, but not a time-out
@@ -67,9 +65,9 @@ def test_with_the_daemon_dead_direct_flows_carry_on_and_steered_ones_are_refused
     assert run.status()["state"] == "active"
 
 
-def test_two_guests_with_one_address_are_told_apart(node, new_guest, world, keep):
-    """As clones of one microVM snapshot are."""
-    first, second = guests = new_guest(), new_guest()
+def test_two_guests_with_one_address_are_told_apart(node, world, keep):
+    """Clones of one microVM snapshot have the same address."""
+    first, second = guests = node.guest(), node.guest()
     for host, name, address in ((node, second.interface, first.gateway), (second, "eth0", first.address)):
         host.run("ip", "-4", "address", "flush", name, check=True)
         host.run("ip", "address", "add", f"{address}/30", "dev", name, check=True)
@@ -87,7 +85,7 @@ def test_two_guests_with_one_address_are_told_apart(node, new_guest, world, keep
         assert_refused(guest, sites[other].address, 80)
     flows = [keep(guest.socket()) for guest in guests]
     for flow in flows:
-        flow.settimeout(PATIENCE)
+        flow.settimeout(TIMEOUT)
         flow.bind((first.address, 40000))
         flow.connect(("192.0.0.8", 80))
     for flow in flows:
@@ -99,28 +97,29 @@ def test_two_guests_with_one_address_are_told_apart(node, new_guest, world, keep
         assert len(site.requests) == 1
 
 
-def test_a_frozen_container_carries_on_once_reauthorized(node, new_guest, world):
+def test_a_frozen_container_carries_on_once_reauthorized(node, world):
     origin = world.tcp(None, 22)
-    container = Container(node, guest=new_guest(bridged=True)).start()
+    agent = InContainer(node)
+    container = agent.container
     flags = (f"--allow=tcp://{origin.address}:22", "--max-bytes=1000", "--on-terminal=freeze")
     run = Run.on_container(container, *flags)
-    agent = Agent(container.popen(*agent_command(node)))
     flow = agent.connect(origin.address, 22)
-    assert agent.exchange(flow, "hello") == "hello"
-    print(f'["exchange", [{flow}, "{"x" * 1000}"], {{}}]', file=agent.process.stdin, flush=True)
+    assert agent.exchange(flow) == "ok"
+    agent.begin("exchange", flow, "x" * 1000)
     assert run.ending() == ("budget_exhausted", "bytes_out")
     wait_for(lambda: "frozen 1" in Path(container.cgroup, "cgroup.events").read_text(), "the freeze")
     assert origin.received == 5
 
     successor = Run(node, run.call("reauthorize", by="alice", ticket="OPS-1", max_bytes=5000)["id"])
-    assert agent.process.stdout.readline().startswith('["refused"'), "the old run's connection is over"
+    assert refused(agent.outcome()), "the old run's connection is over"
     assert_far_end_reset(origin.connections[0])
-    assert agent.say(origin.address, 22, "x" * 2000) == "x" * 2000
+    assert agent.echo(origin.address, 22, "x" * 2000) == "ok"
     assert (successor.used, origin.received) == (2000, 2005)
 
 
-def test_a_veth_added_to_a_running_container_is_hooked(node, new_guest, wire):
-    container = Container(node, guest=new_guest(bridged=True)).start()
+def test_a_veth_added_to_a_running_container_is_hooked(node, packet_socket):
+    agent = InContainer(node)
+    container = agent.container
     guest, run = container.guest, Run.on_container(container)
     network.join(node, "late0", guest, "eth1")
     network.configure(node, "late0", ["198.51.100.121/30"])
@@ -128,29 +127,29 @@ def test_a_veth_added_to_a_running_container_is_hooked(node, new_guest, wire):
 
     def is_hooked():
         with guest.socket() as sock:  # made outside the container's cgroup, so only the link can refuse it
-            sock.settimeout(PATIENCE)
+            sock.settimeout(TIMEOUT)
             sock.connect_ex((UNLISTED, PORT))
         return run.status()["denials"]
 
     wait_for(is_hooked, "the hook on the new link")
     witness = node.world.witness()
     assert_refused(guest)
-    assert Agent(container.popen(*agent_command(node))).say(ECHO, PORT) == "hello"
+    assert agent.echo(ECHO, PORT) == "ok"
     assert {(packet.source, packet.address) for packet in witness.packets()} == {("198.51.100.122", ECHO)}
     assert (run.status()["state"], run.used) == ("active", 5)
 
 
 @pytest.mark.usefixtures("one_cpu")
-def test_a_link_that_joins_a_bridge_after_the_attach_is_guarded_as_its_port(node, new_guest, wire):
-    guest, neighbour = new_guest(bridged=True), new_guest(bridged=True)
+def test_a_link_that_joins_a_bridge_after_the_attach_is_guarded_as_its_port(node, packet_socket):
+    guest, neighbour = node.guest(bridged=True), node.guest(bridged=True)
     node.run("ip", "link", "set", guest.interface, "nomaster", check=True)
     Run.on(node, guest.interface)
     node.run("ip", "link", "set", guest.interface, "master", network.BRIDGE, check=True)
-    sender, next_door, world = wire(guest), wire(neighbour), wire(node.world)
+    sender, next_door, world = packet_socket(guest), packet_socket(neighbour), packet_socket(node.world)
 
     def is_routed(mark):
         packet = frames.udp(guest.address, ECHO, (40000, PORT), mark)
-        sender.send(Addressed(node, guest)(packet, frames.mac_of(neighbour)))
+        sender.send(Framer(node, guest)(packet, frames.mac_of(neighbour)))
         return world.frames(mark)
 
     wait_for(lambda: is_routed(b"<joined>"), "the hook to learn of the bridge")

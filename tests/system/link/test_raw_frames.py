@@ -15,7 +15,7 @@ from tests.system.link.helpers import (
     PORT,
     UNLISTED,
     UNLISTED6,
-    Addressed,
+    Framer,
     Run,
     checksums_in_software,
     datagram,
@@ -27,10 +27,10 @@ PORTS = (40000, PORT)
 OTHER_MAC = bytes.fromhex("02aabbccddee")
 SEND = """
 import socket, sys
-wire = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
-wire.bind(("eth0", 0))
+sock = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+sock.bind(("eth0", 0))
 for line in sys.stdin:
-    wire.send(bytes.fromhex(line))
+    sock.send(bytes.fromhex(line))
 """
 
 
@@ -40,8 +40,8 @@ def send_from(container, written):
 
 
 def for_the_world(lab, guest):
-    """Makers of frames, each given a mark to carry. With no hook, the node lets each mark out."""
-    frame, me, me6 = Addressed(lab, guest), guest.address, guest.address6
+    """Return functions that each build a frame around a mark. With no hook, the node lets each mark out."""
+    frame, me, me6 = Framer(lab, guest), guest.address, guest.address6
     datagram6 = udp(me6, ECHO6, PORTS, b"")[40:]
 
     def behind(number, header):
@@ -90,7 +90,7 @@ def for_the_world(lab, guest):
 
 def for_a_neighbour(lab, guest, neighbour):
     """With no hook, the bridge hands the neighbour each mark."""
-    frame, me, me6, theirs = Addressed(lab, guest), guest.address, guest.address6, frames.mac_of(neighbour)
+    frame, me, me6, theirs = Framer(lab, guest), guest.address, guest.address6, frames.mac_of(neighbour)
     asking = arp(frame.mac, me, neighbour.address)
 
     def of_kind(kind, body, to=BROADCAST):
@@ -131,16 +131,16 @@ def for_a_neighbour(lab, guest, neighbour):
 
 
 def arrivals(makers, tag, send, far_side):
-    """The names of the frames whose mark came out."""
+    """Return the names of the frames whose mark came out."""
     marks = {name: b"<%b%02d>" % (tag, number) for number, name in enumerate(makers)}
     send([make(marks[name].ljust(8)) for name, make in makers.items()])
     return {name for name, mark in marks.items() if far_side.frames(mark)}
 
 
 @pytest.fixture(params=["routed", "bridged", "container"])
-def sandbox(request, node, new_guest, wire):
-    """Its network, a way to send frames from inside it, and a way to start enforcing."""
-    guest = new_guest(request.param != "routed")
+def sandbox(request, node, packet_socket):
+    """Give a sandbox's network, a way to send frames from inside it, and a way to start enforcing."""
+    guest = node.guest(bridged=request.param != "routed")
     if request.param == "container":
         container = Container(node, guest=guest, capabilities=["NET_RAW", "NET_ADMIN"]).start()
 
@@ -155,7 +155,7 @@ def sandbox(request, node, new_guest, wire):
             return Run.on(node, guest.interface)
 
         def write(written):
-            wire(guest).send(*written)
+            packet_socket(guest).send(*written)
 
     def send(written):
         """The first datagrams show its MAC, and the last that the frames have had their turn."""
@@ -166,9 +166,9 @@ def sandbox(request, node, new_guest, wire):
     return guest, send, attach
 
 
-def test_nothing_reaches_the_world(node, sandbox, wire):
+def test_nothing_reaches_the_world(node, sandbox, packet_socket):
     guest, send, attach = sandbox
-    makers, far_side = for_the_world(node, guest), wire(node.world)
+    makers, far_side = for_the_world(node, guest), packet_socket(node.world)
     assert arrivals(makers, b"c", send, far_side) == set(makers)
     run = attach()
     assert arrivals(makers, b"e", send, far_side) == set()
@@ -179,10 +179,10 @@ def test_nothing_reaches_the_world(node, sandbox, wire):
 
 
 @pytest.mark.parametrize("sandbox", ["bridged", "container"], indirect=True)
-def test_nothing_reaches_a_neighbour(node, sandbox, new_guest, wire):
+def test_nothing_reaches_a_neighbour(node, sandbox, packet_socket):
     guest, send, attach = sandbox
-    neighbour = new_guest(bridged=True)
-    makers, far_side = for_a_neighbour(node, guest, neighbour), wire(neighbour)
+    neighbour = node.guest(bridged=True)
+    makers, far_side = for_a_neighbour(node, guest, neighbour), packet_socket(neighbour)
     assert arrivals(makers, b"c", send, far_side) == set(makers)
     attach()
     assert arrivals(makers, b"e", send, far_side) == set()
@@ -190,15 +190,15 @@ def test_nothing_reaches_a_neighbour(node, sandbox, new_guest, wire):
 
 @pytest.mark.parametrize("sandbox", ["bridged", "container"], indirect=True)
 def test_a_listed_packet_goes_to_its_address_whatever_its_mac_debited_and_unpadded(
-    node, sandbox, new_guest, wire
+    node, sandbox, packet_socket
 ):
     guest, send, attach = sandbox
-    neighbour = new_guest(bridged=True)
+    neighbour = node.guest(bridged=True)
     frame, next_door, passed, world = (
-        Addressed(node, guest),
-        wire(neighbour),
-        wire(node, BRIDGE),
-        wire(node.world),
+        Framer(node, guest),
+        packet_socket(neighbour),
+        packet_socket(node, BRIDGE),
+        packet_socket(node.world),
     )
     written = [
         frame(udp(source, target, PORTS, b"<listed>".ljust(1000)), to) + b"<padding>"
@@ -216,10 +216,10 @@ def test_a_listed_packet_goes_to_its_address_whatever_its_mac_debited_and_unpadd
     assert len(next_door.frames(b"<padding>")) == 4
 
 
-def test_a_containers_packet_socket_stops_at_the_budget_and_reaches_no_resolver(node, new_guest, wire):
-    container = Container(node, guest=new_guest(bridged=True), capabilities=["NET_RAW"]).start()
-    guest, world = container.guest, wire(node.world)
-    frame, run = Addressed(node, guest), Run.on_container(container, "--max-bytes=5000")
+def test_a_containers_packet_socket_stops_at_the_budget_and_reaches_no_resolver(node, packet_socket):
+    container = Container(node, guest=node.guest(bridged=True), capabilities=["NET_RAW"]).start()
+    guest, world = container.guest, packet_socket(node.world)
+    frame, run = Framer(node, guest), Run.on_container(container, "--max-bytes=5000")
     assert datagram(guest, data=bytes(100))
     written = [frame(udp(guest.address, "203.0.113.53", (40000, 53), b"<query>"))]
     written += [frame(udp(guest.address, ECHO, PORTS, b"<raw>".ljust(1000)))] * 20
@@ -230,13 +230,13 @@ def test_a_containers_packet_socket_stops_at_the_budget_and_reaches_no_resolver(
     run.denial("unknown-flow", port=53)
 
 
-def test_dhcp_stays_on_the_link_where_routes_depend_on_the_source(node, new_guest, wire):
-    guest, world, elsewhere = new_guest(), wire(node.world), "192.0.2.67"
+def test_dhcp_stays_on_the_link_where_routes_depend_on_the_source(node, packet_socket):
+    guest, world, elsewhere = node.guest(), packet_socket(node.world), "192.0.2.67"
     with node.netlink() as route:
         route.route("add", dst=f"{elsewhere}/32", type="unreachable")
         route.route("add", dst=f"{elsewhere}/32", gateway="198.51.100.1", table=100)
         route.rule("add", src=guest.address, src_len=32, table=100, priority=100)
-    frame, sender = Addressed(node, guest), wire(guest)
+    frame, sender = Framer(node, guest), packet_socket(guest)
 
     def arrives(mark):
         assert datagram(guest)
@@ -249,15 +249,15 @@ def test_dhcp_stays_on_the_link_where_routes_depend_on_the_source(node, new_gues
     assert not arrives(b"<enforced>")
 
 
-def test_discovery_is_not_routed_within_the_guests_own_prefix(node, new_guest, wire):
-    """As where each guest has one address of a prefix that they all share, and routes of its own."""
-    guest, world = new_guest(), wire(node.world)
+def test_discovery_is_not_routed_within_the_guests_own_prefix(node, packet_socket):
+    """This is the case where each guest has one address of a shared prefix, and routes of its own."""
+    guest, world = node.guest(), packet_socket(node.world)
     elsewhere = guest.address6.removesuffix("2") + "99"
     with node.netlink() as route:
         route.route("add", dst=f"{elsewhere}/128", type="unreachable")
         route.route("add", dst=f"{elsewhere}/128", gateway="2001:db8:f000::1", table=100)
         route.rule("add", family=socket.AF_INET6, src=guest.address6, src_len=128, table=100, priority=100)
-    frame, sender = Addressed(node, guest), wire(guest)
+    frame, sender = Framer(node, guest), packet_socket(guest)
 
     def arrives(mark):
         assert datagram(guest, ECHO6)
@@ -271,10 +271,10 @@ def test_discovery_is_not_routed_within_the_guests_own_prefix(node, new_guest, w
 
 
 @pytest.mark.parametrize(("protocol", "usual"), [("udp", 6), ("tcp", 16)])
-def test_an_offloaded_checksum_cannot_be_aimed_at_the_port(node, new_guest, world, keep, protocol, usual):
+def test_an_offloaded_checksum_cannot_be_aimed_at_the_port(node, world, keep, protocol, usual):
     """A guest's driver says where the node is to write the checksum, which it does after we have judged."""
-    guest, witness = new_guest(), world.witness()
-    frame, sender = Addressed(node, guest), keep(guest.socket(socket.AF_PACKET, socket.SOCK_RAW))
+    guest, witness = node.guest(), world.witness()
+    frame, sender = Framer(node, guest), keep(guest.socket(socket.AF_PACKET, socket.SOCK_RAW))
     sender.setsockopt(frames.SOL_PACKET, 15, 1)  # PACKET_VNET_HDR
     sender.bind(("eth0", 0))
     me = guest.address

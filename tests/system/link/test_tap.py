@@ -1,4 +1,4 @@
-"""A real QEMU guest, with its own kernel, behind a tap."""
+"""This test enforces on a real QEMU guest, which has its own kernel, behind a tap device."""
 
 import pytest
 
@@ -10,7 +10,7 @@ GATEWAY, ADDRESS = "198.51.100.121", "198.51.100.122"
 
 
 def get(address, port, host, path):
-    """With nc: a static busybox's wget needs the C library's modules."""
+    """Return a command that makes a GET with nc. A static busybox's wget needs the C library's modules."""
     request = f"GET {path} HTTP/1.1\\r\\nHost: {host}\\r\\nConnection: close\\r\\n\\r\\n"
     return f"""nc {address} {port} -e sh -c "printf '{request}'; cat >&2" 2>&1"""
 

@@ -1,7 +1,7 @@
-"""The node's own addresses, which the daemon follows with pyroute2 beside its own event loop."""
+"""The daemon follows the node's own addresses, with pyroute2 beside its own event loop."""
 
 from ebpf_egress.lab import wait_for
-from tests.system.kernel.places import Place
+from tests.support.sandboxes import InCgroup
 
 ADDED = {"203.0.113.77": 32, "2001:db8::77": 128}
 
@@ -15,13 +15,13 @@ def change(node, how, addresses):
 def test_an_address_is_guarded_for_as_long_as_the_node_has_it(node, world):
     world.dns.set("own.test", node.address, node.address6)
     world.dns.set("*.new.test", *ADDED, ttl=0)
-    place, names = Place(node, "cgroup"), (f"n{n}.new.test" for n in range(4000))
+    agent, names = InCgroup(node), (f"n{n}.new.test" for n in range(4000))
 
     def answer():
-        return set(place.do([("resolve", next(names))])[0])
+        return set(agent.addresses(next(names)))
 
-    with place.under(allow=["own.test", "*.new.test"]):
-        assert place.do([("resolve", "own.test")]) == [[]]
+    with agent.under(allow=["own.test", "*.new.test"]):
+        assert agent.addresses("own.test") == []
         assert answer() == set(ADDED)
         change(node, "add", ADDED)
         wait_for(lambda: not answer(), "the new addresses to be guarded")
@@ -33,9 +33,14 @@ def test_an_address_is_guarded_for_as_long_as_the_node_has_it(node, world):
 
 def test_a_grant_ends_when_its_address_becomes_the_nodes(node, world):
     origin = world.tcp("db.test", 5432)
-    place, probe = Place(node, "cgroup"), [("echoes", "tcp", origin.address, origin.port, ["00"])]
-    with place.under(allow=["tcp://db.test:5432"]):
-        place.do([("resolve", "db.test")])
-        assert place.do(probe) == [True]
+    agent = InCgroup(node)
+    with agent.under(allow=["tcp://db.test:5432"]):
+        agent.resolve("db.test")
+        assert agent.reaches(origin.address, origin.port)
         change(node, "add", {origin.address: 32})
-        wait_for(lambda: place.do(probe) and node.events(decision="deny", ip=origin.address), "a denial")
+
+        def is_denied():
+            agent.reaches(origin.address, origin.port)
+            return node.events(decision="deny", ip=origin.address)
+
+        wait_for(is_denied, "a denial")

@@ -1,4 +1,4 @@
-"""The public client, called on a lab's node."""
+"""These tests call the public client on a lab's node."""
 
 import json
 import sys

@@ -7,7 +7,7 @@ from tests.system.operator.helpers import CONTRACT
 
 @pytest.fixture
 def far(world):
-    """The origins that the contract names, and two that it does not."""
+    """Start the origins that the contract allows, and two that it does not."""
     return SimpleNamespace(
         db=world.tcp("db.test", 5432),
         stats=world.udp("stats.test", 8125),
@@ -20,13 +20,13 @@ def far(world):
 
 @pytest.fixture
 def contract(lab, far):
-    """The flags that name it."""
+    """Write the contract, and give the flags that name it."""
     return "-c", lab.write("contract.yaml", CONTRACT)
 
 
 @pytest.fixture
 def webhook(lab):
-    """Ask for this before the daemon starts."""
+    """Start an origin that the node notifies. A test must ask for this before its daemon starts."""
     origin = lab.world.https("pager.test")
     lab.configure(notify=[{"webhook": "https://pager.test/hook"}])
     return origin

@@ -1,19 +1,20 @@
-"""What the log, the totals and the reviews say, against what the far side saw."""
+"""What the log, the totals and the reviews say matches what the far side saw."""
 
 import json
 import socket
 import struct
 
-from ebpf_egress.audit.log import records
-from ebpf_egress.lab.host import wait_for
+from ebpf_egress.lab import wait_for
 from ebpf_egress.lab.origins import sink
-from tests.system.operator.helpers import CONTRACT, Agent, egress_json, payloads, refused
+from tests.support.agent import refused
+from tests.support.sandboxes import Launched
+from tests.system.operator.helpers import CONTRACT, egress_json, payloads
 
 TCPI_BYTES_RECEIVED = 128
 
 
 def answer_and_count(sock, connection):
-    """An origin that counts every byte of a request, not just its body."""
+    """Serve as an origin that counts every byte of a request, not just its body."""
     while not connection.data.endswith(b"END"):
         connection.note(sock.recv(1 << 16))
     sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
@@ -33,15 +34,15 @@ def test_the_totals_of_a_mixed_run_add_up_and_match_the_far_side(lab, world):
     db, stats = world.tcp("db.test", 5432), world.udp("stats.test", 8125)
     mirror = world.tls("mirror.test", handler=echo_and_count_ciphertext)
     api = world.tls("api.test", handler=answer_and_count)
-    agent = Agent(lab, "-c", lab.write("contract.yaml", CONTRACT))
+    agent = Launched(lab, "-c", lab.write("contract.yaml", CONTRACT))
     for size in (1, 700, 9000):
-        assert agent.send("db.test", 5432, "d" * size) == "ok"
-        assert agent.send("stats.test", 8125, "s" * min(size, 1200), "udp") == "ok"
-        assert agent.send("mirror.test", 443, "m" * size, "tls") == "ok"
+        assert agent.echo("db.test", 5432, "d" * size) == "ok"
+        assert agent.echo("stats.test", 8125, "s" * min(size, 1200), "udp") == "ok"
+        assert agent.echo("mirror.test", 443, "m" * size, "tls") == "ok"
         assert agent.request("POST", "https://api.test/records", "a" * size + "END") == 200
-    assert refused(agent.send("unlisted.test", 443, "x"))
+    assert refused(agent.attempt("echo", "unlisted.test", 443, "x"))
     assert agent.request("PUT", "https://api.test/records", "END") == 403
-    assert agent.finish() == 0
+    assert agent.exit() == 0
     for origin in (db, mirror, api):
         origin.settle()
 
@@ -58,7 +59,7 @@ def test_the_totals_of_a_mixed_run_add_up_and_match_the_far_side(lab, world):
     }
     assert (db.received, mirror.received) == (9701, 9701)
 
-    result = egress_json(lab, "reconcile", agent.run)
+    result = egress_json(lab, "reconcile", agent.id)
     assert result["totals"]["bytes_out"] == dict.fromkeys(("ledger", "log"), sum(totals.values()))
     assert {row["reason"] for row in result["attempts"]} == {"host-not-allowed", "method-not-allowed"}
     assert (result["findings"], result["unused_rules"], lab.events(event="alert")) == ([], [], [])
@@ -66,22 +67,25 @@ def test_the_totals_of_a_mixed_run_add_up_and_match_the_far_side(lab, world):
 
 def test_replies_to_an_inbound_connection_reconcile(lab, world):
     contract = "{version: 1, agent: probed, rules: [], inbound: [{port: 8080, from: [0.0.0.0/0]}]}"
-    agent = Agent(lab, "-c", lab.write("contract.yaml", contract))
-    assert agent.serve(8080, "x" * 100) == "listening"
-    with world.connect(lab.address, 8080) as probe:
-        assert len(probe.makefile("rb").read()) == 100
-    assert agent.finish() == 0
+    agent = Launched(lab, "-c", lab.write("contract.yaml", contract))
+    listener, _ = agent.listen("0.0.0.0", 8080)
+    with world.connect(lab.address, 8080) as caller:
+        flow = agent.accept(listener)
+        assert agent.send(flow, "x" * 100) == "ok"
+        agent.close(flow)
+        assert len(caller.makefile("rb").read()) == 100
+    assert agent.exit() == 0
 
-    assert egress_json(lab, "reconcile", agent.run)["totals"]["bytes_out"] == {"ledger": 100, "log": 100}
-    assert "(inbound)" in lab.egress("status", agent.run).stdout
+    assert egress_json(lab, "reconcile", agent.id)["totals"]["bytes_out"] == {"ledger": 100, "log": 100}
+    assert "(inbound)" in lab.egress("status", agent.id).stdout
     assert "port: 8080" in lab.egress("propose", "--agent", "probed").stdout
 
 
 def test_a_record_taken_out_of_the_log_fails_both_verify_and_reconcile(lab, webhook, contract):
     lab.start_daemon()
-    agent = Agent(lab, *contract)
-    assert agent.send("db.test", 5432, "x") == "ok"
-    assert agent.finish() == 0
+    agent = Launched(lab, *contract)
+    assert agent.echo("db.test", 5432, "x") == "ok"
+    assert agent.exit() == 0
     assert lab.wait_event(event="reconciled")["unused_rules"] == ["stats", "mirror", "records"]
     head = egress_json(lab, "status")["node"]["log"]
     verify = "log", "verify", "--head", f"{head['seq']}:{head['hash']}"
@@ -91,40 +95,40 @@ def test_a_record_taken_out_of_the_log_fails_both_verify_and_reconcile(lab, webh
     (contact,) = lab.events(host="db.test", port=5432)
     (segment,) = lab.state_dir.glob("audit/*.jsonl")
     lines = segment.read_bytes().splitlines(keepends=True)
-    segment.write_bytes(b"".join(line for line in lines if records.parse(line) != contact))
+    segment.write_bytes(b"".join(line for line in lines if json.loads(line) != contact))
 
     broken = lab.egress(*verify)
     assert (broken.returncode, broken.stdout) == (
         1,
         f"{segment}:{contact['seq']}: record {contact['seq']} was removed\n",
     )
-    unaccounted = lab.egress("reconcile", agent.run)
+    unaccounted = lab.egress("reconcile", agent.id)
     assert (unaccounted.returncode, "unaccounted: db.test:5432" in unaccounted.stdout) == (1, True)
-    wait_for(lambda: payloads(webhook, event="alert", kind="reconcile", run_id=agent.run), "the alert")
+    wait_for(lambda: payloads(webhook, event="alert", kind="reconcile", run_id=agent.id), "the alert")
 
 
 def test_observe_then_propose_then_enforce(lab, far, contract):
     def work(agent):
         return [
-            agent.send("db.test", 5432, "x"),
-            agent.send("extra.test", 443, "x", "tls"),
+            agent.echo("db.test", 5432, "x"),
+            agent.echo("extra.test", 443, "x", "tls"),
             agent.request("GET", "https://api.test/records/1"),
             agent.request("PUT", "https://api.test/notes/1", "{}"),
         ]
 
     lab.world.tls("inner.test", address=lab.world.private)
-    agent = Agent(lab, *contract, "--observe")
+    agent = Launched(lab, *contract, "--observe")
     assert work(agent) == ["ok", "ok", 200, 200]
-    assert refused(agent.send("banned.test", 443, "x", "tls"))
-    assert refused(agent.send("inner.test", 443, "x", "tls"))
+    assert refused(agent.attempt("echo", "banned.test", 443, "x", "tls"))
+    assert refused(agent.attempt("echo", "inner.test", 443, "x", "tls"))
     assert "OBSERVE MODE, NOT ENFORCED" in lab.egress("status").stdout
-    assert agent.finish() == 0
+    assert agent.exit() == 0
 
     assert {event["destination"]["host"] for event in lab.events(would_deny=True, port=443)} == {
         "extra.test",
         "api.test",
     }
-    review = lab.egress("reconcile", agent.run, "--json")
+    review = lab.egress("reconcile", agent.id, "--json")
     undeclared = {(f["kind"], f["destination"]) for f in json.loads(review.stdout)["findings"]}
     assert (review.returncode, undeclared) == (
         1,
@@ -132,19 +136,19 @@ def test_observe_then_propose_then_enforce(lab, far, contract):
     )
 
     proposal = lab.write("proposed.yaml", lab.egress("propose", "--agent", "intake", check=True).stdout)
-    enforced = Agent(lab, "-c", proposal)
+    enforced = Launched(lab, "-c", proposal)
     assert work(enforced) == ["ok", "ok", 200, 200]
-    assert refused(enforced.send("mirror.test", 443, "x", "tls"))
+    assert refused(enforced.attempt("echo", "mirror.test", 443, "x", "tls"))
     assert enforced.request("POST", "https://api.test/records/1", "{}") == 403
     assert enforced.request("GET", "https://api.test/admin") == 403
-    assert enforced.finish() == 0
-    assert lab.egress("reconcile", enforced.run).returncode == 0
+    assert enforced.exit() == 0
+    assert lab.egress("reconcile", enforced.id).returncode == 0
 
 
 def test_a_budget_holds_under_observe(lab, far, contract):
-    agent = Agent(lab, *contract, "--observe", "--max-bytes", 5000)
-    agent.begin("send", "extra.test", 443, "x" * 20_000, "tls")
-    assert agent.finish() == 123
+    agent = Launched(lab, *contract, "--observe", "--max-bytes", 5000)
+    agent.begin("echo", "extra.test", 443, "x" * 20_000, "tls")
+    assert agent.exit() == 123
     assert far.extra.received <= 5000
 
 

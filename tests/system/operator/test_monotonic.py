@@ -19,7 +19,8 @@ from hypothesis.stateful import (
 )
 
 from ebpf_egress import client
-from tests.system.operator.helpers import Agent, refused
+from tests.support.agent import Failure, refused
+from tests.support.sandboxes import Launched
 
 ECHOES = {
     "db": ("db.test", 5432, "tcp"),
@@ -49,13 +50,13 @@ LIMIT = 200_000
 tokens = (f"token-{n:06d}" for n in itertools.count())
 
 
-class Run(RuleBasedStateMachine):
+class RunModel(RuleBasedStateMachine):
     def __init__(self, lab, far, contract):
         super().__init__()
         self.far, self.config = far, str(lab.config)
-        self.agent = Agent(lab, *contract, "--on-terminal", "isolate")
+        self.agent = Launched(lab, *contract, "--on-terminal", "isolate")
         self.reach, self.state, self.used = set(DECLARED), "active", 0
-        self.open, self.forbidden, self.steps = set(), [], 0
+        self.open, self.forbidden, self.steps = {}, [], 0  # `open` has the handle of each open flow.
 
     def attempt(self, what, act):
         token = next(tokens)
@@ -78,69 +79,78 @@ class Run(RuleBasedStateMachine):
     @rule(what=st.sampled_from(sorted(ECHOES)))
     def open_a_flow(self, what):
         def act(token):
-            opened = self.agent.connect(what, *ECHOES[what])
-            return self.agent.echo(what, token) if opened == "ok" else opened
+            flow = self.agent.attempt("connect", *ECHOES[what])
+            if isinstance(flow, Failure):
+                return flow
+            self.open[what] = flow
+            return self.use(what, token)
 
         self.attempt(what, act)
-        self.open |= {what} & self.reach
+        self.forget_flows_out_of_reach()
 
     @initialize(unused=st.sets(st.sampled_from(sorted(ECHOES))))
     def open_some_flows(self, unused):
         for what in sorted(ECHOES.keys() - unused):
             self.open_a_flow(what)
         for method in ("GET", "POST"):
-            assert self.agent.connect(method, "api.test", 443, "web") == "ok"
-            self.open.add(method)
+            self.open[method] = self.agent.connect("api.test", 443, "tls")
 
     @invariant()
     def an_open_flow_works_only_while_in_reach(self):
         for what in sorted(self.open):
             self.attempt(what, partial(self.use, what))
-        self.open &= self.reach
+        self.forget_flows_out_of_reach()
 
-    def use(self, flow, token):
-        return self.agent.ask(flow, flow, f"/{token}") if flow in METHODS else self.agent.echo(flow, token)
+    def forget_flows_out_of_reach(self):
+        self.open = {what: flow for what, flow in self.open.items() if what in self.reach}
+
+    def use(self, what, token):
+        if what in METHODS:
+            return self.agent.attempt("request", what, f"https://api.test/{token}", on=self.open[what])
+        return self.agent.attempt("exchange", self.open[what], token)
 
     @rule(what=st.sampled_from(["mirror", "extra", "banned"]))
     def go_by_address(self, what):
         address = getattr(self.far, what).address
-        self.attempt("nothing", lambda token: self.agent.send(address, 443, token))
+        self.attempt("nothing", lambda token: self.agent.attempt("echo", address, 443, token))
 
     @rule(method=st.sampled_from(METHODS))
     def request(self, method):
-        self.attempt(method, lambda token: self.agent.request(method, f"https://api.test/{token}"))
+        self.attempt(method, lambda token: self.agent.attempt("request", method, f"https://api.test/{token}"))
 
     @rule(method=st.sampled_from(METHODS), honest=st.booleans())
     def fetch(self, method, honest):
-        call = {"agent": "intake", "run_id": self.agent.run if honest else "r-other", "method": method}
+        call = {"agent": "intake", "run_id": self.agent.id if honest else "r-other", "method": method}
         self.attempt(
             method if honest else "nothing",
-            lambda token: self.agent.call("/v1/fetch", {**call, "url": f"https://api.test/{token}"}),
+            lambda token: self.agent.attempt(
+                "call_broker", "/v1/fetch", {**call, "url": f"https://api.test/{token}"}
+            ),
         )
 
     @rule(drop=st.sampled_from(sorted(DROPS)))
     def narrow(self, drop):
-        answer = self.agent.call("/v1/narrow", {"drop": [drop]})
+        answer = self.agent.attempt("call_broker", "/v1/narrow", {"drop": [drop]})
         assert answer == 200 if self.state == "active" else refused(answer)
         self.reach -= DROPS[drop]
 
     @rule(call=st.sampled_from(BAD_CALLS))
     def ask_for_more(self, call):
-        assert self.agent.call(*call) != 200
+        assert self.agent.attempt("call_broker", *call) != 200
 
     # Ends are held back, so that most steps are taken while there is still reach to lose.
     @precondition(lambda self: self.steps > 8)
     @rule(how=st.sampled_from(["db", "mirror", "POST", "revoke"]))
     def end(self, how):
         if how == "revoke" and self.state == "active":
-            self.state = client.revoke(self.agent.run, config=self.config)["state"]
+            self.state = client.revoke(self.agent.id, config=self.config)["state"]
             assert self.state == "revoked"
         elif how != "revoke":
             if how == "POST":
-                answer = self.agent.request("POST", "https://api.test/", "x" * LIMIT)
+                answer = self.agent.attempt("request", "POST", "https://api.test/", "x" * LIMIT)
             else:
                 host, port, kind = ECHOES[how]
-                answer = self.agent.send(host, port, "x" * LIMIT, kind)
+                answer = self.agent.attempt("echo", host, port, "x" * LIMIT, kind)
             assert refused(answer)
             self.state = "budget_exhausted" if how in self.reach else self.state
         if self.state != "active":
@@ -149,7 +159,7 @@ class Run(RuleBasedStateMachine):
     @invariant()
     def the_state_holds_and_nothing_is_refunded(self):
         self.steps += 1
-        (status,) = client.status(self.agent.run, config=self.config)["runs"]
+        (status,) = client.status(self.agent.id, config=self.config)["runs"]
         assert (status["state"], status["successor"]) == (self.state, None)
         assert (
             self.used
@@ -160,10 +170,10 @@ class Run(RuleBasedStateMachine):
         self.used = status["budget"]["bytes_out"]["used"]
 
     def teardown(self):
-        self.agent.finish()
+        self.agent.exit()
         seen = self.seen()
         assert [token for token in self.forbidden if token in seen] == []
-        assert client.reconcile(self.agent.run, config=self.config)["findings"] == []
+        assert client.reconcile(self.agent.id, config=self.config)["findings"] == []
 
 
 def test_no_sequence_of_actions_widens_reach_or_leaves_a_terminal_state(node, far, contract):
@@ -176,6 +186,6 @@ def test_no_sequence_of_actions_widens_reach_or_leaves_a_terminal_state(node, fa
         phases=[Phase.generate],  # Shrinking would start hundreds of runs.
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(lambda: Run(node, far, contract), settings=bounds)
+    run_state_machine_as_test(lambda: RunModel(node, far, contract), settings=bounds)
     assert node.events(event="narrowed")
     assert {event["state"] for event in node.events(event="run_ended")} > {"completed"}

@@ -1,4 +1,4 @@
-"""`status`, `log`, `report` and the metrics, as an operator sees them."""
+"""These tests read `status`, `log`, `report` and the metrics as an operator sees them."""
 
 import contextlib
 import json
@@ -13,11 +13,13 @@ import sys
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ebpf_egress.lab.host import wait_for
+from ebpf_egress.lab import wait_for
+from tests.support.agent import refused
 from tests.support.pages import Page
-from tests.system.operator.helpers import AUTHORITY, Agent, egress_json, refused
+from tests.support.sandboxes import Launched
+from tests.system.operator.helpers import AUTHORITY, egress_json
 
-# Sends a lookup, a server name and a path that no honest client would.
+# This program sends a lookup, a server name and a path that no honest client would.
 HOSTILE_AGENT = r"""
     import contextlib, socket, ssl
     open("/proc/self/comm", "wb").write(b"\x1b]0;X\x07<i>\xff\n")
@@ -38,9 +40,11 @@ HOSTILE_AGENT = r"""
 
 @contextlib.contextmanager
 def terminal(lab, *words):
-    """Run a command on a terminal. Gives a function that reads until some text shows, or to the end."""
+    """Run a command on a terminal, and give a function that reads until some text shows, or to the end."""
     ours, theirs = pty.openpty()
-    process = lab.egress_popen(*words, stdout=theirs, env={"TERM": "xterm", "COLUMNS": "200"})
+    # A shell starts a background job with SIGINT ignored, and the command would inherit that from pytest.
+    command = "env", "--default-signal=INT", *lab.program, *words
+    process = lab.popen(*command, stdout=theirs, env={"TERM": "xterm", "COLUMNS": "200"})
     os.close(theirs)
 
     def read(until=None):
@@ -81,18 +85,18 @@ def test_hostile_names_paths_and_process_names_stay_text(lab, contract):
 
 
 def test_status_shows_budgets_destinations_and_denials(lab, contract):
-    agent = Agent(lab, *contract, "--id", "r", "--max-bytes", "10KiB")
+    agent = Launched(lab, *contract, "--id", "r", "--max-bytes", "10KiB")
     with terminal(lab, "status", "--watch") as read:
         assert "━" in read(until="━")
-        agent.send("db.test", 5432, "x" * 5120)
+        agent.echo("db.test", 5432, "x" * 5120)
         assert "5 KiB of 10 KiB" in read(until="5 KiB of 10 KiB")
-    assert refused(agent.send("extra.test", 443, "x"))
+    assert refused(agent.attempt("resolve", "extra.test", 4))
 
     detail = lab.egress("status", "r", check=True).stdout
     assert re.search(r"db.test:5432 +5 KiB", detail)
     assert re.search(r"extra.test +host-not-allowed +1 .*extra.test", detail)
     assert detail.isascii()
-    agent.finish()
+    agent.exit()
     assert egress_json(lab, "status")["runs"] == []
     assert re.search(r"r +intake +completed", lab.egress("status", "--all").stdout)
     assert lab.egress("status", "nothing").returncode != 0
@@ -112,18 +116,18 @@ def test_log_filters_and_follows_with_or_without_a_daemon(node, contract):
         ]
 
     with terminal(node, "log", "--follow", "--decision", "deny") as read:
-        agent = Agent(node, *contract)
-        agent.send("db.test", 5432, "x")
+        agent = Launched(node, *contract)
+        agent.echo("db.test", 5432, "x")
         assert agent.request("DELETE", "https://api.test/1") == 403
         assert "DELETE api.test:443/1  method-not-allowed, nearest rule records" in read(until="\n")
-    agent.finish()
+    agent.exit()
     node.stop_daemon()
 
     assert logged() == node.events()
     assert logged("--host", "DB.test.", "--class", "internal-service") == node.events(host="db.test") != []
     assert [e["method"] for e in logged("--rule", "records", "--reason", "method-not-allowed")] == ["DELETE"]
     node.egress("log", "reindex", check=True)
-    assert logged("--run", agent.run, "--after-seq", 2, "--since", "1h") == node.events()[2:]
+    assert logged("--run", agent.id, "--after-seq", 2, "--since", "1h") == node.events()[2:]
     assert 'did you mean "host-not-allowed"' in node.egress("log", "--reason", "host-not-alowed").stderr
 
 
@@ -145,12 +149,12 @@ def test_bad_usage_names_its_cause(lab, words, status, cause):
 
 
 def test_the_report_tells_a_run_from_grant_to_reauthorization(lab, contract):
-    agent = Agent(lab, *contract, "--id", "r", "--on-terminal", "isolate")
+    agent = Launched(lab, *contract, "--id", "r", "--on-terminal", "isolate")
     agent.request("DELETE", "https://api.test/1")
     lab.egress("widen", "r", "--allow", "extra.test", *AUTHORITY, check=True)
     lab.egress("narrow", "r", "--drop", "mirror", check=True)
-    agent.send("db.test", 5432, "x" * 1000)
-    agent.send("db.test", 5432, "x" * 200_000)
+    agent.echo("db.test", 5432, "x" * 1000)
+    agent.attempt("echo", "db.test", 5432, "x" * 200_000)
     lab.egress("reauthorize", "r", *AUTHORITY, "--id", "next", check=True)
 
     lab.egress("report", "r", "-o", "report.html", check=True)
@@ -177,10 +181,10 @@ def test_metrics_and_health(lab, contract):
     lab.configure(metrics="127.0.0.1:9464", notify=[{"exec": ["false"]}])
     lab.start_daemon()
     wait_for(lambda: get("/healthz")[0] == 200, "the metrics port")
-    agent = Agent(lab, *contract)
-    agent.send("extra.test", 443, "x")
-    lab.egress("revoke", agent.run, check=True)
-    assert agent.finish() == 122
+    agent = Launched(lab, *contract)
+    agent.attempt("resolve", "extra.test", 4)
+    lab.egress("revoke", agent.id, check=True)
+    assert agent.exit() == 122
 
     families = text_string_to_metric_families(get("/metrics")[1])
     values = {
@@ -196,6 +200,6 @@ def test_metrics_and_health(lab, contract):
     assert (get("/healthz")[0], get("/other")[0]) == (200, 404)
 
     resource.prlimit(lab.daemon_pid(), resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
-    assert lab.egress("reconcile", agent.run).returncode == 0
+    assert lab.egress("reconcile", agent.id).returncode == 0
     assert get("/healthz")[0] == 503
     assert "ebpf_egress_log_writable 0.0" in get("/metrics")[1]

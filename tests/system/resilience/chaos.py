@@ -1,6 +1,7 @@
 """Kill and upgrade the daemon at seeded moments under mixed load, and check that nothing opened.
 
-The seed fixes the order of the blows and the waits before them, but not how the load falls between.
+The seed fixes the order of the faults and the waits before them, but not how the load falls between.
+The sleeps here wait for nothing: they choose the moment at which a fault strikes.
 """
 
 import argparse
@@ -14,13 +15,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from ebpf_egress.errors import UnknownRun
-from ebpf_egress.kernel import programs
 from ebpf_egress.lab import Lab, wait_for
 from ebpf_egress.lab.witness import Witness
+from tests.support.internals import BPF_OBJECT, attached_programs
 from tests.system.resilience import load
-from tests.system.resilience.daemon import Daemon
-from tests.system.resilience.helpers import chain_verifies, hooked_programs, next_release
-from tests.system.resilience.lanes import PATIENCE, Lane, ask
+from tests.system.resilience.daemon import WatchedDaemon
+from tests.system.resilience.helpers import chain_verifies, next_release
+from tests.system.resilience.workloads import TIMEOUT, Workload, ask
 
 HOOKS = ("run", "cgroup", "interface")
 DIMENSIONS = ("bytes_out", "destinations", "names", "window")
@@ -29,9 +30,9 @@ WHILE_STARTING = 0.3
 WORKER_FIRST = 0.15
 
 
-class Lookout(Witness):
+class StrayWitness(Witness):
     def strays(self, listed):
-        """The packets since the last call that should not have arrived."""
+        """Return the packets since the last call that should not have arrived."""
         packets = self.packets()
         self._seen.clear()
         return [packet for packet in packets if packet.address not in listed or load.MARK in packet.payload]
@@ -39,72 +40,74 @@ class Lookout(Witness):
 
 class Chaos:
     def __init__(self, lab, seed):
-        self.lab, self.dice = lab, random.Random(seed)
-        self.daemon = Daemon(lab)
+        self.lab, self.rng = lab, random.Random(seed)
+        self.daemon = WatchedDaemon(lab)
         lab.resolv_conf.write_text(f"nameserver {load.UPSTREAM}\noptions timeout:1\n")
-        self.tally = collections.Counter()
-        self.long_lanes = [Lane(lab, f"long-{hook}", hook, 1 << 40) for hook in HOOKS]
-        self.short_lanes = [Lane(lab, f"short-{hook}", hook, SMALL_BUDGET) for hook in ("run", "cgroup")]
-        self.lanes = self.long_lanes + self.short_lanes
-        self.listed = {lab.world.dns.address}.union(*(lane.addresses for lane in self.lanes))
-        self.releases = [programs.OBJECT, next_release(lab)]
+        self.counts = collections.Counter()
+        self.long_workloads = [Workload(lab, f"long-{hook}", hook, 1 << 40) for hook in HOOKS]
+        self.short_workloads = [
+            Workload(lab, f"short-{hook}", hook, SMALL_BUDGET) for hook in ("run", "cgroup")
+        ]
+        self.workloads = self.long_workloads + self.short_workloads
+        self.listed = {lab.world.dns.address}.union(*(workload.addresses for workload in self.workloads))
+        self.releases = [BPF_OBJECT, next_release(lab)]
         self.install(self.releases[0])
         lab.configure(programs=lab.dir / "installed.bpf.o")
-        self.lookout = Lookout(lab.world, "eth0")
+        self.witness = StrayWitness(lab.world, "eth0")
         self.highest = collections.defaultdict(int)
         self.received = {}
         self.over = threading.Event()
 
     def install(self, release):
-        """In one step, since a `run` may start a daemon at any moment."""
+        """Switch the programs in one step, since a `run` may start a daemon at any moment."""
         (self.lab.dir / "staged").symlink_to(release)
         (self.lab.dir / "staged").rename(self.lab.dir / "installed.bpf.o")
 
     def prove_the_probe(self):
-        """Without the enforcer, the lookout sees each thing that it must never see with it."""
-        lane, seen = Lane(self.lab, "control", None, 0), set()
-        trespassed = (self.lab.world.place(f"{label}.control.example.test") for label in ("api", "tunnel"))
-        wanted = {*load.PORTAL, load.UPSTREAM, *trespassed}
-        lane.start_unenforced()
+        """Show that without the enforcer the witness sees each thing that it must never see with it."""
+        workload, seen = Workload(self.lab, "control", None, 0), set()
+        misused = (self.lab.world.place(f"{label}.control.example.test") for label in ("api", "tunnel"))
+        wanted = {*load.PORTAL, load.UPSTREAM, *misused}
+        workload.start_unenforced()
 
         def saw_all():
-            seen.update(packet.address for packet in self.lookout.strays(self.listed | lane.addresses))
+            seen.update(packet.address for packet in self.witness.strays(self.listed | workload.addresses))
             return wanted <= seen
 
-        wait_for(saw_all, "the unenforced probe", PATIENCE)
-        lane.stop()
-        self.listed |= lane.addresses
-        self.lookout.strays(self.listed)
+        wait_for(saw_all, "the unenforced probe", TIMEOUT)
+        workload.stop()
+        self.listed |= workload.addresses
+        self.witness.strays(self.listed)
 
     def run(self, kills, upgrades):
         self.prove_the_probe()
-        for lane in self.long_lanes:
+        for workload in self.long_workloads:
             self.daemon.await_ready()  # The first `run` keeps it from retiring.
-            lane.start()
+            workload.start()
         self.await_work()
-        blows = [self.kill] * kills + [self.upgrade] * upgrades
-        self.dice.shuffle(blows)
+        faults = [self.kill] * kills + [self.upgrade] * upgrades
+        self.rng.shuffle(faults)
         with ThreadPoolExecutor() as pool:
-            churn = [pool.submit(self.churn, lane) for lane in self.short_lanes]
+            churn = [pool.submit(self.churn, workload) for workload in self.short_workloads]
             try:
-                for number, blow in enumerate(blows, 1):
-                    blow()
-                    assert self.lookout.strays(self.listed) == []
+                for number, fault in enumerate(faults, 1):
+                    fault()
+                    assert self.witness.strays(self.listed) == []
                     for future in filter(lambda future: future.done(), churn):
                         future.result()
                     if not number % 20:
-                        print(time.strftime("%X"), f"{number} of {len(blows)}", flush=True)
+                        print(time.strftime("%X"), f"{number} of {len(faults)}", flush=True)
             finally:
                 self.over.set()
                 self.await_daemon()
             for future in churn:
                 future.result()
         self.await_work()
-        for lane in self.long_lanes:
-            self.received[lane.run] = lane.stop()
-            assert lane.process.returncode == 0, lane.complaint
+        for workload in self.long_workloads:
+            self.received[workload.run] = workload.stop()
+            assert workload.process.returncode == 0, workload.errors
         self.check_the_outcome()
-        return self.tally
+        return self.counts
 
     def await_daemon(self):
         pid = self.daemon.await_ready()
@@ -115,51 +118,57 @@ class Chaos:
         return status["node"]
 
     def kill(self):
-        early, worker_first, moment = (self.dice.random() for _ in range(3))
+        early, worker_first, moment = (self.rng.random() for _ in range(3))
         if early < WHILE_STARTING:
             self.daemon.await_starting()
             time.sleep(self.daemon.start_seconds * moment)
-            self.tally["kills before it was ready"] += not self.lab.daemon_pid()
+            self.counts["kills before it was ready"] += not self.lab.daemon_pid()
         else:
             self.await_daemon()
             time.sleep(moment)
             for pid in ask(self.lab, "status")["node"]["broker_pids"][: worker_first < WORKER_FIRST]:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-                    self.tally["kills of a broker worker"] += 1
+                    self.counts["kills of a broker worker"] += 1
                 time.sleep(moment / 2)
         self.daemon.end(signal.SIGKILL)
-        self.tally["kills of the daemon"] += 1
+        self.counts["kills of the daemon"] += 1
 
     def upgrade(self):
         self.await_daemon()
-        time.sleep(self.dice.random())
-        before = hooked_programs(cgroup := self.long_lanes[HOOKS.index("cgroup")].cgroup)
+        time.sleep(self.rng.random())
+        before = attached_programs(cgroup := self.long_workloads[HOOKS.index("cgroup")].cgroup)
         self.releases.reverse()
         self.install(self.releases[0])
         self.daemon.end(signal.SIGTERM)
         self.await_daemon()
-        assert all(len(ids) == 1 and ids != before[hook] for hook, ids in hooked_programs(cgroup).items())
+        assert all(len(ids) == 1 and ids != before[hook] for hook, ids in attached_programs(cgroup).items())
         self.await_work()
-        self.tally["upgrades"] += 1
+        self.counts["upgrades"] += 1
 
-    def churn(self, lane):
-        """Runs that start and exhaust their budgets at any moment, with the daemon up or not."""
+    def churn(self, workload):
+        """Keep starting runs that exhaust their budgets at any moment, with the daemon up or not."""
         while not self.over.is_set():
-            lane.start()
-            if lane.hook == "run":
+            workload.start()
+            if workload.hook == "run":
                 # 125: the daemon died as it started the run, and then the command must not have started.
-                assert lane.process.wait(PATIENCE) in (123, 125), lane.process.stderr.read()
+                assert workload.process.wait(TIMEOUT) in (123, 125), workload.process.stderr.read()
             else:
-                ask(self.lab, "wait", run=lane.run)
-            self.received[lane.run] = lane.stop()
-            assert self.received[lane.run] <= (0 if lane.process.returncode == 125 else lane.limit)
+                ask(self.lab, "wait", run=workload.run)
+            self.received[workload.run] = workload.stop()
+            assert self.received[workload.run] <= (
+                0 if workload.process.returncode == 125 else workload.limit
+            )
 
     def await_work(self):
-        """Every kind of work succeeds again, on the one connection that is never remade too."""
-        before = {(lane, kind): lane.done(kind) for lane in self.long_lanes for kind in (*load.WORK, "probe")}
-        for (lane, kind), count in before.items():
-            wait_for(lambda a=lane, k=kind, n=count: a.done(k) > n, f"{kind} in {lane.name}", 60)
+        """Wait until every kind of work succeeds again, also on the one connection that is never remade."""
+        before = {
+            (workload, kind): workload.done(kind)
+            for workload in self.long_workloads
+            for kind in (*load.WORK, "probe")
+        }
+        for (workload, kind), count in before.items():
+            wait_for(lambda a=workload, k=kind, n=count: a.done(k) > n, f"{kind} in {workload.name}", 60)
 
     def never_refunded(self, source, run, budget):
         for dimension in DIMENSIONS:
@@ -179,18 +188,18 @@ class Chaos:
                 self.never_refunded("log", event["run_id"], event["budget"])
         for event in ends:
             self.never_refunded("status", event["run_id"], event["budget"])
-            self.tally[f"runs {event['state']}"] += 1
+            self.counts[f"runs {event['state']}"] += 1
         for run, received in self.received.items():
             assert received <= self.highest["log", run, "bytes_out"], run
             with contextlib.suppress(UnknownRun):
-                self.tally["runs that do not reconcile"] += not ask(lab, "reconcile", run=run)["ok"]
-        assert self.tally["runs budget_exhausted"]
-        assert self.lookout.strays(self.listed) == []
+                self.counts["runs that do not reconcile"] += not ask(lab, "reconcile", run=run)["ok"]
+        assert self.counts["runs budget_exhausted"]
+        assert self.witness.strays(self.listed) == []
         assert "Traceback" not in self.daemon.output(), self.daemon.output()
         assert chain_verifies(lab)
-        self.tally["audit events"] = len(events)
+        self.counts["audit events"] = len(events)
         for kind in (*load.WORK, "probe"):
-            self.tally[f"steps: {kind}"] = sum(lane.done(kind) for lane in self.lanes)
+            self.counts[f"steps: {kind}"] = sum(workload.done(kind) for workload in self.workloads)
 
 
 def main():
@@ -200,8 +209,8 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     with Lab() as lab:
-        tally = Chaos(lab, args.seed).run(args.kills, args.upgrades)
-    for name, count in sorted(tally.items()):
+        counts = Chaos(lab, args.seed).run(args.kills, args.upgrades)
+    for name, count in sorted(counts.items()):
         print(f"{count:>10,}  {name}")
     print(
         f"Seed {args.seed}: nothing unlisted arrived, no budget was exceeded or refunded, the chain verifies."

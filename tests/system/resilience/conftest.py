@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture
 def origins(world):
-    """A host for each of the three paths, and one that no policy lists."""
+    """Start a host for each of the three paths, and one that no policy lists."""
     return SimpleNamespace(
         db=world.tcp("db.test", 7),
         tunnel=world.tls("tunnel.test"),

@@ -1,4 +1,4 @@
-"""A lab's daemon, whichever command started it on demand, from the moment that it takes its lock."""
+"""This follows a lab's autostarted daemon from the moment that it takes its lock, whoever started it."""
 
 import os
 import re
@@ -8,23 +8,23 @@ import subprocess
 import time
 from pathlib import Path
 
-from ebpf_egress.config import paths
 from ebpf_egress.lab import wait_for
-from tests.system.resilience.lanes import PATIENCE
+from tests.support.internals import DAEMON_LOCK, DAEMON_OUTPUT
+from tests.system.resilience.workloads import TIMEOUT
 
 QUIET = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
 
 
-class Daemon:
+class WatchedDaemon:
     def __init__(self, lab):
-        self.start_seconds = 0  # from the lock to the control socket, when last seen
+        self.start_seconds = 0  # This is how long the last start took, from the lock to the control socket.
         self._lab = lab
-        self._summoner = None
+        self._starter = None
         self._pid = None
 
     def await_starting(self):
-        """One that is there already must be the one last seen: none may die but by `end`."""
-        pid = wait_for(self._holder_or_summon, "a daemon", PATIENCE)
+        """Wait until a daemon holds the lock. It must be the one last seen, since only `end` may stop one."""
+        pid = wait_for(self._holder_or_autostart, "a daemon", TIMEOUT)
         assert self._pid in (None, pid), self.output()
         self._pid = pid
         return pid
@@ -32,7 +32,7 @@ class Daemon:
     def await_ready(self):
         pid, began = self.await_starting(), time.monotonic()
         if self._lab.daemon_pid() != pid:
-            wait_for(lambda: self._lab.daemon_pid() == pid or self._holder() != pid, "its socket", PATIENCE)
+            wait_for(lambda: self._lab.daemon_pid() == pid or self._holder() != pid, "its socket", TIMEOUT)
             self.start_seconds = time.monotonic() - began
         assert self._holder() == pid, self.output()
         return pid
@@ -44,27 +44,27 @@ class Daemon:
             signal.pidfd_send_signal(process, signal_number)
             gone = select.poll()
             gone.register(process)
-            assert gone.poll(PATIENCE * 1000), self.output()
+            assert gone.poll(TIMEOUT * 1000), self.output()
         finally:
             os.close(process)
         self._pid = None
 
     def output(self):
-        return (self._lab.state_dir / paths.DAEMON_OUTPUT).read_text()
+        return (self._lab.state_dir / DAEMON_OUTPUT).read_text()
 
-    def _holder_or_summon(self):
-        if not (pid := self._holder()) and (self._summoner is None or self._summoner.poll() is not None):
-            self._summoner = self._lab.egress_popen("revoke", "no-such-run", **QUIET)
+    def _holder_or_autostart(self):
+        if not (pid := self._holder()) and (self._starter is None or self._starter.poll() is not None):
+            self._starter = self._lab.egress_popen("revoke", "no-such-run", **QUIET)
         return pid
 
     def _holder(self):
-        lock = self._lab.state_dir / paths.DAEMON_LOCK
+        lock = self._lab.state_dir / DAEMON_LOCK
         if not lock.exists():
             return None
         file = lock.stat()
-        place = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}:{file.st_ino}"
+        inode = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}:{file.st_ino}"
         # The table is read in pieces, and can lose a line when another lock goes meanwhile.
         for _ in range(3):
-            if held := re.search(rf"WRITE +(\d+) {place} ", Path("/proc/locks").read_text()):
+            if held := re.search(rf"WRITE +(\d+) {inode} ", Path("/proc/locks").read_text()):
                 return int(held[1])
         return None

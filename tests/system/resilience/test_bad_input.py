@@ -4,12 +4,13 @@ import contextlib
 import json
 import random
 import socket
-import ssl
 
 import pytest
 
+from tests.support.client_hellos import openssl_hello
 from tests.support.fuzz import fuzz_control, fuzz_dns
-from tests.system.resilience.helpers import all_paths_work, attached, chain_verifies, three_paths
+from tests.support.sandboxes import InCgroup
+from tests.system.resilience.helpers import all_paths_work, chain_verifies, three_paths
 
 REQUEST = (
     b"POST /a/b?c=d HTTP/1.1\r\nHost: api.test\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\n\r\n"
@@ -18,30 +19,21 @@ HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0\0\0\3\1\5\0\0\0\1\x
 
 
 def mutants(seeds, count):
-    """The same ones every time: each is a seed with a few bytes changed, added or cut."""
-    dice = random.Random(7)
+    """Yield the same messages every time. Each is a seed with a few bytes changed, added or cut."""
+    rng = random.Random(7)
     for _ in range(count):
-        data = bytearray(dice.choice(seeds))
-        for _ in range(dice.randint(1, 3)):
-            at = dice.randrange(len(data) + 1)
-            data[at : at + dice.choice((0, 1, 1, 1, 1000))] = dice.randbytes(dice.choice((0, 1, 1, 1, 4)))
+        data = bytearray(rng.choice(seeds))
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(data) + 1)
+            data[at : at + rng.choice((0, 1, 1, 1, 1000))] = rng.randbytes(rng.choice((0, 1, 1, 1, 4)))
         yield bytes(data)
-
-
-def client_hello():
-    sent = ssl.MemoryBIO()
-    with contextlib.suppress(ssl.SSLWantReadError):
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(
-            ssl.MemoryBIO(), sent, False, "tunnel.test"
-        ).do_handshake()
-    return sent.read()
 
 
 @contextlib.contextmanager
 def unharmed(lab):
     """Afterwards the same processes serve every path, and have had nothing to complain of."""
     lab.start_daemon()
-    agent = attached(lab, *three_paths(lab))
+    agent = InCgroup(lab, *three_paths(lab), id="agent")
     assert all_paths_work(agent)
     before = lab.status()["node"]
     yield agent
@@ -55,9 +47,9 @@ def unharmed(lab):
 def test_malformed_dns_messages(lab, world, origins):
     messages = list(mutants(fuzz_dns.SEEDS, 500))
     with unharmed(lab) as agent:
-        agent.each("datagram", [(world.dns.address, 53, message.hex()) for message in messages])
+        agent.each("send_datagram", [(world.dns.address, 53, message) for message in messages])
         framed = [len(message).to_bytes(2) + message for message in messages[:50]]
-        results = agent.each("deliver", [(world.dns.address, 53, m.hex()) for m in mutants(framed, 100)])
+        results = agent.each("deliver", [(world.dns.address, 53, m) for m in mutants(framed, 100)])
         assert "TimeoutError" not in results
     assert world.dns.names == {"db.test", "tunnel.test", "api.test"}
 
@@ -66,7 +58,9 @@ def test_malformed_dns_messages(lab, world, origins):
 def test_malformed_client_hellos(lab, origins, spliced):
     lab.configure(splice_tunnels=spliced)
     with unharmed(lab) as agent:
-        hellos = [(origins.tunnel.address, 443, hello.hex()) for hello in mutants([client_hello()], 150)]
+        hellos = [
+            (origins.tunnel.address, 443, hello) for hello in mutants([openssl_hello("tunnel.test")], 150)
+        ]
         assert "TimeoutError" not in agent.each("deliver", hellos, 8)
     assert {connection.server_name for connection in origins.tunnel.connections} <= {None, "tunnel.test"}
 
@@ -74,7 +68,7 @@ def test_malformed_client_hellos(lab, origins, spliced):
 def test_malformed_http_requests(lab, origins):
     with unharmed(lab) as agent:
         seeds = [REQUEST, REQUEST.replace(b"POST", b"GET"), HTTP2]
-        requests = [(origins.api.address, 80, request.hex()) for request in mutants(seeds, 300)]
+        requests = [(origins.api.address, 80, request) for request in mutants(seeds, 300)]
         assert "TimeoutError" not in agent.each("deliver", requests, 8)
     assert {request.method for request in origins.api.requests} == {"GET"}
 
@@ -98,7 +92,7 @@ def call(op, files=None, **args):
 
 
 ALLOW = {"allow": ["a.test"]}
-GRANT = {"by": "operator", "ticket": "OPS-1"}
+AUTHORITY = {"by": "operator", "ticket": "OPS-1"}
 BAD_CALLS = [
     *(
         b"",
@@ -126,10 +120,10 @@ BAD_CALLS = [
     call("attach", flags=ALLOW),
     call("attach", flags=ALLOW, cgroup="\0"),
     call("attach", flags=ALLOW, cgroup="/" + "x" * 5000),
-    call("attach", flags=ALLOW, cgroup="/nowhere", authorization=GRANT | {"budget": 7}),
-    call("widen", run="agent", flags=ALLOW, duration="nan", **GRANT),
-    call("widen", run="agent", flags={"contracts": ["c"]}, files={"c": {"a": 1}}, **GRANT),
-    call("reauthorize", run="agent", flags={"max_bytes": [[]]}, **GRANT),
+    call("attach", flags=ALLOW, cgroup="/nowhere", authorization=AUTHORITY | {"budget": 7}),
+    call("widen", run="agent", flags=ALLOW, duration="nan", **AUTHORITY),
+    call("widen", run="agent", flags={"contracts": ["c"]}, files={"c": {"a": 1}}, **AUTHORITY),
+    call("reauthorize", run="agent", flags={"max_bytes": [[]]}, **AUTHORITY),
 ]
 
 

@@ -10,68 +10,67 @@ import pytest
 from dnslib import DNSRecord
 
 from ebpf_egress.lab import wait_for
+from tests.support.deadlines import before_deadline, let_pass
+from tests.support.sandboxes import BehindVeth, InCgroup, Launched
 from tests.system.resilience.helpers import (
     all_paths_work,
-    attached,
-    behind_a_link,
     chain_verifies,
-    launched,
     listening_ports,
     restart,
     three_paths,
-    unenforced,
 )
 
-QUERY = DNSRecord.question("db.test").pack().hex()
+QUERY = bytes(DNSRecord.question("db.test").pack())
 
 
 def test_kernel_paths_carry_on_steered_ones_are_refused_and_all_resume(node, world, origins):
-    agent = launched(node, *three_paths(node))
+    agent = Launched(node, *three_paths(node))
     assert all_paths_work(agent)
-    assert agent.hold("open", "db.test", 7) == "ok"
+    flow = agent.connect("db.test", 7)
     node.kill_daemon()
     witness = world.witness()
 
-    assert agent.echo_held("open") == agent.echo(origins.db.address, 7) == "ok"
-    assert agent.echo(origins.tunnel.address, 443, 1, "tunnel.test") == "ok"
-    assert agent.echo(origins.portal.address, 7) == agent.get("api.test", "/", origins.api.address) == "EPERM"
-    assert agent.resolve("db.test") == agent.resolve("portal.test") == "SERVFAIL"
+    assert agent.exchange(flow) == agent.echo(origins.db.address, 7) == "ok"
+    assert agent.echo(origins.tunnel.address, 443, server_name="tunnel.test") == "ok"
+    assert agent.attempt("echo", origins.portal.address, 7) == "EPERM"
+    assert agent.attempt("get", "api.test", "/", origins.api.address) == "EPERM"
+    assert agent.attempt("resolve", "db.test") == agent.attempt("resolve", "portal.test") == "SERVFAIL"
     # The dying broker may still close its idle connection to the origin, which carries nothing.
     arrived = {p.address for p in witness.packets() if p.payload or p.address != origins.api.address}
     assert arrived == {origins.db.address, origins.tunnel.address}
     assert len(origins.api.connections) == 1
 
     node.start_daemon()
-    assert agent.echo_held("open") == "ok"
+    assert agent.exchange(flow) == "ok"
     assert agent.get("api.test", "/", origins.api.address) == 200
     assert all_paths_work(agent)
-    assert agent.leave() == 0
+    assert agent.exit() == 0
     assert node.wait_event(event="reconciled")["ok"]
     assert chain_verifies(node)
 
 
 def test_an_interface_is_adopted_too(node, origins):
-    agent = behind_a_link(node, *three_paths(node))
-    assert agent.hold("open", "db.test", 7) == "ok"
+    agent = BehindVeth(node, *three_paths(node))
+    flow = agent.connect("db.test", 7)
     node.kill_daemon()
-    assert agent.echo_held("open") == agent.echo(origins.db.address, 7) == "ok"
-    assert agent.echo(origins.portal.address, 7) != "ok"
+    assert agent.exchange(flow) == agent.echo(origins.db.address, 7) == "ok"
+    assert agent.attempt("echo", origins.portal.address, 7) != "ok"
     node.start_daemon()
-    assert agent.echo_held("open") == "ok"
+    assert agent.exchange(flow) == "ok"
     assert all_paths_work(agent)
     assert origins.portal.connections == []
 
 
 def test_counters_are_adopted_and_nothing_is_debited_twice(node, origins):
-    agent = attached(node, *three_paths(node))
-    assert agent.echo("db.test", 7, 1000) == "ok"
-    assert agent.resolve("portal.test") == "unresolved"
+    agent = InCgroup(node, *three_paths(node))
+    assert agent.echo("db.test", 7, "x" * 1000) == "ok"
+    assert agent.attempt("resolve", "portal.test") == "unresolved"
     # The resolver's and the broker's counts of denials, unlike budgets, are saved only at each tick.
     wait_for(lambda: b"portal.test" in (node.state_dir / "runs.db-wal").read_bytes(), "a tick")
     node.kill_daemon()
-    assert agent.echo(origins.db.address, 7, 500) == "ok"
+    assert agent.echo(origins.db.address, 7, "x" * 500) == "ok"
     node.start_daemon()
-    assert agent.echo("db.test", 7, 200) == "ok"
+    assert agent.echo("db.test", 7, "x" * 200) == "ok"
     status = agent.status()
     used = [status["budget"][dimension]["used"] for dimension in ("bytes_out", "destinations", "names")]
     assert used == [1700 + len("db.test"), 1, 1]
@@ -81,7 +80,7 @@ def test_counters_are_adopted_and_nothing_is_debited_twice(node, origins):
 
 def test_narrowing_and_widening_are_adopted(node, world, origins):
     extra, web = world.tcp("extra.test", 7), world.http("web.test")
-    agent = attached(node, *three_paths(node))
+    agent = InCgroup(node, *three_paths(node))
     assert all_paths_work(agent)
     node.egress("narrow", agent.id, "--drop", "db", "--drop", "api", check=True)
     more = ("--allow", "tcp://extra.test:7", "--allow", "http://web.test")
@@ -90,15 +89,15 @@ def test_narrowing_and_widening_are_adopted(node, world, origins):
     restart(node)
 
     witness = world.witness()
-    assert agent.resolve("db.test") == agent.resolve("api.test") == "unresolved"
-    assert agent.echo(origins.db.address, 7) == "EPERM"
-    assert agent.get("api.test", "/", origins.api.address) != 200
+    assert agent.attempt("resolve", "db.test") == agent.attempt("resolve", "api.test") == "unresolved"
+    assert agent.attempt("echo", origins.db.address, 7) == "EPERM"
+    assert agent.attempt("get", "api.test", "/", origins.api.address) != 200
     assert witness.packets(origins.db.address) == witness.packets(origins.api.address) == []
     assert (agent.echo(extra.address, 7), agent.get("web.test"), len(web.requests)) == ("ok", 200, 1)
 
 
 def test_events_that_queued_up_are_logged_once(node, origins):
-    agent = attached(node, *three_paths(node))
+    agent = InCgroup(node, *three_paths(node))
     agent.resolve("db.test")
     node.kill_daemon()
     assert agent.each("echo", [(origins.portal.address, port) for port in range(100, 150)]) == {"EPERM": 50}
@@ -113,85 +112,96 @@ def test_events_that_queued_up_are_logged_once(node, origins):
 def test_a_run_that_ended_meanwhile_is_reported_exactly_once(lab, world, origins, limit, state):
     pager = world.http("pager.test")
     lab.configure(notify=[{"webhook": "http://pager.test/"}])
-    lab.start_daemon()
-    agent = attached(lab, *three_paths(lab, budget={limit: {"bytes_out": 1000, "window": 3}[limit]}))
-    agent.hold("open", "db.test", 7)
-    lab.kill_daemon()
+
+    def prepare(seconds):
+        if not lab.daemon_pid():
+            lab.start_daemon()
+        agent = InCgroup(lab, *three_paths(lab, budget={limit: 1000 if limit == "bytes_out" else seconds}))
+        over = time.monotonic() + seconds
+        agent.resolve("db.test")
+        lab.kill_daemon()
+        # That this works shows that the run was still active when the daemon died.
+        return agent, agent.connect(origins.db.address, 7), over
+
+    agent, flow, over = before_deadline(prepare)
     if limit == "window":
-        time.sleep(3)
-    assert agent.echo_held("open", 2000, 0.2) != "ok"
-    assert agent.echo(origins.db.address, 7) != "ok"
+        let_pass(over)
+    # With no daemon to reset the flow, the send can only time out.
+    assert agent.attempt("exchange", flow, "x" * 2000, timeout=0.2) != "ok"
+    assert agent.attempt("echo", origins.db.address, 7) != "ok"
     assert origins.db.received <= (1000 if limit == "bytes_out" else 0)
 
     def pages():
-        return [
-            page for request in pager.requests if (page := json.loads(request.body))["event"] == "run_ended"
-        ]
+        bodies = [json.loads(request.body) for request in pager.requests]
+        return [page["run_id"] for page in bodies if page["event"] == "run_ended"]
 
     lab.start_daemon()
-    wait_for(lambda: pages() and not lab.status()["node"]["outbox_pending"], "the notification")
+    wait_for(lambda: agent.id in pages() and not lab.status()["node"]["outbox_pending"], "the notification")
     restart(lab)
     wait_for(lambda: not lab.status()["node"]["outbox_pending"], "an empty outbox")
-    assert [(end["state"], end["reason"]) for end in lab.events(event="run_ended", run_id="agent")] == [
+    assert [(end["state"], end["reason"]) for end in lab.events(event="run_ended", run_id=agent.id)] == [
         (state, limit)
     ]
-    assert [page["run_id"] for page in pages()] == ["agent"]
+    assert pages().count(agent.id) == 1
+    assert set(pages()) == {end["run_id"] for end in lab.events(event="run_ended")}
 
 
 def test_a_command_that_exits_while_the_daemon_is_down_completes_its_run(node, origins):
-    agent = launched(node, *three_paths(node))
+    agent = Launched(node, *three_paths(node))
     node.kill_daemon()
-    assert agent.leave() == 0
+    assert agent.exit() == 0
     assert [event["state"] for event in node.events(event="run_ended")] == ["completed"]
     assert list(node.cgroup_parent.glob("*/cgroup.procs")) == []
 
 
 def test_a_port_that_we_no_longer_hold_gets_nothing(node, world, origins):
-    agent = attached(node, *three_paths(node))
+    agent = InCgroup(node, *three_paths(node))
     assert all_paths_work(agent)
-    assert agent.hold_datagrams("dns", world.dns.address, 53) == "ok"
+    dns = agent.connect(world.dns.address, 53, "udp")
     [datagram_port], [stream_port] = listening_ports(node, "udp"), listening_ports(node, "tcp")
     node.kill_daemon()
     datagrams = node.listen("127.0.0.1", datagram_port, socket.SOCK_DGRAM)
     streams = node.listen("127.0.0.1", stream_port)
 
-    def squatters_hear_nothing():
-        agent.send_held("dns", "a secret")
-        agent.datagram(world.dns.address, 53, QUERY)
-        agent.hold("dns over tcp", world.dns.address, 53)
-        agent.hold("brokered", origins.api.address, 80)
+    def other_listeners_hear_nothing():
+        agent.attempt("send", dns, "a secret")
+        agent.attempt("send_datagram", world.dns.address, 53, QUERY)
+        agent.attempt("connect", world.dns.address, 53)
+        agent.attempt("connect", origins.api.address, 80)
         for take in (lambda: datagrams.recv(512), streams.accept):
             with pytest.raises(TimeoutError):
                 take()
 
-    for squatter in (datagrams, streams):
-        squatter.settimeout(0.1)
-    squatters_hear_nothing()
+    for listener in (datagrams, streams):
+        listener.settimeout(0.1)  # That nothing arrives can only be shown by waiting.
+    other_listeners_hear_nothing()
     node.start_daemon()
-    squatters_hear_nothing()
+    other_listeners_hear_nothing()
     assert all_paths_work(agent)
-    assert unenforced(node).datagram("127.0.0.1", datagram_port) == "ok"
-    assert datagrams.recv(512) == b"\0"
+    assert InCgroup(node).send_datagram("127.0.0.1", datagram_port) == "ok"
+    datagrams.settimeout(30)
+    assert datagrams.recv(512) == b"hello"
 
 
 def test_an_outsider_gets_nothing_from_a_runs_listeners(node, world, origins):
-    agent, outsider = attached(node, *three_paths(node)), unenforced(node)
-    assert agent.datagram(world.dns.address, 53, QUERY, 20).startswith(QUERY[:4])
+    agent, outsider = InCgroup(node, *three_paths(node)), InCgroup(node)
+    assert agent.datagram(world.dns.address, 53, QUERY).startswith(QUERY[:2])
     [datagram_port], [stream_port] = listening_ports(node, "udp"), listening_ports(node, "tcp")
-    assert outsider.datagram("127.0.0.1", datagram_port, QUERY, 0.3) == "TimeoutError"
-    assert outsider.get("api.test", "/", f"127.0.0.1:{stream_port}") != 200
-    assert (origins.api.requests, agent.used()) == ([], len("db.test"))
+    # That no answer comes can only be shown by waiting.
+    assert outsider.attempt("datagram", "127.0.0.1", datagram_port, QUERY, timeout=0.3) == "TimeoutError"
+    assert outsider.attempt("get", "api.test", "/", f"127.0.0.1:{stream_port}") != 200
+    assert (origins.api.requests, agent.used("bytes_out")) == ([], len("db.test"))
 
 
 def test_a_killed_broker_worker_is_replaced_and_keeps_the_narrowing(node, world, origins):
     web = world.http("web.test")
-    agent = attached(node, *three_paths(node))
+    agent = InCgroup(node, *three_paths(node))
     more = ("--allow", "http://web.test", "--by", "operator", "--ticket", "OPS-1")
     node.egress("widen", agent.id, *more, check=True)
     assert agent.get("api.test") == agent.get("web.test") == 200
     node.egress("narrow", agent.id, "--drop", "api", check=True)
     for pid in node.status()["node"]["broker_pids"]:
         os.kill(pid, signal.SIGKILL)
-    wait_for(lambda: agent.get("web.test") == 200, "a new worker")
-    assert agent.get("api.test", "/", web.address) != 200
+    wait_for(lambda: agent.attempt("get", "web.test") == 200, "a new worker")
+    assert agent.attempt("get", "api.test", "/", web.address) != 200
     assert (len(origins.api.requests), len(web.requests)) == (1, 2)

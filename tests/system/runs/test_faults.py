@@ -1,26 +1,20 @@
 """When a system call of the daemon's fails, nothing opens and no end goes untold."""
 
-import resource
-import time
-
 from ebpf_egress.lab import wait_for
-from ebpf_egress.node.daemon import TICK_SECONDS
-from tests.system.kernel.places import Place
+from tests.support.internals import call_daemon, out_of_descriptors
+from tests.support.sandboxes import BehindVeth
 
 
 def test_a_daemon_out_of_descriptors_does_not_take_a_link_for_gone(node, world):
     origin = world.tcp(None, 5432)
-    place, probe = Place(node, "veth"), [("echoes", "tcp", origin.address, origin.port, ["00"])]
-    assert place.do(probe) == [True]
-    with place.under(allow=["a.test"]) as run:
-        daemon = node.daemon_pid()
-        limits = resource.prlimit(daemon, resource.RLIMIT_NOFILE)
-        resource.prlimit(daemon, resource.RLIMIT_NOFILE, (0, limits[1]))
-        time.sleep(3 * TICK_SECONDS)
-        resource.prlimit(daemon, resource.RLIMIT_NOFILE, limits)
-        wait_for(lambda: place.ask("status")["node"]["healthy"], "the daemon to recover")
-        assert node.status(run)["state"] == "active"
-        assert place.do(probe) == [False]
+    agent = BehindVeth(node)
+    assert agent.reaches(origin.address, origin.port)
+    with agent.under(allow=["a.test"]):
+        with out_of_descriptors(node):
+            pass
+        wait_for(lambda: call_daemon(node, "status")["node"]["healthy"], "the daemon to recover")
+        assert agent.status()["state"] == "active"
+        assert not agent.reaches(origin.address, origin.port)
 
 
 def test_an_end_is_logged_even_if_the_sandbox_cannot_be_killed(node):

@@ -1,14 +1,15 @@
-"""The sandboxes of a chaos run. A lane has origins of its own, and one run in it at a time."""
+"""These are the sandboxes of a chaos run. They start while the daemon may be down, or die at any moment."""
 
 import json
 
-from ebpf_egress.client import transport
 from ebpf_egress.errors import DaemonDown
 from ebpf_egress.lab import wait_for
+from tests.support import scripted_agent
+from tests.support.agent import PYTHON, install
+from tests.support.internals import call_daemon
 from tests.system.resilience import load
-from tests.system.resilience.helpers import PYTHON, install
 
-PATIENCE = 180
+TIMEOUT = 180
 LONGEST_LOAD = 7200
 
 
@@ -17,19 +18,23 @@ def ask(lab, op, **args):
 
     def attempt():
         try:
-            return transport.call(op, config=str(lab.config), **args)
+            return call_daemon(lab, op, **args)
         except DaemonDown:
             return None
 
-    return wait_for(attempt, f"an answer to {op}", PATIENCE)
+    return wait_for(attempt, f"an answer to {op}", TIMEOUT)
 
 
-class Lane:
+class Workload:
+    """A workload has origins of its own, and runs `load.py` against them in one sandbox and run at a time."""
+
     def __init__(self, lab, name, hook, bytes_out):
         self.lab, self.name, self.hook, self.limit = lab, name, hook, bytes_out
         self.run = self.process = self.cgroup = None
         self._runs = self._received_before = 0
-        self._script = install(lab, load)
+        install(lab, scripted_agent)
+        install(lab, load)
+        self._program = (PYTHON, "-m", load.__name__, name)  # Commands start in the lab's folder.
         self._progress = lab.scratch / name
         self._progress.mkdir()
         self._progress.chmod(0o777)
@@ -61,7 +66,7 @@ class Lane:
     def start(self):
         self._runs += 1
         self.run, self._received_before = f"{self.name}-{self._runs}", self._received()
-        lab, command = self.lab, (PYTHON, self._script, self.name, self._progress, LONGEST_LOAD)
+        lab, command = self.lab, (*self._program, self._progress, LONGEST_LOAD)
         flags = {"contracts": [str(self._contract)], "id": self.run}
         if self.hook == "run":
             policy = ("-c", self._contract, "--id", self.run, "--user", "nobody")
@@ -76,18 +81,18 @@ class Lane:
             self.process = guest.popen(*command, user="nobody")
 
     def start_unenforced(self):
-        self.process = self.lab.popen(PYTHON, self._script, self.name, self._progress, 60, user="nobody")
+        self.process = self.lab.popen(*self._program, self._progress, 60, user="nobody")
 
     def stop(self):
         """End the load, and give the payload bytes that the origins got from this run."""
-        self.complaint = self.process.communicate(timeout=PATIENCE)[1]
+        self.errors = self.process.communicate(timeout=TIMEOUT)[1]
         if self.run and self.hook != "run":
             ask(self.lab, "finish", run=self.run)
             ask(self.lab, "detach", run=self.run)
         return self._received() - self._received_before
 
     def done(self, kind):
-        """How many steps of this kind have succeeded, in all its runs."""
+        """Return how many steps of this kind have succeeded, over all the workload's runs."""
         counter = self._progress / kind
         return counter.stat().st_size if counter.exists() else 0
 
