@@ -6,9 +6,9 @@ COPY ebpf_egress /src/ebpf_egress
 RUN python3 -m venv /opt/ebpf-egress \
     && /opt/ebpf-egress/bin/pip install /src \
     && /opt/ebpf-egress/bin/pip uninstall -y pip setuptools
+COPY cni /src/cni
 # The CNI plugin runs on the node itself, which may have no Python, no shell and another libc.
-RUN cc -static -s -O2 -Wall -Werror -o /opt/ebpf-egress/bin/ebpf-egress-cni \
-    /src/cni/plugin.c
+RUN cc -static -s -O2 -Wall -Werror -o /opt/ebpf-egress/bin/ebpf-egress-cni /src/cni/plugin.c
 
 FROM docker.io/library/debian:bookworm-slim
 RUN apt-get update \

@@ -1,4 +1,4 @@
-# Each target does its own set-up on Debian or Ubuntu, and asks for sudo where it needs root.
+# Each target does its own set-up on Debian 12, and asks for sudo where it needs root.
 VENV ?= .venv
 PYTHON ?= python3
 # More arguments for pytest or the benchmarks: make test ARGS=tests/unit/policy, make bench ARGS=bulk
@@ -7,31 +7,37 @@ ARGS ?=
 BIN := $(abspath $(VENV))/bin
 # A user's PATH lacks the administrator's tools, and sudo's own lacks the user's.
 export PATH := $(PATH):/usr/sbin:/sbin
-SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$(PATH)")
+# Root keeps the user's proxy and mirror settings, but must not leave its files in the user's caches.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$(PATH)" XDG_CACHE_HOME=/root/.cache)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 OBJECT := ebpf_egress/kernel/egress.bpf.o
 export VENV PYTHON
 
-.PHONY: help demo test lint bench bench-docs setup setup-test
+.PHONY: help demo test test-unit lint bench bench-docs setup setup-test
 .NOTPARALLEL:
 
 help:
-	@echo "make demo    watch an agent be enforced in a closed lab"
-	@echo "make test    run the linters, then every test on the real kernel"
-	@echo "make lint    run ruff, mypy and import-linter"
-	@echo "make bench   measure the cost of enforcement beside its peers"
+	@echo "make demo        watch an agent be enforced in a closed lab"
+	@echo "make test        run the linters, the unit tests, then the system tests on the real kernel"
+	@echo "make test-unit   run only the unit tests, which need no root"
+	@echo "make lint        run ruff, mypy and import-linter"
+	@echo "make bench       measure the cost of enforcement beside its peers"
 
 demo: setup
 	$(SUDO) $(BIN)/ebpf-egress demo
 
-test: lint setup-test
-	$(SUDO) $(BIN)/pytest -n 2 $(ARGS)
+# Given ARGS, it runs just the tests that they select, all as root.
+test: lint setup-test $(if $(ARGS),,test-unit)
+	$(SUDO) $(BIN)/pytest -n 2 $(or $(ARGS),--ignore=tests/unit)
+
+test-unit: $(BIN)/.dev $(OBJECT)
+	$(BIN)/pytest -n 2 tests/unit $(ARGS)
 
 lint: $(BIN)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/mypy benchmarks
+	$(BIN)/mypy benchmarks scripts
 	$(BIN)/lint-imports
 
 bench: setup $(BIN)/.dev
@@ -45,10 +51,11 @@ bench-docs: $(BIN)/.dev
 setup: $(OBJECT)
 	@scripts/setup-packages.sh scripts/packages/base.txt
 
+# The steps run as the user, with the virtual environment first on the PATH.
 setup-test: setup $(BIN)/.dev
 	scripts/setup-packages.sh scripts/packages/test-*.txt
 	@for step in $(wildcard scripts/setup.d/*.sh); do \
-		$(SUDO) env PATH="$(BIN):$$PATH" bash $$step || echo "$$step failed, and so will the tests that need it" >&2; \
+		PATH="$(BIN):$$PATH" bash $$step || { echo "Set-up failed in $$step, so no test was run." >&2; exit 1; }; \
 	done
 
 $(BIN)/.installed: pyproject.toml
@@ -61,7 +68,7 @@ $(BIN)/.dev: $(BIN)/.installed
 	$(PIP) --no-build-isolation --editable '.[dev]'
 	touch $@
 
-$(OBJECT): $(wildcard bpf/*.c bpf/*.h) bpf/compile.py | $(BIN)/.installed
+$(OBJECT): $(shell find bpf -name '*.[ch]') bpf/compile.py | $(BIN)/.installed
 	$(BIN)/python bpf/compile.py
 
 -include make/*.mk

@@ -2,5 +2,7 @@
 # Unpack Debian's 6.1 kernel into .cache/, for the tests that boot it under QEMU. It is not installed.
 set -eu
 cd "$(dirname "$0")/../.."
-[ -d .cache/vm/linux-6.1 ] || apt-cache show linux-image-amd64 >/dev/null 2>&1 || apt-get -qq update
+[ -d .cache/vm/linux-6.1 ] && exit 0
+# The archive keeps only recent kernels, so an old package list may name one that is gone.
+if [ "$(id -u)" = 0 ]; then apt-get -qq update; else sudo --preserve-env apt-get -qq update; fi
 python3 -m tests.support.vm.kernels 6.1
