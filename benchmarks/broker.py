@@ -16,7 +16,7 @@ from benchmarks.harness import Plan, Row
 from benchmarks.harness.load import ROOMY, enforced_cgroup, wrk
 from benchmarks.harness.servers import LARGE, SMALL, haproxy, nginx, sni_proxy
 from ebpf_egress.lab import Lab
-from ebpf_egress.lab.origins import Connection
+from ebpf_egress.lab.origins import AcceptedConnection
 
 HOST = "origin.example.test"
 PROXY = "proxy.example.test"
@@ -187,7 +187,7 @@ def _warm(lab: Lab, cgroup: Path) -> None:
     lab.run("curl", "-fsSk", f"https://{HOST}{SMALL}", cgroup=cgroup, check=True)
 
 
-def _swallow(sock: socket.socket, connection: Connection) -> None:
+def _swallow(sock: socket.socket, connection: AcceptedConnection) -> None:
     head = sock.recv(4096)
     if b"100-continue" in head:
         sock.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -1,4 +1,4 @@
-"""A closed network of namespaces, for the demo, tests and benchmarks. It needs root.
+"""The lab is a closed network of namespaces, for the demo, tests and benchmarks. It needs root.
 
     guests ──veth── node ──veth── world        (there is no other link, so no way out)
 
@@ -9,7 +9,7 @@
         assert done.returncode == 0 and api.requests[0].path == "/"
         assert lab.events(event="run_ended")[0]["state"] == "completed"
 
-`node.py` has the lab itself, `world.py` the far side, and `host.py` what node, world and guests share.
+`node.py` has the lab itself, `world.py` the remote servers, and `host.py` what node, world and guests share.
 """
 
 from ebpf_egress.lab.authority import Authority

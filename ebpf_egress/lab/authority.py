@@ -1,4 +1,4 @@
-"""The certificate authority that the lab's origins get their certificates from."""
+"""The lab's origin servers get their certificates from this certificate authority."""
 
 import datetime
 import ipaddress
@@ -15,8 +15,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 PEM = serialization.Encoding.PEM
 
 
-class Issued(NamedTuple):
-    """Paths to PEM files. `both` is the certificate followed by its key, as HAProxy wants."""
+class IssuedCertificate(NamedTuple):
+    """These are paths to PEM files. `both` is the certificate followed by its key, as HAProxy wants."""
 
     certificate: Path
     key: Path
@@ -24,7 +24,7 @@ class Issued(NamedTuple):
 
 
 class Authority:
-    """A CA whose certificates pass strict X.509 checks. `path` is its own certificate."""
+    """This CA's certificates pass strict X.509 checks. `path` is its own certificate."""
 
     def __init__(self, folder: Path, name: str = "Lab CA") -> None:
         folder.mkdir(exist_ok=True)
@@ -32,16 +32,18 @@ class Authority:
         self._serials = itertools.count(1)
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
-        certificate = self._draft(self._name, self._key, days=7, is_ca=True).sign(self._key, hashes.SHA256())
+        certificate = self._builder(self._name, self._key, days=7, is_ca=True).sign(
+            self._key, hashes.SHA256()
+        )
         self.path = folder / "ca.pem"
         self.path.write_bytes(certificate.public_bytes(PEM))
 
-    def issue(self, *hosts: str, days: float = 7) -> Issued:
-        """A certificate for names, wildcards or addresses. With negative `days` it has expired."""
+    def issue(self, *hosts: str, days: float = 7) -> IssuedCertificate:
+        """Issue a certificate for names, wildcards or addresses. With negative `days` it has expired."""
         key = ec.generate_private_key(ec.SECP256R1())
         subject = x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, "Lab origin")])
         certificate = (
-            self._draft(subject, key, days, is_ca=False)
+            self._builder(subject, key, days, is_ca=False)
             .add_extension(x509.SubjectAlternativeName([_general_name(host) for host in hosts]), False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
             .sign(self._key, hashes.SHA256())
@@ -49,7 +51,7 @@ class Authority:
         )
         secret = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         serial = next(self._serials)
-        issued = Issued(*(self._folder / f"{serial}.{kind}" for kind in ("crt", "key", "pem")))
+        issued = IssuedCertificate(*(self._folder / f"{serial}.{kind}" for kind in ("crt", "key", "pem")))
         for path, content in zip(issued, (certificate, secret, certificate + secret), strict=True):
             path.write_bytes(content)
         return issued
@@ -59,7 +61,7 @@ class Authority:
         context.load_cert_chain(self.issue(*hosts, days=days).both)
         return context
 
-    def _draft(
+    def _builder(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, days: float, is_ca: bool
     ) -> x509.CertificateBuilder:
         now = datetime.datetime.now(datetime.UTC)

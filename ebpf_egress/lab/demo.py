@@ -1,4 +1,4 @@
-"""A scripted agent, enforced in the lab. Apart from the headings, what is printed is what happened."""
+"""The demo enforces a contract on a scripted agent in the lab. All but the headings is real output."""
 
 import os
 import secrets

@@ -1,37 +1,37 @@
-"""The world's DNS server: programmable, and it records each question."""
+"""The world's DNS server gives the answers that a test sets, and records each query."""
 
 import socket
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnslib import AAAA, CNAME, QTYPE, RCODE, RR, A, DNSError, DNSRecord
 
 from ebpf_egress.lab.host import Host
-from ebpf_egress.lab.origins import Connection, TcpOrigin, UdpOrigin
+from ebpf_egress.lab.origins import AcceptedConnection, TcpOrigin, UdpOrigin
 
 LONGEST_CHAIN = 16
 
 
-class Query(NamedTuple):
+class RecordedQuery(NamedTuple):
     name: str  # lower case, no trailing dot
     type: str  # "A", "AAAA", ...
     transport: str  # "udp" or "tcp"
 
 
 class DnsServer:
-    """Answers as a recursive server would, over UDP (truncating what does not fit) and TCP.
+    """It answers as a recursive server would, over UDP (truncating what does not fit) and TCP.
 
-    Set `override` to a function from a query's bytes to the reply's (or None, for silence) to misbehave.
+    Set `override` to a function from a query's bytes to the reply's (or None, for no reply) to misbehave.
     """
 
     def __init__(self, host: Host, address: str, port: int = 53) -> None:
         self.address = address
-        self.queries: list[Query] = []
+        self.queries: list[RecordedQuery] = []
         self.override: Callable[[bytes], bytes | None] | None = None
         self._records: dict[str, tuple[Callable[[], list[str]], int]] = {}
         self._aliases: dict[str, tuple[str, int]] = {}
         self._udp = UdpOrigin(host.listen(address, port, socket.SOCK_DGRAM), lambda q: self._reply(q, "udp"))
-        self._tcp = TcpOrigin(host.listen(address, port), self._converse)
+        self._tcp = TcpOrigin(host.listen(address, port), self._serve_connection)
         host.site.cleanup.callback(self.close)
 
     def set(self, name: str, *addresses: str, ttl: int = 60) -> None:
@@ -39,7 +39,7 @@ class DnsServer:
         self.generate(name, lambda: list(addresses), ttl=ttl)
 
     def generate(self, name: str, addresses: Callable[[], list[str]], ttl: int = 60) -> None:
-        """Like `set`, but asks `addresses` anew for every query."""
+        """Do as `set` does, but call `addresses` anew for every query."""
         self._records[name] = (addresses, ttl)
 
     def alias(self, name: str, target: str, ttl: int = 60) -> None:
@@ -54,14 +54,14 @@ class DnsServer:
 
     @property
     def names(self) -> frozenset[str]:
-        """Every name that was asked about."""
+        """Return every name that was queried."""
         return frozenset(query.name for query in list(self.queries))
 
     def close(self) -> None:
         self._udp.close()
         self._tcp.close()
 
-    def _converse(self, sock: socket.socket, _: Connection) -> None:
+    def _serve_connection(self, sock: socket.socket, _: AcceptedConnection) -> None:
         with sock.makefile("rb") as stream:
             while query := stream.read(int.from_bytes(stream.read(2))):
                 if reply := self._reply(query, "tcp"):
@@ -73,7 +73,7 @@ class DnsServer:
         except DNSError:
             return None
         name, kind = str(query.q.qname).lower().removesuffix("."), QTYPE.get(query.q.qtype)
-        self.queries.append(Query(name, kind, transport))
+        self.queries.append(RecordedQuery(name, kind, transport))
         if self.override:
             return self.override(wire)
         reply = query.reply()
@@ -84,7 +84,7 @@ class DnsServer:
             reply.header.tc = 1
         return bytes(reply.pack())
 
-    def _fill(self, reply: Any, name: str, kind: str) -> None:
+    def _fill(self, reply: DNSRecord, name: str, kind: str) -> None:
         for _ in range(LONGEST_CHAIN):
             if name not in self._aliases:
                 break

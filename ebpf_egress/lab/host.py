@@ -1,4 +1,4 @@
-"""A host of the lab: one anonymous network namespace, and ways to act inside it."""
+"""A host of the lab is one anonymous network namespace, with ways to act inside it."""
 
 import contextlib
 import os
@@ -41,8 +41,8 @@ def family_of(address: str) -> socket.AddressFamily:
 
 
 @dataclass
-class Site:
-    """What the hosts of one lab share: files, a mount namespace, a cgroup and an end."""
+class LabResources:
+    """The hosts of one lab share a folder, a cgroup, the keeper's mount namespace and one clean-up stack."""
 
     folder: Path
     cgroup: Path
@@ -54,7 +54,7 @@ class Site:
 class Host:
     """Commands start in the lab's folder, with a small clean environment (`env`), and die with the lab."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: LabResources) -> None:
         self.site = site
         self.env = {
             "PATH": f"{SYSTEM_PATH}:{os.path.dirname(sys.executable)}",
@@ -74,7 +74,7 @@ class Host:
 
     @property
     def netns(self) -> str:
-        """A path to the network namespace, for `nsenter --net=` or a container's configuration."""
+        """Return a path to the network namespace, for `nsenter --net=` or a container's configuration."""
         return f"/proc/{os.getpid()}/fd/{self.netns_fd}"
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
@@ -83,7 +83,7 @@ class Host:
 
     @contextlib.contextmanager
     def netlink(self) -> Iterator[Any]:
-        """pyroute2's `IPRoute` for this host. Not for use inside a coroutine."""
+        """Open pyroute2's `IPRoute` for this host. It cannot be used inside a coroutine."""
         with self.entered(), IPRoute(groups=0) as ip:
             yield ip
 
@@ -99,7 +99,7 @@ class Host:
             return socket.socket(family, kind, protocol)
 
     def listen(self, address: str, port: int = 0, kind: int = SOCK_STREAM) -> Socket:
-        """A listening TCP socket, or with `SOCK_DGRAM` a bound UDP one. It closes with the lab."""
+        """Open a listening TCP socket, or with `SOCK_DGRAM` a bound UDP one. It closes with the lab."""
         sock = self.site.cleanup.enter_context(self.socket(family_of(address), kind))
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.bind((address, port))
@@ -114,7 +114,7 @@ class Host:
     def command(
         self, *words: Word, user: str | None = None, cgroup: Word | None = None, cwd: Word | None = None
     ) -> list[str]:
-        """The command line that runs `words` here. Every step execs, so the pid is the command's own."""
+        """Return the command line that runs `words` here. Each step execs, so the pid stays the same."""
         procs = f"{cgroup or self.site.cgroup / 'processes'}/cgroup.procs"
         line: list[Word] = ["/bin/sh", "-c", 'echo $$ > "$0" && exec "$@"', procs]
         line += ["nsenter", f"--net={self.netns}", f"--mount=/proc/{self.site.keeper_pid}/ns/mnt"]
@@ -189,6 +189,6 @@ class Host:
 
 
 def _new_namespace() -> int:
-    """This leaves the calling thread inside it."""
+    """Make a network namespace and return its descriptor. The calling thread stays inside it."""
     check(libc.unshare(namespaces.CLONE_NEWNET), "unshare")
     return os.open(namespaces.OWN, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""The process that holds a lab's mount namespace, and clears the lab away when its input closes.
+"""The keeper process holds a lab's mount namespace, and removes the lab when its standard input closes.
 
 It runs as a script, so that a lab whose owner was killed still leaves no process, cgroup or file.
 """
@@ -13,7 +13,7 @@ import time
 CLONE_NEWNS = 0x20000
 MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
 SYSTEM_TRUST = "/etc/ssl/certs/ca-certificates.crt"
-PATIENCE = 20
+REMOVAL_SECONDS = 20
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -28,7 +28,7 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     check(libc.mount(*arguments), f"mount {target}")
 
 
-def furnish(folder: str) -> None:
+def make_mounts(folder: str) -> None:
     check(libc.unshare(CLONE_NEWNS), "unshare")
     mount("none", "/", flags=MS_REC | MS_PRIVATE)
     resolv_conf = os.path.realpath("/etc/resolv.conf")
@@ -45,10 +45,10 @@ def furnish(folder: str) -> None:
 
 def remove_cgroup(cgroup: str) -> None:
     """Kill everything in and under a cgroup, and remove it."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + REMOVAL_SECONDS
     while os.path.exists(cgroup):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"{cgroup} still holds processes after {PATIENCE} s")
+            raise TimeoutError(f"{cgroup} still holds processes after {REMOVAL_SECONDS} s")
         with contextlib.suppress(OSError):
             with open(f"{cgroup}/cgroup.kill", "w") as kill:
                 kill.write("1")
@@ -63,7 +63,7 @@ def keep(folder: str, cgroup: str) -> None:
     try:
         for child in ("processes", "runs"):
             os.makedirs(f"{cgroup}/{child}")
-        furnish(folder)
+        make_mounts(folder)
         print("ready", flush=True)
         os.read(0, 1)
     finally:

@@ -1,8 +1,8 @@
-"""The lab's addresses and links. All are documentation addresses, but for one private host."""
+"""This makes the lab's links. All its addresses are documentation addresses, but for one private host."""
 
 import itertools
 
-from ebpf_egress.lab.host import Host, Site, wait_for
+from ebpf_egress.lab.host import Host, LabResources, wait_for
 
 GATEWAY, GATEWAY6 = "198.51.100.1", "2001:db8:f000::1"
 NODE, NODE6 = "198.51.100.2", "2001:db8:f000::2"
@@ -12,8 +12,8 @@ WORLD = ("203.0.113.0/24", "192.0.2.0/24", f"{PRIVATE}/32", "2001:db8::/48")
 BRIDGE, BRIDGE_ADDRESS, BRIDGE_ADDRESS6 = "br0", "198.51.100.129", "2001:db8:f100::1"
 GUEST_SLOTS = range(1, 32)
 
-# Far above those that the kernel hands out: with the same index at both ends of a veth, it takes up to a
-# second to notice the carrier. Like the kernel's, they are never used twice.
+# These interface indexes are far above the kernel's own, because with the same index at both ends of a veth
+# the kernel takes up to a second to notice the carrier. Like the kernel's, they are never used twice.
 _indexes = itertools.count(100_000)
 
 
@@ -51,13 +51,13 @@ def _await_carrier(host: Host, name: str) -> None:
 
 
 class Guest(Host):
-    """A namespace behind a veth of the node, as a container or microVM is.
+    """A guest is a network namespace behind a veth of the node, as a container or microVM is.
 
     `interface` is the node's end and `eth0` the guest's. It has `address` and `gateway`, and on a lab with
     IPv6 `address6` and `gateway6`.
     """
 
-    def __init__(self, site: Site, node: Host, slot: int, *, bridged: bool, ipv6: bool) -> None:
+    def __init__(self, site: LabResources, node: Host, slot: int, *, bridged: bool, ipv6: bool) -> None:
         super().__init__(site)
         self._node = node
         self.interface = f"guest{slot}"
@@ -80,7 +80,7 @@ class Guest(Host):
     def _join_bridge(self, families: int) -> None:
         with self._node.netlink() as ip:
             if not ip.link_lookup(ifname=BRIDGE):
-                # A fixed MAC, or the bridge would take on that of each lower-numbered port.
+                # Without a fixed MAC, the bridge would take on that of each lower-numbered port.
                 ip.link("add", ifname=BRIDGE, kind="bridge", address="02:00:00:00:00:01", state="up")
                 configure(self._node, BRIDGE, [f"{BRIDGE_ADDRESS}/25", f"{BRIDGE_ADDRESS6}/64"][:families])
             ip.link("set", ifname=self.interface, master=ip.link_lookup(ifname=BRIDGE)[0])

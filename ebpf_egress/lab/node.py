@@ -1,4 +1,4 @@
-"""The lab itself, which is also its node: the host that ebpf-egress runs on."""
+"""The lab is also its own node, which is the host that ebpf-egress runs on."""
 
 import contextlib
 import itertools
@@ -12,22 +12,23 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import mounts
 from ebpf_egress.lab import keeper, network
 from ebpf_egress.lab.authority import Authority
-from ebpf_egress.lab.host import Host, Site, Word, wait_for
+from ebpf_egress.lab.host import Host, LabResources, Word, wait_for
 from ebpf_egress.lab.network import Guest
 from ebpf_egress.lab.world import DNS, World
-
-Json = dict[str, Any]
+from ebpf_egress.model.audit_record import AuditRecord
+from ebpf_egress.model.status import NodeStatus, RunStatus
 
 
 class Lab(Host):
-    """A node with its own network and mount namespaces, joined to a `world`. Use it in a `with`.
+    """A lab is a node with its own network and mount namespaces, joined to a `world`. Use it in a `with`.
 
     The node has a private /run, and a resolv.conf (the file `resolv_conf`) that points at `world.dns`.
     `settings` are added to its settings file, `config`. `ca` signs the origins' certificates and is the
@@ -37,7 +38,7 @@ class Lab(Host):
 
     address, address6 = network.NODE, network.NODE6
 
-    def __init__(self, *, ipv6: bool = True, system_trust: bool = True, **settings: Any) -> None:
+    def __init__(self, *, ipv6: bool = True, system_trust: bool = True, **settings: object) -> None:
         if os.geteuid():
             raise CannotEnforce("the lab makes namespaces and cgroups, which needs root: use sudo")
         cgroups = Path(mounts.cgroup_root())
@@ -49,16 +50,16 @@ class Lab(Host):
         self.daemon_log = self.dir / "daemon.log"
         self.cgroup_parent = cgroups / self.dir.name / "runs"
         self.program: list[Word] = [sys.executable, "-m", "ebpf_egress"]
-        self.settings: Json = {}
+        self.settings: dict[str, object] = {}
         self._guests: dict[int, Guest] = {}
         self._numbers = itertools.count(1)
-        self._lay_out(system_trust, settings)
+        self._write_files(system_trust, settings)
         with contextlib.ExitStack() as on_failure:
-            site = _open_site(self.dir, self.cgroup_parent.parent)
+            site = _start_keeper(self.dir, self.cgroup_parent.parent)
             on_failure.push(site.cleanup)
             super().__init__(site)
             self.world = World(site, self.ca)
-            self._wire()
+            self._link_to_world()
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -71,7 +72,7 @@ class Lab(Host):
         """Kill every process of the lab, the daemon too, and remove its cgroups and files."""
         self.site.cleanup.close()
 
-    def configure(self, **settings: Any) -> None:
+    def configure(self, **settings: object) -> None:
         """Add to the settings file, for the next daemon that starts. None removes a setting."""
         self.settings = {key: value for key, value in (self.settings | settings).items() if value is not None}
         self.config.write_text(json.dumps(self.settings, indent=2, default=str))
@@ -85,17 +86,17 @@ class Lab(Host):
         return path
 
     def inside(self, path: Word) -> Path:
-        """A way to an absolute path as the node sees it, through its own mounts."""
+        """Return a path that leads to an absolute path as the node sees it, through its own mounts."""
         return Path(f"/proc/{self.site.keeper_pid}/root{path}")
 
     def cgroup(self) -> Path:
-        """A new, empty cgroup to attach to. Start commands in it with `run(..., cgroup=path)`."""
+        """Make an empty cgroup to attach to. Start commands in it with `run(..., cgroup=path)`."""
         path = self.site.cgroup / f"sandbox-{next(self._numbers)}"
         path.mkdir()
         return path
 
     def guest(self, *, bridged: bool = False) -> Guest:
-        """A new guest, routed by the node or on its bridge `br0`. At most 31 are open at once."""
+        """Make a guest, routed by the node or on its bridge `br0`. At most 31 are open at once."""
         free = [n for n in network.GUEST_SLOTS if n not in self._guests or self._guests[n].closed]
         if not free:
             raise RuntimeError("the lab has no address for another guest: close one first")
@@ -119,7 +120,7 @@ class Lab(Host):
         return daemon
 
     def daemon_pid(self) -> int | None:
-        """Who listens on the control socket, whether we started it or `run` did."""
+        """Return the pid that listens on the control socket, whether the lab started it or `run` did."""
         with socket.socket(socket.AF_UNIX) as sock:
             if sock.connect_ex(str(self.state_dir / "control.sock")):
                 return None
@@ -142,26 +143,30 @@ class Lab(Host):
     def kill_daemon(self) -> None:
         self.stop_daemon(signal.SIGKILL)
 
-    def status(self, run: str | None = None) -> Json:
-        """One run's status; or without `run`, the `node` and all its `runs`."""
-        found: Json = json.loads(self.egress("status", run or "--all", "--json", check=True).stdout)
-        return dict(found["runs"][0]) if run else found
+    @overload
+    def status(self, run: None = None) -> NodeStatus: ...
+    @overload
+    def status(self, run: str) -> RunStatus: ...
+    def status(self, run: str | None = None) -> NodeStatus | RunStatus:
+        """Return one run's status; or without `run`, that of the `node` and all its `runs`."""
+        found: NodeStatus = json.loads(self.egress("status", run or "--all", "--json", check=True).stdout)
+        return found["runs"][0] if run else found
 
-    def events(self, **fields: Any) -> list[Json]:
-        """The audit events so far that have these fields. `host`, `ip` and `port` are the destination's."""
+    def events(self, **fields: object) -> list[AuditRecord]:
+        """Return the audit events that have these fields. `host`, `ip` and `port` are the destination's."""
         files = self.state_dir.glob("audit/*.jsonl")
         events = [json.loads(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
         return [event for event in sorted(events, key=lambda event: event["seq"]) if _has(event, fields)]
 
-    def wait_event(self, timeout: float = 20, **fields: Any) -> Json:
-        """The first event with these fields, once it is in the log."""
+    def wait_event(self, timeout: float = 20, **fields: object) -> AuditRecord:
+        """Wait until the log has an event with these fields, and return the first."""
         try:
             return wait_for(lambda: self.events(**fields), f"an event with {fields}", timeout)[0]
         except TimeoutError as late:
             late.add_note("the log ends:\n" + "\n".join(json.dumps(e)[:700] for e in self.events()[-12:]))
             raise
 
-    def _lay_out(self, system_trust: bool, settings: Json) -> None:
+    def _write_files(self, system_trust: bool, settings: Mapping[str, object]) -> None:
         self.dir.chmod(0o755)
         self.scratch.mkdir()
         self.scratch.chmod(0o1777)
@@ -176,7 +181,7 @@ class Lab(Host):
         self.configure(**{name: getattr(self, name) for name in own}, upstream_ca=self.ca.path)
         self.configure(**settings)
 
-    def _wire(self) -> None:
+    def _link_to_world(self) -> None:
         families = 2 if self.ipv6 else 1
         self.sysctl("net.ipv4.ip_forward", 1)
         self.sysctl("net.ipv6.conf.all.forwarding", 1)
@@ -191,12 +196,12 @@ class Lab(Host):
         network.configure(self.world, "eth0", [f"{network.GATEWAY}/30", f"{network.GATEWAY6}/64"], back)
 
 
-def _has(event: Json, fields: Json) -> bool:
-    flat = (event.get("destination") or {}) | event
+def _has(event: AuditRecord, fields: Mapping[str, object]) -> bool:
+    flat: dict[str, object] = {**(event.get("destination") or {}), **event}
     return all(flat.get(name.removesuffix("_")) == value for name, value in fields.items())
 
 
-def _open_site(folder: Path, cgroup: Path) -> Site:
+def _start_keeper(folder: Path, cgroup: Path) -> LabResources:
     process = subprocess.Popen(
         [sys.executable, "-I", "-S", keeper.__file__, folder, cgroup],
         stdin=subprocess.PIPE,
@@ -210,7 +215,7 @@ def _open_site(folder: Path, cgroup: Path) -> Site:
         cause = (word + process.stdout.read()).strip().rpartition("\n")[2]
         process.communicate()
         raise CannotEnforce(f"cannot make the lab's cgroup and mounts: {cause}")
-    site = Site(folder, cgroup, process.pid, contextlib.ExitStack())
+    site = LabResources(folder, cgroup, process.pid, contextlib.ExitStack())
 
     def close() -> None:
         complaint, _ = process.communicate("\n")

@@ -1,4 +1,4 @@
-"""Servers that record what reaches them. Each runs on threads of the lab's own process."""
+"""These origin servers record what reaches them. Each runs on threads of the lab's own process."""
 
 import contextlib
 import socket
@@ -18,8 +18,8 @@ SO_RCVBUFFORCE = 33
 
 
 @dataclass
-class Connection:
-    """One accepted connection. Under TLS, `received` and `data` are the plain text."""
+class AcceptedConnection:
+    """An origin keeps this record of each connection. Under TLS, `received` and `data` are the plain text."""
 
     peer: str
     received: int = 0
@@ -33,30 +33,30 @@ class Connection:
         self.received += len(chunk)
 
 
-Handler = Callable[[socket.socket, Connection], None]
+Handler = Callable[[socket.socket, AcceptedConnection], None]
 
 
-def sink(sock: socket.socket, connection: Connection) -> None:
+def sink(sock: socket.socket, connection: AcceptedConnection) -> None:
     while chunk := sock.recv(CHUNK):
         connection.note(chunk)
 
 
-def echo(sock: socket.socket, connection: Connection) -> None:
+def echo(sock: socket.socket, connection: AcceptedConnection) -> None:
     while chunk := sock.recv(CHUNK):
         connection.note(chunk)
         sock.sendall(chunk)
 
 
 class TcpOrigin:
-    """Hands each connection to `handler`, after a TLS handshake if there is a `context`."""
+    """It hands each connection to `handler`, after a TLS handshake if there is a `context`."""
 
     def __init__(
         self, listener: socket.socket, handler: Handler = echo, context: ssl.SSLContext | None = None
     ) -> None:
         self.address, self.port = listener.getsockname()[:2]
-        self.connections: list[Connection] = []
+        self.connections: list[AcceptedConnection] = []
         self._listener, self._handler, self._context = listener, handler, context
-        self._open: dict[socket.socket, Connection] = {}
+        self._open: dict[socket.socket, AcceptedConnection] = {}
         if context:
             context.sni_callback = self._note_server_name
         self._acceptor = _spawn(self._accept)
@@ -80,10 +80,10 @@ class TcpOrigin:
         with contextlib.suppress(OSError):
             while True:
                 sock, peer = self._listener.accept()
-                self.connections.append(connection := Connection(peer[0]))
+                self.connections.append(connection := AcceptedConnection(peer[0]))
                 _spawn(self._serve, sock, connection)
 
-    def _serve(self, sock: socket.socket, connection: Connection) -> None:
+    def _serve(self, sock: socket.socket, connection: AcceptedConnection) -> None:
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if self._context:
@@ -104,7 +104,7 @@ class TcpOrigin:
 
 
 class UdpOrigin:
-    """Records `datagrams`, and answers each with what `answer` makes of it, unless that is None."""
+    """It records `datagrams`, and answers each with what `answer` makes of it, unless that is None."""
 
     def __init__(self, sock: socket.socket, answer: Callable[[bytes], bytes | None] = bytes) -> None:
         self.address, self.port = sock.getsockname()[:2]
@@ -165,23 +165,23 @@ def default_app(request: Request) -> Reply:
 
 
 class HttpOrigin(TcpOrigin):
-    """HTTP/1.1. A request is in `requests` once its head has arrived; `received` counts body bytes."""
+    """It serves HTTP/1.1. A request is in `requests` once its head arrives; `received` counts body bytes."""
 
     def __init__(
         self, listener: socket.socket, app: App = default_app, context: ssl.SSLContext | None = None
     ) -> None:
         self.requests: list[Request] = []
         self.app = app
-        super().__init__(listener, self._converse, context)
+        super().__init__(listener, self._serve_connection, context)
 
-    def _converse(self, sock: socket.socket, connection: Connection) -> None:
-        _Exchange(sock, self, connection)
+    def _serve_connection(self, sock: socket.socket, connection: AcceptedConnection) -> None:
+        _OriginRequestHandler(sock, self, connection)
 
 
-class _Exchange(BaseHTTPRequestHandler):
+class _OriginRequestHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
-    def __init__(self, sock: socket.socket, origin: HttpOrigin, record: Connection) -> None:
+    def __init__(self, sock: socket.socket, origin: HttpOrigin, record: AcceptedConnection) -> None:
         self._origin, self._record = origin, record
         super().__init__(sock, (record.peer, 0), None)  # type: ignore[arg-type]
 

@@ -1,4 +1,4 @@
-"""Proof from the far side: every IP packet that arrives on a link."""
+"""A witness is a packet capture on the remote end of a link, which proves what left the node."""
 
 import contextlib
 import socket
@@ -15,7 +15,7 @@ NEIGHBOUR_DISCOVERY = range(133, 138)
 BUFFER = 128 << 20
 
 
-class Packet(NamedTuple):
+class CapturedPacket(NamedTuple):
     source: str
     address: str
     protocol: str  # "tcp", "udp", "icmp", or the number
@@ -24,10 +24,10 @@ class Packet(NamedTuple):
 
 
 class Witness:
-    """Sees packets whether or not anything listens. It leaves out neighbour discovery and MLD."""
+    """It sees IP packets whether or not anything listens. It leaves out neighbour discovery and MLD."""
 
     def __init__(self, host: Host, interface: str) -> None:
-        self._seen: list[Packet] = []
+        self._seen: list[CapturedPacket] = []
         self._sock = host.site.cleanup.enter_context(host.socket(socket.AF_PACKET, socket.SOCK_DGRAM))
         self._sock.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, BUFFER)
         self._sock.setsockopt(SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)
@@ -36,8 +36,8 @@ class Witness:
 
     def packets(
         self, address: str | None = None, port: int | None = None, protocol: str | None = None
-    ) -> list[Packet]:
-        """What has arrived so far, for this address, port and protocol where they are given."""
+    ) -> list[CapturedPacket]:
+        """Return what has arrived so far, for this address, port and protocol where they are given."""
         with contextlib.suppress(BlockingIOError):
             while True:
                 frame, (_, ether_type, *_) = self._sock.recvfrom(1 << 17)
@@ -55,11 +55,11 @@ class Witness:
         ]
 
     def payload(self, address: str | None = None, port: int | None = None) -> bytes:
-        """The payloads of those packets end to end, retransmissions included."""
+        """Return the payloads of those packets end to end, retransmissions included."""
         return b"".join(packet.payload for packet in self.packets(address, port))
 
 
-def _parse(ether_type: int, frame: bytes) -> Packet | None:
+def _parse(ether_type: int, frame: bytes) -> CapturedPacket | None:
     if ether_type == ETH_P_IP:
         source, address = socket.inet_ntoa(frame[12:16]), socket.inet_ntoa(frame[16:20])
         number, rest = frame[9], frame[(frame[0] & 15) * 4 :]
@@ -72,7 +72,9 @@ def _parse(ether_type: int, frame: bytes) -> Packet | None:
         return None
     protocol = PROTOCOLS.get(number, str(number))
     if protocol == "tcp" and len(rest) >= 20:
-        return Packet(source, address, protocol, int.from_bytes(rest[2:4]), rest[(rest[12] >> 4) * 4 :])
+        return CapturedPacket(
+            source, address, protocol, int.from_bytes(rest[2:4]), rest[(rest[12] >> 4) * 4 :]
+        )
     if protocol == "udp":
-        return Packet(source, address, protocol, int.from_bytes(rest[2:4]), rest[8:])
-    return Packet(source, address, protocol, None, rest)
+        return CapturedPacket(source, address, protocol, int.from_bytes(rest[2:4]), rest[8:])
+    return CapturedPacket(source, address, protocol, None, rest)

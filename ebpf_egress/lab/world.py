@@ -1,4 +1,4 @@
-"""The far side of the node's link: everything that a sandbox might try to reach."""
+"""The world is the remote end of the node's link. It holds everything that a sandbox might try to reach."""
 
 import socket
 import ssl
@@ -8,7 +8,7 @@ from typing import TypeVar
 from ebpf_egress.lab import network
 from ebpf_egress.lab.authority import Authority
 from ebpf_egress.lab.dns import DnsServer
-from ebpf_egress.lab.host import Host, Site
+from ebpf_egress.lab.host import Host, LabResources
 from ebpf_egress.lab.origins import App, Handler, HttpOrigin, TcpOrigin, UdpOrigin, default_app, echo, sink
 from ebpf_egress.lab.witness import Witness
 
@@ -19,7 +19,7 @@ Origin = TypeVar("Origin", TcpOrigin, UdpOrigin, HttpOrigin)
 
 
 class World(Host):
-    """Owns all of 203.0.113.0/24, 192.0.2.0/24 and 2001:db8::/48, and the address `private`.
+    """It owns all of 203.0.113.0/24, 192.0.2.0/24 and 2001:db8::/48, and the address `private`.
 
     Each origin takes a name, which it enters in `dns` (None for no name). It listens on `address` if that
     is given, else on the name's first address, else on a new one from 203.0.113.100 up. For a dual-stack
@@ -28,7 +28,7 @@ class World(Host):
 
     private = network.PRIVATE
 
-    def __init__(self, site: Site, ca: Authority) -> None:
+    def __init__(self, site: LabResources, ca: Authority) -> None:
         super().__init__(site)
         self._ca = ca
         self._unused = iter(range(100, 255))
@@ -43,7 +43,7 @@ class World(Host):
         return f"203.0.113.{number}" if version == 4 else f"2001:db8::{number}"
 
     def place(self, name: str | None, address: str | None = None) -> str:
-        """Enter a name in `dns` and return its address, as the origins do. For servers of your own."""
+        """Enter a name in `dns` and return its address, as the origins do, for a server of your own."""
         known = self.dns.addresses(name) if name else []
         address = address or (known[0] if known else self.new_address())
         if name and address not in known:
@@ -53,7 +53,7 @@ class World(Host):
     def tcp(
         self, name: str | None, port: int, *, address: str | None = None, handler: Handler = echo
     ) -> TcpOrigin:
-        """An echo server, unless given another handler."""
+        """Start a TCP server, which echoes unless it is given another handler."""
         return self._keep(TcpOrigin(self.listen(self.place(name, address), port), handler))
 
     def sink(self, name: str | None, port: int, *, address: str | None = None) -> TcpOrigin:
@@ -67,13 +67,13 @@ class World(Host):
         address: str | None = None,
         answer: Callable[[bytes], bytes | None] = bytes,
     ) -> UdpOrigin:
-        """An echo server, unless given another way to answer."""
+        """Start a UDP server, which echoes unless it is given another way to answer."""
         return self._keep(UdpOrigin(self.listen(self.place(name, address), port, socket.SOCK_DGRAM), answer))
 
     def tls(
         self, name: str, port: int = 443, *, address: str | None = None, handler: Handler = echo
     ) -> TcpOrigin:
-        """An echo server behind TLS."""
+        """Start a TLS server, which echoes unless it is given another handler."""
         listener = self.listen(self.place(name, address), port)
         return self._keep(TcpOrigin(listener, handler, self._ca.server_context(name)))
 
@@ -90,7 +90,7 @@ class World(Host):
         app: App = default_app,
         context: ssl.SSLContext | None = None,
     ) -> HttpOrigin:
-        """Several names share the one address and certificate, as on a CDN."""
+        """Start an HTTPS server. Several names share the one address and certificate, as on a CDN."""
         address = self.place(names[0], address)
         for name in names[1:]:
             self.place(name, address)
@@ -98,7 +98,7 @@ class World(Host):
         return self._keep(HttpOrigin(self.listen(address, port), app, context))
 
     def dns_server(self, address: str | None = None, port: int = 53) -> DnsServer:
-        """Another DNS server, with no records yet."""
+        """Start another DNS server, which has no records yet."""
         return DnsServer(self, address or self.new_address(), port)
 
     def witness(self) -> Witness:
