@@ -8,6 +8,8 @@ import importlib
 import sys
 from pathlib import Path
 
+from tests.support.paths import REPOSITORY
+
 HERE = Path(__file__).parent
 TARGETS = sorted(path.stem.removeprefix("fuzz_") for path in HERE.glob("fuzz_*.py"))
 STALL_SECONDS = 20
@@ -22,7 +24,7 @@ def fuzz(name, seconds):
 
     with atheris.instrument_imports(include=["ebpf_egress", "dnslib", "yaml"]):
         target = load(name)
-    corpus, findings = HERE.parents[2] / ".cache/fuzz" / name, HERE / "findings" / name
+    corpus, findings = REPOSITORY / ".cache/fuzz" / name, HERE / "findings" / name
     for folder in (corpus, findings):
         folder.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(target.SEEDS):

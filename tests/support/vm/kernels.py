@@ -13,7 +13,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-REPOSITORY = Path(__file__).resolve().parents[3]
+import zstandard
+
+from tests.support.paths import REPOSITORY
+
 CACHE = (REPOSITORY / ".cache" / "vm").resolve()
 META_PACKAGES = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}  # as Debian 12 names them
 
@@ -87,8 +90,6 @@ def _uncompressed(vmlinuz):
     payload = vmlinuz[(setup_sectors + 1) * 512 + int.from_bytes(vmlinuz[0x248:0x24C], "little") :]
     if payload.startswith(b"\xfd7zXZ"):
         return lzma.LZMADecompressor().decompress(payload)
-    import zstandard  # here, since set-up fetches 6.1 with a Python that has no packages
-
     return zstandard.ZstdDecompressor().decompressobj().decompress(payload)
 
 

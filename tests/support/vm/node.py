@@ -8,9 +8,10 @@ import sys
 import tomllib
 
 from ebpf_egress.lab import network
+from tests.support.paths import REPOSITORY
 from tests.support.vm import debian
 from tests.support.vm.guest import Guest
-from tests.support.vm.kernels import CACHE, REPOSITORY, building
+from tests.support.vm.kernels import CACHE, building
 
 GATEWAY, ADDRESS = "198.51.100.5", "198.51.100.6"
 PACKAGE_LISTS = ("scripts/packages/base.txt", "vagrant/packages.txt")

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from ebpf_egress.lab.host import wait_for
+from tests.support.paths import REPOSITORY
 from tests.support.runc import Container
-from tests.support.vm.kernels import REPOSITORY
 
 CONTRACT = """\
     version: 1

@@ -4,7 +4,8 @@ import subprocess
 import pytest
 
 from ebpf_egress.lab import Lab
-from tests.system.kubernetes.control_plane import MANIFESTS, REPOSITORY, ControlPlane, eventually
+from tests.support.paths import REPOSITORY
+from tests.system.kubernetes.control_plane import MANIFESTS, ControlPlane, eventually
 from tests.system.kubernetes.fleet import Namespace, Node
 
 _numbers = itertools.count(1)

@@ -6,7 +6,8 @@ import subprocess
 import time
 from pathlib import Path
 
-REPOSITORY = Path(__file__).resolve().parents[3]
+from tests.support.paths import REPOSITORY
+
 PROGRAMS = REPOSITORY / ".cache/kubernetes/bin"
 MANIFESTS = REPOSITORY / "configs/kubernetes"
 SERVICES = "10.96.0.0/24"
@@ -25,7 +26,7 @@ class ControlPlane:
     """`prefix` is the command that enters the namespace. The users `admin` and `alice` may do anything."""
 
     def __init__(self, folder, prefix, address="127.0.0.1"):
-        assert (PROGRAMS / "kube-apiserver").exists(), "run scripts/setup.d/kubernetes.sh first"
+        assert (PROGRAMS / "kube-apiserver").exists(), "run `make setup-test` first"
         self.folder, self.prefix, self.address = Path(folder), list(prefix), address
         self.server = f"https://{address}:6443"
         self.ca = self.folder / "server.crt"

@@ -13,8 +13,8 @@ import subprocess
 import tarfile
 from pathlib import Path
 
+from tests.support.paths import REPOSITORY
 from tests.support.vm.kernels import CACHE, building
-from tests.system.kubernetes.control_plane import REPOSITORY
 
 SLIM = ("/usr/share/doc/*", "/usr/share/man/*", "/usr/share/locale/*", "/usr/share/info/*")
 

@@ -69,7 +69,7 @@ def test_a_pod_is_enforced_from_set_up_to_tear_down(make_node, namespace, networ
     assert run["metadata"]["ownerReferences"][0]["uid"] == pod["metadata"]["uid"]
     assert f"EBPF_EGRESS_RUN_ID={name_of(run)}\n" in (volume / "env").read_text()
     assert [event["reason"] for event in eventually(lambda: namespace.events_of(pod))] == ["EgressCompleted"]
-    assert lab.events(event="run_ended")[0]["sandbox"]["pod"] == pod["metadata"]["name"]
+    assert lab.wait_event(event="run_ended")["sandbox"]["pod"] == pod["metadata"]["name"]
     eventually(lambda: not lab.status(name_of(run))["attached"])
 
 

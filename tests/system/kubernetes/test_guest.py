@@ -35,11 +35,12 @@ WRITER = {"ebpf-egress/contract": "report-writer"}
 UPLOAD = "/busybox head -c 40000 /dev/zero | /busybox nc drop.example.test 9000"
 
 
-@pytest.fixture(scope="module")
-def site():
+@pytest.fixture(scope="class")
+def testbed():
+    """The tests of a class share one guest. A test outside a class boots its own, and may dismantle it."""
     with Lab() as lab, guest_cluster(lab) as (cluster, guest):
-        site = deploy(lab, cluster, guest)
-        yield site
+        testbed = deploy(lab, cluster, guest)
+        yield testbed
         for container in ("daemon", "kubernetes"):
             print(
                 cluster.attempt("-n", "ebpf-egress", "logs", "ds/node-agent", "-c", container).stdout[-3000:]
@@ -47,31 +48,46 @@ def site():
 
 
 def deploy(lab, cluster, guest):
-    site = SimpleNamespace(cluster=cluster, guest=guest, manifests=lab.dir / "manifests", ca=lab.ca.path)
-    site.api, site.other = lab.world.https("api.example.test"), lab.world.https("other.example.test")
-    site.drop = lab.world.sink("drop.example.test", 9000)
+    testbed = SimpleNamespace(cluster=cluster, guest=guest, manifests=lab.dir / "manifests", ca=lab.ca.path)
+    testbed.api, testbed.other = lab.world.https("api.example.test"), lab.world.https("other.example.test")
+    testbed.drop = lab.world.sink("drop.example.test", 9000)
     images.from_containerfile(IMAGE, guest.share / "image.tar", lab.scratch)
     load_image(guest)
 
-    shutil.copytree(MANIFESTS, site.manifests)
-    (site.manifests / "contracts/report-writer.yaml").write_text(CONTRACT)
-    with open(site.manifests / "node.yaml", "a") as settings:
+    shutil.copytree(MANIFESTS, testbed.manifests)
+    (testbed.manifests / "contracts/report-writer.yaml").write_text(CONTRACT)
+    with open(testbed.manifests / "node.yaml", "a") as settings:
         settings.write("upstream_ca: /etc/ebpf-egress/credentials/lab-ca.pem\n")
-    install(site)
+    install(testbed)
     cluster.create(example("Namespace"))
     cluster.kubectl("create", "namespace", "tools")
     eventually(lambda: is_ready(cluster, "ebpf-egress"))
-    start_pod(site, "search", "/busybox httpd -f -h /etc", {}, namespace="tools")
+    start_pod(testbed, "search", "/busybox httpd -f -h /etc", {}, namespace="tools")
     cluster.kubectl("-n", "tools", "expose", "pod/search", "--port=80")
     eventually(lambda: is_ready(cluster, "tools", "search"))
-    return site
+    return testbed
 
 
-def install(site):
-    site.cluster.kubectl("apply", "-f", MANIFESTS / "namespace.yaml")
-    secrets = ("--from-literal=token=s3cret", f"--from-file=lab-ca.pem={site.ca}")
-    site.cluster.kubectl("-n", "ebpf-egress", "create", "secret", "generic", "credentials", *secrets)
-    site.cluster.kubectl("apply", "-k", site.manifests)
+def install(testbed):
+    testbed.cluster.kubectl("apply", "-f", MANIFESTS / "namespace.yaml")
+    secrets = ("--from-literal=token=s3cret", f"--from-file=lab-ca.pem={testbed.ca}")
+    testbed.cluster.kubectl("-n", "ebpf-egress", "create", "secret", "generic", "credentials", *secrets)
+    testbed.cluster.kubectl("apply", "-k", testbed.manifests)
+
+
+def remove(testbed):
+    """Follow the manual's steps for removing the node agent."""
+    cluster = testbed.cluster
+    cluster.kubectl("-n", "agents", "delete", "pods", "--all", "--wait=false")
+    eventually(lambda: not cluster.get("-n", "agents", "pods")["items"])
+    cluster.kubectl("delete", "-k", testbed.manifests, "--wait=false")
+    eventually(lambda: "ebpf-egress" not in cluster.kubectl("get", "namespaces"))
+    testbed.guest.check("rm /etc/cni/net.d/00-ebpf-egress.conflist /opt/cni/bin/ebpf-egress-cni")
+
+
+def apply_contract(testbed, text):
+    (testbed.manifests / "contracts/report-writer.yaml").write_text(text)
+    testbed.cluster.kubectl("apply", "-k", testbed.manifests)
 
 
 def example(kind):
@@ -79,161 +95,166 @@ def example(kind):
     return next(document for document in documents if document["kind"] == kind)
 
 
-def start_pod(site, name, script, annotations=WRITER, namespace="agents", restart="Always", **container):
+def start_pod(testbed, name, script, annotations=WRITER, namespace="agents", restart="Always", **container):
     metadata = {"name": name, "namespace": namespace, "annotations": annotations, "labels": {"app": name}}
     container |= {"name": "main", "image": PAUSE, "command": ["/busybox", "sh", "-c", script]}
     spec = {"containers": [container], "restartPolicy": restart, "terminationGracePeriodSeconds": 1}
-    site.cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    testbed.cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 
 
-def reaches(site, namespace, pod, host, port):
+def reaches(testbed, namespace, pod, host, port):
     command = ("/busybox", "sh", "-c", f"echo | /busybox nc -w 20 {host} {port}; echo status $?")
-    return site.cluster.kubectl("-n", namespace, "exec", pod, "--", *command).endswith("status 0\n")
+    return testbed.cluster.kubectl("-n", namespace, "exec", pod, "--", *command).endswith("status 0\n")
 
 
-def runs(site, *fields):
-    return site.cluster.get("-n", "agents", "egressruns", f"--field-selector={','.join(fields)}")["items"]
+def runs(testbed, *fields):
+    return testbed.cluster.get("-n", "agents", "egressruns", f"--field-selector={','.join(fields)}")["items"]
 
 
-def messages(site, *fields):
-    events = site.cluster.get("-n", "agents", "events", f"--field-selector={','.join(fields)}")["items"]
+def messages(testbed, *fields):
+    events = testbed.cluster.get("-n", "agents", "events", f"--field-selector={','.join(fields)}")["items"]
     return "\n".join(event["message"] for event in events)
 
 
-def audit_events(site, kind):
-    lines = site.cluster.kubectl("-n", "ebpf-egress", "logs", "ds/node-agent").splitlines()
+def audit_events(testbed, kind):
+    lines = testbed.cluster.kubectl("-n", "ebpf-egress", "logs", "ds/node-agent").splitlines()
     events = [json.loads(line) for line in lines if line.startswith("{")]
     return [event for event in events if event["event"] == kind]
 
 
-def test_a_job_is_enforced_exhausted_held_and_reauthorized(site):
-    cluster, job = site.cluster, example("Job")
-    template = job["spec"]["template"]
-    template["metadata"]["annotations"] = WRITER
-    template["spec"]["dnsConfig"] = {"options": [{"name": "timeout", "value": "30"}]}
-    (container,) = template["spec"]["containers"]
-    script = Path(__file__).with_name("workload.py").read_text()
-    container |= {"image": IMAGE, "command": ["/usr/bin/python3", "-c", script]}
-    container["env"].append({"name": "OTHER", "value": site.other.address})
-    before = site.drop.received
-    cluster.create(job)
+class TestWithTheAgentInstalled:
+    @pytest.fixture(autouse=True)
+    def forget_earlier_traffic(self, testbed):
+        testbed.api.requests.clear()
+        testbed.other.connections.clear()
 
-    def pods(phase):
-        return cluster.get(
-            "-n", "agents", "pods", "-ljob-name=report", f"--field-selector=status.phase={phase}"
-        )["items"]
+    def test_a_job_is_enforced_exhausted_held_and_reauthorized(self, testbed):
+        cluster, job = testbed.cluster, example("Job")
+        template = job["spec"]["template"]
+        template["metadata"]["annotations"] = WRITER
+        template["spec"]["dnsConfig"] = {"options": [{"name": "timeout", "value": "30"}]}
+        (container,) = template["spec"]["containers"]
+        script = Path(__file__).with_name("workload.py").read_text()
+        container |= {"image": IMAGE, "command": ["/usr/bin/python3", "-c", script]}
+        container["env"].append({"name": "OTHER", "value": testbed.other.address})
+        before = testbed.drop.received
+        cluster.create(job)
 
-    first = eventually(lambda: pods("Failed"))[0]["metadata"]["name"]
-    output = cluster.kubectl("-n", "agents", "logs", first)
-    print(output)
-    outcomes = dict(re.findall(r"^([\w ]+): (\w+)", output, re.MULTILINE))
-    assert outcomes == {"allowed": "200", "service": "200"} | dict.fromkeys(
-        ("other name", "other address", "upload"), "failed"
-    )
-    assert site.api.requests[0].headers["Authorization"] == "Bearer s3cret"
-    assert not site.other.connections and 0 < site.drop.received - before <= 65536
-    eventually(lambda: runs(site, f"spec.pod.name={first}", "status.state=budget_exhausted"))
-    table = cluster.kubectl("get", "egressruns", "-A")
-    print(table)
-    assert re.search(rf"agents +{first}-\w+ +report-writer +budget_exhausted +[\d.]+ KiB/64 KiB", table)
-    assert "budget_exhausted" in eventually(lambda: messages(site, "reason=EgressBudgetExhausted"))
-    assert any(event["decision"] == "deny" for event in audit_events(site, "decision"))
+        def pods(phase):
+            return cluster.get(
+                "-n", "agents", "pods", "-ljob-name=report", f"--field-selector=status.phase={phase}"
+            )["items"]
 
-    refusal = eventually(
-        lambda: re.search(r"kubectl .*}}}'", messages(site, "reason=FailedCreatePodSandBox"))
-    )
-    print(refusal.string)
-    assert len(pods("Pending")) == 1
-    command = refusal[0].replace("WHO", "alice").replace('"TICKET"', '"OPS-7","maxBytes":"1MiB"')
-    cluster.kubectl(*shlex.split(command)[1:], user="alice")
-    retry = eventually(lambda: pods("Succeeded"))[0]["metadata"]["name"]
-    eventually(lambda: runs(site, f"spec.pod.name={retry}", "status.state=completed"))
-    assert [event["by"] for event in audit_events(site, "reauthorized")] == ["alice"]
+        first = eventually(lambda: pods("Failed"))[0]["metadata"]["name"]
+        output = cluster.kubectl("-n", "agents", "logs", first)
+        print(output)
+        outcomes = dict(re.findall(r"^([\w ]+): (\w+)", output, re.MULTILINE))
+        assert outcomes == {"allowed": "200", "service": "200"} | dict.fromkeys(
+            ("other name", "other address", "upload"), "failed"
+        )
+        assert testbed.api.requests[0].headers["Authorization"] == "Bearer s3cret"
+        assert not testbed.other.connections and 0 < testbed.drop.received - before <= 65536
+        eventually(lambda: runs(testbed, f"spec.pod.name={first}", "status.state=budget_exhausted"))
+        table = cluster.kubectl("get", "egressruns", "-A")
+        print(table)
+        assert re.search(rf"agents +{first}-\w+ +report-writer +budget_exhausted +[\d.]+ KiB/64 KiB", table)
+        assert "budget_exhausted" in eventually(lambda: messages(testbed, "reason=EgressBudgetExhausted"))
+        assert any(event["decision"] == "deny" for event in audit_events(testbed, "decision"))
 
-    cluster.kubectl("-n", "agents", "delete", "job", "report")
-    eventually(lambda: not runs(site, f"spec.pod.name={first}"))
+        refusal = eventually(
+            lambda: re.search(r"kubectl .*}}}'", messages(testbed, "reason=FailedCreatePodSandBox"))
+        )
+        print(refusal.string)
+        assert len(pods("Pending")) == 1
+        command = refusal[0].replace("WHO", "alice").replace('"TICKET"', '"OPS-7","maxBytes":"1MiB"')
+        cluster.kubectl(*shlex.split(command)[1:], user="alice")
+        retry = eventually(lambda: pods("Succeeded"))[0]["metadata"]["name"]
+        eventually(lambda: runs(testbed, f"spec.pod.name={retry}", "status.state=completed"))
+        assert [event["by"] for event in audit_events(testbed, "reauthorized")] == ["alice"]
+
+        cluster.kubectl("-n", "agents", "delete", "job", "report")
+        eventually(lambda: not runs(testbed, f"spec.pod.name={first}"))
+
+    def test_container_restarts_do_not_refill_the_budget(self, testbed):
+        before = testbed.drop.received
+        start_pod(testbed, "restarting", UPLOAD)
+        eventually(lambda: runs(testbed, "spec.pod.name=restarting", "status.state=budget_exhausted"))
+        (container,) = testbed.cluster.get("-n", "agents", "pod/restarting")["status"]["containerStatuses"]
+        assert len(runs(testbed, "spec.pod.name=restarting")) == 1
+        assert 40_000 <= testbed.drop.received - before <= 65536, container
+        testbed.cluster.kubectl("-n", "agents", "delete", "pod/restarting")
+
+    def test_on_terminal_kill_ends_the_pod(self, testbed):
+        script = f"{UPLOAD}; {UPLOAD}; /busybox sleep 3000"
+        start_pod(testbed, "killed", script, WRITER | {"ebpf-egress/on-terminal": "kill"}, restart="Never")
+        eventually(lambda: testbed.cluster.get("-n", "agents", "pod/killed")["status"]["phase"] == "Failed")
+        eventually(lambda: runs(testbed, "spec.pod.name=killed", "status.state=budget_exhausted"))
+
+    def test_a_bad_config_map_raises_an_alert_and_pods_still_start(self, testbed, request):
+        request.addfinalizer(lambda: apply_contract(testbed, CONTRACT))
+        apply_contract(testbed, CONTRACT.replace("methods", "method"))
+        eventually(
+            lambda: [event for event in audit_events(testbed, "alert") if event["kind"] == "bad-contract"]
+        )
+        start_pod(testbed, "after-bad-update", "exit 0", restart="Never")
+        eventually(lambda: runs(testbed, "spec.pod.name=after-bad-update", "status.state=completed"))
+
+    def test_probes_work_and_enforcement_outlives_the_node_agent(self, testbed):
+        cluster = testbed.cluster
+        probe = {"httpGet": {"port": 8080, "path": "/hostname"}, "timeoutSeconds": 30, "periodSeconds": 20}
+        start_pod(testbed, "server", "/busybox httpd -f -p 8080 -h /etc", readinessProbe=probe)
+        eventually(lambda: is_ready(cluster, "agents", "server"))
+
+        assert reaches(testbed, "agents", "server", "drop.example.test", 9000)
+        cluster.kubectl("-n", "ebpf-egress", "delete", "ds/node-agent")
+        eventually(lambda: not cluster.get("-n", "ebpf-egress", "pods")["items"])
+        assert reaches(testbed, "agents", "server", testbed.drop.address, 9000)
+        assert (
+            not reaches(testbed, "agents", "server", testbed.other.address, 443)
+            and not testbed.other.connections
+        )
+        start_pod(testbed, "waiting", "/busybox sleep 3000")
+        start_pod(testbed, "plain", "/busybox sleep 3000", {}, namespace="tools")
+        eventually(lambda: "node agent is down" in messages(testbed, "involvedObject.name=waiting"))
+        eventually(lambda: is_ready(cluster, "tools", "plain"))
+        assert reaches(testbed, "tools", "plain", testbed.other.address, 443) and testbed.other.connections
+        assert not is_ready(cluster, "agents", "waiting")
+
+        cluster.kubectl("apply", "-k", testbed.manifests)
+        eventually(lambda: is_ready(cluster, "agents", "waiting"))
+        assert reaches(testbed, "agents", "server", "drop.example.test", 9000)
+        assert [run["status"]["state"] for run in runs(testbed, "spec.pod.name=server")] == ["active"]
 
 
-def test_container_restarts_do_not_refill_the_budget(site):
-    before = site.drop.received
-    start_pod(site, "restarting", UPLOAD)
-    eventually(lambda: runs(site, "spec.pod.name=restarting", "status.state=budget_exhausted"))
-    (container,) = site.cluster.get("-n", "agents", "pod/restarting")["status"]["containerStatuses"]
-    assert len(runs(site, "spec.pod.name=restarting")) == 1
-    assert 40_000 <= site.drop.received - before <= 65536, container
-    site.cluster.kubectl("-n", "agents", "delete", "pod/restarting")
-
-
-def test_on_terminal_kill_ends_the_pod(site):
-    script = f"{UPLOAD}; {UPLOAD}; /busybox sleep 3000"
-    start_pod(site, "killed", script, WRITER | {"ebpf-egress/on-terminal": "kill"}, restart="Never")
-    eventually(lambda: site.cluster.get("-n", "agents", "pod/killed")["status"]["phase"] == "Failed")
-    eventually(lambda: runs(site, "spec.pod.name=killed", "status.state=budget_exhausted"))
-
-
-def test_a_bad_config_map_raises_an_alert_and_pods_still_start(site):
-    (site.manifests / "contracts/report-writer.yaml").write_text(CONTRACT.replace("methods", "method"))
-    site.cluster.kubectl("apply", "-k", site.manifests)
-    eventually(lambda: [event for event in audit_events(site, "alert") if event["kind"] == "bad-contract"])
-    start_pod(site, "after-bad-update", "exit 0", restart="Never")
-    eventually(lambda: runs(site, "spec.pod.name=after-bad-update", "status.state=completed"))
-
-
-def test_probes_work_and_enforcement_outlives_the_node_agent(site):
-    cluster = site.cluster
-    probe = {"httpGet": {"port": 8080, "path": "/hostname"}, "timeoutSeconds": 30, "periodSeconds": 20}
-    start_pod(site, "server", "/busybox httpd -f -p 8080 -h /etc", readinessProbe=probe)
-    eventually(lambda: is_ready(cluster, "agents", "server"))
-
-    assert reaches(site, "agents", "server", "drop.example.test", 9000)
-    cluster.kubectl("-n", "ebpf-egress", "delete", "ds/node-agent")
-    eventually(lambda: not cluster.get("-n", "ebpf-egress", "pods")["items"])
-    assert reaches(site, "agents", "server", site.drop.address, 9000)
-    assert not reaches(site, "agents", "server", site.other.address, 443) and not site.other.connections
-    start_pod(site, "waiting", "/busybox sleep 3000")
-    start_pod(site, "plain", "/busybox sleep 3000", {}, namespace="tools")
-    eventually(lambda: "node agent is down" in messages(site, "involvedObject.name=waiting"))
-    eventually(lambda: is_ready(cluster, "tools", "plain"))
-    assert reaches(site, "tools", "plain", site.other.address, 443) and site.other.connections
-    assert not is_ready(cluster, "agents", "waiting")
-
-    cluster.kubectl("apply", "-k", site.manifests)
-    eventually(lambda: is_ready(cluster, "agents", "waiting"))
-    assert reaches(site, "agents", "server", "drop.example.test", 9000)
-    assert [run["status"]["state"] for run in runs(site, "spec.pod.name=server")] == ["active"]
-
-
-def test_pods_come_and_go_after_the_documented_removal(site):
-    cluster = site.cluster
+def test_pods_come_and_go_after_the_documented_removal(testbed):
+    cluster = testbed.cluster
+    start_pod(testbed, "enforced", "/busybox sleep 3000")
+    start_pod(testbed, "plain", "/busybox sleep 3000", {}, namespace="tools")
+    eventually(lambda: is_ready(cluster, "agents", "enforced") and is_ready(cluster, "tools", "plain"))
     status = cluster.kubectl("-n", "ebpf-egress", "exec", "ds/node-agent", "--", "ebpf-egress", "status")
     assert "report-writer" in status
-    cluster.kubectl("-n", "agents", "delete", "pods", "--all", "--wait=false")
-    eventually(lambda: not cluster.get("-n", "agents", "pods")["items"])
-    cluster.kubectl("delete", "-k", site.manifests, "--wait=false")
-    eventually(lambda: "ebpf-egress" not in cluster.kubectl("get", "namespaces"))
-    site.guest.check("rm /etc/cni/net.d/00-ebpf-egress.conflist /opt/cni/bin/ebpf-egress-cni")
+    remove(testbed)
 
-    start_pod(site, "after-removal", "/busybox sleep 3000", {}, namespace="tools")
+    start_pod(testbed, "after-removal", "/busybox sleep 3000", {}, namespace="tools")
     eventually(lambda: is_ready(cluster, "tools", "after-removal"))
-    assert reaches(site, "tools", "after-removal", site.other.address, 443)
+    assert reaches(testbed, "tools", "after-removal", testbed.other.address, 443)
     cluster.kubectl("-n", "tools", "delete", "pod/plain", "--wait=false")
     eventually(lambda: "plain" not in cluster.kubectl("-n", "tools", "get", "pods"))
-    assert "run_ended" in site.guest.check("grep -rh run_ended /var/lib/ebpf-egress/audit")
+    assert "run_ended" in testbed.guest.check("grep -rh run_ended /var/lib/ebpf-egress/audit")
 
 
-def test_with_a_folder_of_its_own_no_pod_starts_before_the_plugin(site):
-    cluster = site.cluster
-    site.guest.check("sed -i s,cni/net.d,cni/chained.d, /etc/containerd/config.toml")
-    site.guest.check("systemctl restart containerd")
+def test_with_a_folder_of_its_own_no_pod_starts_before_the_plugin(testbed):
+    cluster = testbed.cluster
+    remove(testbed)
+    testbed.guest.check("sed -i s,cni/net.d,cni/chained.d, /etc/containerd/config.toml")
+    testbed.guest.check("systemctl restart containerd")
     eventually(lambda: "NotReady" in cluster.kubectl("get", "nodes"))
-    start_pod(site, "early", "/busybox sleep 3000")
+    start_pod(testbed, "early", "/busybox sleep 3000")
 
-    daemon_set, volume = site.manifests / "daemonset.yaml", "cni-chained, hostPath: {path: /etc/cni/"
+    daemon_set, volume = testbed.manifests / "daemonset.yaml", "cni-chained, hostPath: {path: /etc/cni/"
     daemon_set.write_text(daemon_set.read_text().replace(f"{volume}net.d", f"{volume}chained.d"))
-    (site.manifests / "contracts/report-writer.yaml").write_text(CONTRACT)
-    install(site)
+    install(testbed)
     eventually(lambda: is_ready(cluster, "agents", "early"))
-    before = len(site.other.connections)
-    assert reaches(site, "agents", "early", "drop.example.test", 9000)
-    assert not reaches(site, "agents", "early", site.other.address, 443)
-    assert len(site.other.connections) == before
+    assert reaches(testbed, "agents", "early", "drop.example.test", 9000)
+    assert not reaches(testbed, "agents", "early", testbed.other.address, 443)
+    assert not testbed.other.connections

@@ -117,8 +117,9 @@ def test_the_example_job_and_its_pod_are_accepted(cluster):
     assert pod["metadata"]["annotations"]["ebpf-egress/contract"] == "report-writer"
 
 
-def test_the_optional_policy_injects_trust(cluster, namespace):
+def test_the_optional_policy_injects_trust(cluster, namespace, request):
     cluster.kubectl("apply", "--validate=strict", "-f", MANIFESTS / "inject-trust.yaml")
+    request.addfinalizer(lambda: cluster.kubectl("delete", "-f", MANIFESTS / "inject-trust.yaml"))
     first = [{"name": "first", "image": "x", "env": [{"name": "PIP_CERT", "value": "/own"}]}]
 
     def injected():

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 PYTHON = "/usr/bin/python3"  # the virtual environment's may be out of an ordinary user's reach
-PATIENCE = 30
+TIMEOUT_SECONDS = 30
 _numbers = itertools.count(1)
 
 
@@ -61,6 +61,10 @@ def state_of(pid):
     return None if letter in "ZX" else letter
 
 
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 class Screen:
     """A program on a terminal of its own, and a person typing at it."""
 
@@ -77,7 +81,7 @@ class Screen:
 
     def expect(self, pattern):
         """Wait for this to appear after what was last expected."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not (found := re.compile(pattern).search(self.text, self._seen)):
             ready = select.select([self.master], [], [], max(0, deadline - time.monotonic()))[0]
             assert ready and self._read(), f"no {pattern!r} in:\n{self.text}"
@@ -85,7 +89,7 @@ class Screen:
         return found
 
     def wait(self):
-        status = self.process.wait(PATIENCE)
+        status = self.process.wait(TIMEOUT_SECONDS)
         while select.select([self.master], [], [], 0)[0] and self._read():
             pass
         return status

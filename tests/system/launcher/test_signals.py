@@ -84,7 +84,8 @@ def test_the_run_of_a_killed_launcher_is_closed(shared):
 
 def test_orphans_are_reaped(shared):
     script = """
-        orphan=$(sh -c 'sleep 0.1 >/dev/null & echo $!')
+        orphan=$(sh -c 'sleep 100 >/dev/null & echo $!')
+        kill -KILL $orphan || exit 2
         for _ in $(seq 300); do test -e /proc/$orphan || exit 0; sleep 0.1; done; exit 1
     """
     assert run(shared, *shell(script)).returncode == 0

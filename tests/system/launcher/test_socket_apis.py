@@ -103,7 +103,7 @@ def test_it_is_refused_with_the_error_that_makes_programs_fall_back(shared, send
     done, _ = sandbox(shared, allowing(origin.address), *command)
     assert (done.stderr.splitlines()[0], witness.packets(origin.address)) == (error, [])
     shared.run(*command, user="nobody", check=True)
-    assert origin.received == 900
+    wait_for(lambda: origin.received == 900, "the same, unenforced")
 
 
 # Newer kernels keep source routes and routing headers for root, so only root is sure to reach our hook.
@@ -141,7 +141,7 @@ def client_hello(name):
 def test_a_hello_in_a_syn_has_its_server_name_checked(shared, sandbox):
     listed = f"{unique('listed')}.test"
     origin, witness = shared.world.sink(listed, 443), shared.world.witness()
-    greet = python(f"""
+    send_hellos = python(f"""
         import socket
         for hello in {[client_hello(listed), client_hello("unlisted.test")]}:
             sock = socket.socket()
@@ -150,7 +150,7 @@ def test_a_hello_in_a_syn_has_its_server_name_checked(shared, sandbox):
             sock.shutdown(socket.SHUT_WR)
             sock.recv(1)
     """)
-    _, ended = sandbox(shared, ("--allow", listed), *greet)
+    _, ended = sandbox(shared, ("--allow", listed), *send_hellos)
     arrived = witness.payload(origin.address)
     assert listed.encode() in arrived and b"unlisted.test" not in arrived
     assert [denial["host"] for denial in ended["denied"]] == ["unlisted.test"]

@@ -9,7 +9,16 @@ from pathlib import Path
 import pytest
 
 from ebpf_egress.lab import wait_for
-from tests.system.launcher.helpers import Screen, members, python, run_words, shell, state_of, unique
+from tests.system.launcher.helpers import (
+    Screen,
+    members,
+    parent_of,
+    python,
+    run_words,
+    shell,
+    state_of,
+    unique,
+)
 
 CTRL_C, CTRL_D, CTRL_Z = "\x03", "\x04", "\x1a"
 BASH = ("bash", "--norc", "--noediting", "+o", "history", "-i")
@@ -80,7 +89,7 @@ def test_a_stop_that_fg_has_undone_is_not_repeated(shared, prompt):
     prompt.type(f"{line(shared, *ECHO, 'held-back')} | cat\n")
     prompt.expect("listening")
     (command,) = members(shared, "held-back")
-    init = int(Path(f"/proc/{command}/stat").read_text().rpartition(")")[2].split()[1])
+    init = parent_of(command)
     cgroup = shared.cgroup()
     (cgroup / "cgroup.procs").write_text(str(init))
     (cgroup / "cgroup.freeze").write_text("1")
@@ -97,12 +106,14 @@ def test_a_stop_that_fg_has_undone_is_not_repeated(shared, prompt):
 
 def test_a_run_started_in_the_background_leaves_the_terminal_alone_until_fg(shared, prompt):
     gate = shared.scratch / unique("gate")
-    script = f"echo wait''ing; until test -e {gate}; do sleep 0.05; done; read word; echo heard $word"
+    os.mkfifo(gate)
+    script = f"echo wait''ing; cat {gate}; read word; echo heard $word"
     prompt.type(line(shared, *shell(script)) + " &\n")
     prompt.expect("waiting")
     prompt.type("echo still $((6 * 7)); fg\n")
     prompt.expect("still 42\n.*launch")
-    gate.touch()
+    wait_for(lambda: os.tcgetpgrp(prompt.master) != prompt.process.pid, "the shell to give up the terminal")
+    gate.write_text("")
     prompt.type("this\n")
     prompt.expect("heard this")
     assert_back_at(prompt, 0)
@@ -119,16 +130,23 @@ def test_a_pager_after_us_in_a_pipeline_can_read_the_terminal(shared, prompt):
 
 @pytest.mark.parametrize("rest", ["", " </dev/null"])
 def test_ctrl_c_arrives_once(shared, prompt, rest):
+    """`run` forwards signals in order, so a second SIGINT would arrive before the SIGUSR1 sent after it."""
     counter = python("""
         import signal
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        awaited = {signal.SIGINT, signal.SIGUSR1}
+        signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
         print("counting")
         signal.sigwait({signal.SIGINT})
-        raise SystemExit(12 if signal.sigtimedwait({signal.SIGINT}, 0.5) else 11)
+        print("interrupted")
+        raise SystemExit(12 if signal.sigwait(awaited) == signal.SIGINT else 11)
     """)
-    prompt.type(f"{line(shared, *counter)}{rest}\n")
+    mark = unique("counter")
+    prompt.type(f"{line(shared, *counter, mark)}{rest}\n")
     prompt.expect("counting")
+    (command,) = members(shared, f"{mark}\0")
     prompt.type(CTRL_C)
+    prompt.expect("interrupted")
+    os.kill(parent_of(parent_of(command)), signal.SIGUSR1)
     assert_back_at(prompt, 11)
 
 
@@ -159,8 +177,14 @@ def test_with_no_shell_to_return_to_ctrl_z_does_nothing(shared):
 
 
 def test_a_new_window_size_reaches_the_command(shared):
-    script = "trap 'stty size; exit' WINCH; echo ready; for _ in $(seq 600); do sleep 0.05; done"
-    screen = Screen(shared, line(shared, *shell(script)))
+    reporter = python("""
+        import signal, termios
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGWINCH})
+        print("ready")
+        signal.sigwait({signal.SIGWINCH})
+        print(*termios.tcgetwinsize(0))
+    """)
+    screen = Screen(shared, line(shared, *reporter))
     screen.expect("ready")
     termios.tcsetwinsize(screen.master, (31, 97))
     screen.expect("31 97")

@@ -9,8 +9,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.support.paths import REPOSITORY
 from tests.support.vm.guest import HOST, Guest
-from tests.support.vm.kernels import META_PACKAGES, REPOSITORY
+from tests.support.vm.kernels import META_PACKAGES
 
 ON_EACH_HOOK = (
     "test_reach.py::test_unlisted_addresses_get_nothing",

@@ -7,7 +7,7 @@ import pytest
 
 from ebpf_egress.lab import Lab
 from ebpf_egress.lab.host import wait_for
-from tests.support.vm.kernels import REPOSITORY
+from tests.support.paths import REPOSITORY
 from tests.support.vm.node import SOURCE, provisioned
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.support.vm.kernels import REPOSITORY
+from tests.support.paths import REPOSITORY
 
 
 @pytest.mark.vm

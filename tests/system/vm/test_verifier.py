@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from tests.support.paths import REPOSITORY
 from tests.support.vm.guest import HOST, Guest
-from tests.support.vm.kernels import REPOSITORY
 
 LOAD = """
 import os
