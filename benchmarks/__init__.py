@@ -1,1 +1,1 @@
-"""What enforcement costs, measured in the lab beside its peers. See docs/performance.md."""
+"""These measure what enforcement costs, in the lab and beside its peers. See docs/performance.md."""

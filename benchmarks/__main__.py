@@ -1,4 +1,4 @@
-"""Run benchmarks, print their rows and save them. Exits 1 if one of them could not be measured."""
+"""Run benchmarks, print their rows and save them. It exits 1 if one of them could not be measured."""
 
 import argparse
 import importlib

@@ -1,4 +1,4 @@
-"""Inspected requests and spliced tunnels, beside other proxies with one worker each.
+"""Measure inspected requests and spliced tunnels, beside other proxies with one worker each.
 
 Every proxy verifies the origin, speaks TLS on both sides, logs each request and caches nothing. The peers
 are reverse proxies for the one origin, which spares them the work of interception. The broker keeps its
@@ -91,7 +91,7 @@ def spliced(plan: Plan) -> Iterator[Row]:
 
 
 def memory() -> Iterator[Row]:
-    """The worker's peak while a gigabyte passes, over what it held before."""
+    """Measure the worker's peak memory while a gigabyte passes, over what it held before."""
     with Lab(broker_workers=1) as lab:
         lab.world.https(HOST)
         sink = lab.world.tls("sink.example.test", handler=_swallow)

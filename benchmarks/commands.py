@@ -1,4 +1,4 @@
-"""How long the commands that scripts call most take, from start to exit, with the daemon up."""
+"""Measure how long the commands that scripts call most take, from start to exit, with the daemon up."""
 
 import compileall
 import sys

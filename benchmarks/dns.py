@@ -1,4 +1,4 @@
-"""Cached lookups a second: our resolver, steering and all, beside dnsmasq on the same node."""
+"""Measure cached lookups a second, through steering and our resolver, beside dnsmasq on the same node."""
 
 import re
 from collections.abc import Iterator

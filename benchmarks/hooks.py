@@ -1,4 +1,4 @@
-"""Nanoseconds in each hook, by the kernel's own statistics. They include its two readings of the clock."""
+"""Measure the time in each hook by the kernel's own statistics, which include its two clock readings."""
 
 import os
 from collections.abc import Iterator

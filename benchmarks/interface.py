@@ -1,4 +1,4 @@
-"""Traffic that the interface hook judges and debits, from a guest behind a routed veth."""
+"""Measure traffic that the interface hook judges and debits, from a guest behind a routed veth."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""One run's latency while its neighbour floods, and the daemon's memory over many short runs."""
+"""Measure one run's latency while its neighbour floods, and the daemon's memory over many short runs."""
 
 import collections
 import contextlib
@@ -95,6 +95,7 @@ def _memory(lab: Lab) -> Row:
             client.finish(run, config=config)
             client.detach(run, config=config)
         node = client.status(config=config)["node"]
+        assert node["pid"], "the daemon is down"
         return sum(map(_resident_megabytes, [node["pid"], *node["broker_pids"]]))
 
     before, after = megabytes_after(WARM_RUNS), megabytes_after(SHORT_RUNS)

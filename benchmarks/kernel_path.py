@@ -1,4 +1,4 @@
-"""Traffic that the cgroup hooks judge and debit with no user space in its way."""
+"""Measure traffic that the cgroup hooks judge and debit with no user space in its way."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""What runs inside the sandboxes of the isolation benchmark and tests. It needs only the standard library.
+"""This runs inside the sandboxes of the isolation benchmark and tests. It needs only the standard library.
 
 neighbours.py KIND SECONDS     floods until the time is up or its input closes; says when it has begun
 neighbours.py PATH SECONDS     makes one request at a time on that path, and prints each one's seconds
@@ -29,7 +29,7 @@ def request(host: str, path: str = "/small") -> bytes:
 
 
 def fetch(host: str) -> None:
-    """A lookup, a new connection and a GET."""
+    """Look the name up, open a new connection and send a GET."""
     with socket.create_connection((host, 80), 20) as sock, sock.makefile("rb") as response:
         sock.sendall(request(host))
         if not (answer := response.read()).startswith(b"HTTP/1.1 200"):

@@ -1,4 +1,4 @@
-"""How soon a refusal reaches the agent, and the end of a budget an operator."""
+"""Measure how soon a refusal reaches the agent, and how soon the end of a budget reaches an operator."""
 
 import json
 import queue

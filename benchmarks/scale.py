@@ -1,4 +1,4 @@
-"""A node with 1,000 live runs and 100,000 grants, beside one with a single run."""
+"""Measure a node with 1,000 live runs and 100,000 grants, beside one with a single run."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What the benchmarks share. A benchmark is a module in `benchmarks/` with a function like this:
+"""The benchmarks share this harness. A benchmark is a module in `benchmarks/` with a function like this:
 
     def rows(plan: Plan) -> Iterator[Row]:
         with Lab() as lab:

@@ -1,4 +1,4 @@
-"""Load generators. They are compiled code, so that the client is not what gets measured."""
+"""The load generators are compiled code, so that the client is not what gets measured."""
 
 import json
 import subprocess
@@ -18,7 +18,7 @@ class Served(NamedTuple):
 
 
 def enforced_cgroup(lab: Lab, *policy: str | Path) -> Path:
-    """A new cgroup under a run with these policy flags. Pass it to a load as `cgroup=`."""
+    """Make a cgroup under a run with these policy flags. Pass it to a load as `cgroup=`."""
     cgroup = lab.cgroup()
     lab.egress("attach", "--cgroup", cgroup, *policy, check=True)
     return cgroup
@@ -27,7 +27,7 @@ def enforced_cgroup(lab: Lab, *policy: str | Path) -> Path:
 def wrk(
     host: Host, url: str, seconds: float, connections: int = 16, *, distinct: bool = False, **options: Any
 ) -> Served:
-    """Keep-alive GETs from one thread. Options are those of `Host.run`. wrk counts whole seconds."""
+    """Send keep-alive GETs from one thread. Options are those of `Host.run`. wrk counts whole seconds."""
     script = host.site.folder / "wrk.lua"
     script.write_bytes((HERE / "wrk.lua").read_bytes())
     flags = ("-t1", f"-c{connections}", f"-d{max(1, round(seconds))}", "--timeout", "20", "-s", script)

@@ -1,4 +1,4 @@
-"""Interleaved rounds, and the rows that they give."""
+"""Contenders are measured in interleaved rounds, which give the rows of the results."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,13 +8,13 @@ from statistics import median
 
 @dataclass(frozen=True)
 class Plan:
-    """How many rounds to take, and how long one timed load should last."""
+    """A plan says how many rounds to take, and how long one timed load should last."""
 
     rounds: int
     seconds: float
 
     def sliced(self, slices: int) -> "Plan":
-        """The same time in more, shorter rounds, for ratios close to 1 that drift would otherwise hide."""
+        """Split the time into more, shorter rounds, for ratios close to 1 that drift would hide."""
         return Plan(self.rounds * slices, self.seconds / slices)
 
     def interleave(self, **contenders: Callable[[], float]) -> dict[str, list[float]]:
@@ -31,7 +31,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Row:
-    """One figure for each round, for us and perhaps a peer.
+    """A row has one figure for each round, for us and perhaps a peer.
 
     A target bounds the ratio of ours to theirs, or with no peer the median of ours.
     """
@@ -50,7 +50,7 @@ class Row:
 
     @property
     def figure(self) -> float:
-        """What the target is about. Ratios are taken within a round, where the noise is shared."""
+        """The target bounds this figure. Ratios are taken within a round, where the noise is shared."""
         return median(self.ratios or self.ours)
 
     @property
@@ -61,5 +61,5 @@ class Row:
 
 
 def percentile(figures: Sequence[float], percent: float) -> float:
-    """By nearest rank, so it is always a figure that was seen."""
+    """Return a percentile by nearest rank, so that it is always a figure that was seen."""
     return sorted(figures)[max(0, math.ceil(len(figures) * percent / 100) - 1)]

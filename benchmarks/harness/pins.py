@@ -1,4 +1,4 @@
-"""What the kernel says about a lab's programs and maps."""
+"""Read what the kernel says about a lab's programs and maps."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ from ebpf_egress.lab import Lab
 
 
 def folder(lab: Lab) -> Path:
-    """Where the daemon pinned its maps; the programs are under `programs`."""
+    """Return the folder in which the daemon pinned its maps; the programs are under `programs`."""
     roots = (lab.inside(lab.state_dir / "bpf"), lab.inside(mounts.SYSTEM_BPFFS))
     [found] = (programs.parent for root in roots for programs in root.glob("*/*/programs"))
     return found

@@ -24,7 +24,7 @@ def table(rows: list[Row]) -> str:
 
 
 def plot(rows: list[Row], path: Path) -> None:
-    """Ratios as speeds, so that further right is better in every row."""
+    """Ratios are shown as speeds, so that further right is better in every row."""
     figure = Figure(figsize=(10, 1.2 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):

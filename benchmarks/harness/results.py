@@ -1,4 +1,4 @@
-"""Results as a JSON file, and as the cells of a table."""
+"""Results are kept as a JSON file, and shown as the cells of a table."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def this_machine() -> str:
 
 
 def cells(row: Row) -> tuple[str, ...]:
-    """Medians. The spread is the lowest and highest round: of the ratio, or with no peer of our figure."""
+    """Cells show medians. The spread is the range of the ratio, or of our figure if there is no peer."""
     ours = f"{number(median(row.ours))} {row.unit}"
     beside = ratio = target = ""
     if row.beside:
@@ -60,7 +60,7 @@ def cells(row: Row) -> tuple[str, ...]:
 
 
 def number(value: float) -> str:
-    """Three significant digits."""
+    """Format a figure with three significant digits."""
     return f"{float(f'{value:.3g}'):,.10g}"
 
 

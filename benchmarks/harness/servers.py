@@ -1,4 +1,4 @@
-"""Real servers for the lab, each with one worker."""
+"""Start real servers in the lab, each with one worker."""
 
 import subprocess
 
@@ -11,7 +11,7 @@ LARGE_BYTES = 64 << 20
 
 
 def nginx(lab: Lab, name: str) -> str:
-    """Serve SMALL and LARGE as `name`, on ports 80 and 443 of an address in the world. Returns that."""
+    """Serve SMALL and LARGE as `name` on ports 80 and 443 in the world, and return the address."""
     address = lab.world.place(name)
     issued = lab.ca.issue(name)
     lab.write(f"www{SMALL}", b"x" * SMALL_BYTES)
@@ -55,7 +55,7 @@ def haproxy(lab: Lab, sections: str, port: int, host: Host | None = None) -> sub
 
 
 def sni_proxy(lab: Lab, origin: str, alias: str = "proxy.example.test", port: int = 8443) -> str:
-    """HAProxy on the node, splicing to `origin` those connections whose server name is `alias`.
+    """Start HAProxy on the node, splicing to `origin` those connections whose server name is `alias`.
 
     Returns the URL that reaches the origin through it.
     """

@@ -1,4 +1,4 @@
-"""Plain and TLS load from `traffic.c`, with client and server each on a core of its own."""
+"""`traffic.c` makes plain and TLS load, with client and server each on a core of its own."""
 
 import os
 from pathlib import Path

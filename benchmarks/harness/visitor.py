@@ -1,4 +1,4 @@
-"""A process that moves from cgroup to cgroup and does one thing in each, so that none has to be started.
+"""One process moves from cgroup to cgroup and does one thing in each, so that none has to be started.
 
 Run as a script, it answers each JSON line of input with one of output. `Visitor` drives it.
 """
@@ -34,7 +34,7 @@ def resolve(*names: str) -> int:
 
 
 def overspend(address: str, port: int, size: int) -> float:
-    """Send a datagram that is larger than the budget. Returns the time just before."""
+    """Send a datagram that is larger than the budget, and return the time just before."""
     with socket.socket(type=socket.SOCK_DGRAM) as sock, contextlib.suppress(PermissionError):
         started = time.monotonic()
         sock.sendto(bytes(size), (address, port))
