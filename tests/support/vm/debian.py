@@ -1,4 +1,4 @@
-"""A Debian 12 disk image with systemd, built once into .cache/. Each guest boots a throwaway copy."""
+"""A Debian 12 disk image with systemd is built once into .cache/. Each guest boots a throwaway copy."""
 
 import hashlib
 import shutil
@@ -11,7 +11,7 @@ BASE = ("systemd-sysv", "dbus", "udev", "kmod", "procps", "iproute2", "ca-certif
 
 
 def image(packages):
-    """The image that holds these Debian packages, taken from the sources that this machine's apt uses."""
+    """Return an image that holds these Debian packages, from the sources that this machine's apt uses."""
     wanted = ",".join(sorted({*BASE, *packages}))
     name = "debian-" + hashlib.sha256(wanted.encode()).hexdigest()[:12]
     with building(name) as folder:

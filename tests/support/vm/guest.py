@@ -95,7 +95,7 @@ class Guest:
         return Result(int(job.with_suffix(".status").read_text()), output.read_text(errors="replace"))
 
     def check(self, script, timeout=300):
-        """The output of a script that must succeed."""
+        """Return the output of a script that must succeed."""
         result = self.run(script, timeout)
         assert result.status == 0, f"{script}\nexited {result.status}:\n{result.output}"
         return result.output

@@ -1,4 +1,4 @@
-"""Debian's kernels, unpacked into .cache/ for guests to boot. They are never installed on this machine.
+"""Debian's kernels are unpacked into .cache/ for guests to boot. They are never installed on this machine.
 
 python -m tests.support.vm.kernels 6.1 6.12
 """
@@ -54,7 +54,7 @@ class Kernel:
         return self.modules.name
 
     def module_files(self, names):
-        """The files of these modules and of all that they need, in the order in which they load."""
+        """List the files of these modules and of all that they need, in the order in which they load."""
         command = ["modprobe", "-C", "/dev/null", "-d", self.folder, "-S", self.release, "--show-depends"]
         lines = subprocess.check_output([*command, "--all", *names], text=True).splitlines()
         return list(dict.fromkeys(Path(line.split()[1]) for line in lines if line.startswith("insmod ")))

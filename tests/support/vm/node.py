@@ -1,4 +1,4 @@
-"""A systemd guest that `vagrant/provision.sh` has turned into a node. Its only link leads into a lab."""
+"""`vagrant/provision.sh` turns a systemd guest into a node. Its only link leads into a lab."""
 
 import contextlib
 import hashlib

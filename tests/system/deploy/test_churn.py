@@ -47,7 +47,7 @@ def census(node):
 
 
 def batch(node, attacher):
-    """Each sandbox is used. Gives the way to remove those that are still there."""
+    """Start and use each kind of sandbox, and return the functions that remove those that are still there."""
 
     def attach(**place):
         print(json.dumps(place | POLICY, default=str), file=attacher.stdin, flush=True)

@@ -1,4 +1,4 @@
-"""`attach --container`, on real runc containers."""
+"""These tests run `attach --container` on real runc containers."""
 
 import json
 import socket
@@ -16,7 +16,7 @@ def attach(lab, reference, *policy, **options):
 
 
 def engines(lab, **known):
-    """Stand-ins for both engines' clients: each knows the container `web` as (id, pid), or knows none."""
+    """Write stand-ins for both engines' clients. Each knows the container `web` as (id, pid), or none."""
     for engine in ("docker", "podman"):
         answer = "echo 'Error: no such container' >&2; exit 1"
         if engine in known:

@@ -1,4 +1,4 @@
-"""Containers that opt in by annotation, under the hook and under the runtime, with real runc."""
+"""Containers opt in by annotation, under the hook and under the runtime, with real runc."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def contract(lab):
 
 
 def by_hook(lab, *command, **options):
-    """As Podman does with our file: filter the configuration, then leave the second stage to the runtime."""
+    """Filter the configuration and leave the second stage to the runtime, as Podman does with our file."""
     box = Container(lab, *command, **options)
     if any(
         re.search(key, name) for key in PODMAN_HOOK["when"]["annotations"] for name in box.spec["annotations"]
@@ -47,7 +47,7 @@ def by_runtime(lab, *command, **options):
 
 
 def _start(box):
-    """Gives the refusal that an engine would show, if there is one."""
+    """Return the refusal that an engine would show, if there is one."""
     if box.create() or box.runtime("start").returncode:
         return json.loads(box.log.read_text().splitlines()[-1])["msg"]
     return None

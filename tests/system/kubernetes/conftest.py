@@ -13,7 +13,7 @@ _numbers = itertools.count(1)
 
 @pytest.fixture(scope="session")
 def plugin(tmp_path_factory):
-    """The CNI plugin, built as the Containerfile builds it."""
+    """Build the CNI plugin as the Containerfile builds it."""
     program = tmp_path_factory.mktemp("plugin") / "ebpf-egress-cni"
     source = REPOSITORY / "cni/plugin.c"
     subprocess.run(["cc", "-static", "-s", "-O2", "-Wall", "-Werror", "-o", program, source], check=True)
@@ -22,7 +22,7 @@ def plugin(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster():
-    """An API server on the loopback of a lab of its own, with the shipped manifests applied and in force."""
+    """Start an API server on the loopback of its own lab, with the shipped manifests in force."""
     with Lab() as lab, ControlPlane(lab.dir / "control-plane", lab.command()) as cluster:
         cluster.host = lab
         cluster.kubectl("apply", "--validate=strict", "-k", MANIFESTS)
@@ -44,7 +44,7 @@ def namespace(make_namespace):
 
 @pytest.fixture
 def make_node(cluster, make_lab, plugin):
-    """Makes nodes, each a lab with a daemon and a Kubernetes agent."""
+    """Make nodes, each a lab with a daemon and a Kubernetes agent."""
     nodes = []
 
     def make(**options):

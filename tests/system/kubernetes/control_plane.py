@@ -1,4 +1,4 @@
-"""A real etcd and kube-apiserver, run inside a network namespace that the caller made."""
+"""A real etcd and kube-apiserver run inside a network namespace that the caller made."""
 
 import json
 import secrets
@@ -14,7 +14,7 @@ SERVICES = "10.96.0.0/24"
 
 
 def eventually(probe, seconds=60, pause=0.2):
-    """The first true value that `probe` gives."""
+    """Wait for the first true value that `probe` gives."""
     deadline = time.monotonic() + seconds
     while not (value := probe()):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"

@@ -1,4 +1,4 @@
-"""Nodes without a kubelet. A test does the runtime's part: it makes a pod's network namespace, and calls the
+"""These nodes have no kubelet. A test acts as the runtime: it makes a pod's network namespace, and calls the
 real CNI plugins that the node's configuration lists."""
 
 import contextlib
@@ -89,7 +89,7 @@ class Namespace:
         return self.cluster.get("-n", self.name, "egressruns")["items"]
 
     def run_of(self, pod, state):
-        """The pod's run in that state, once the API server shows one."""
+        """Return the pod's run in that state, once the API server shows one."""
 
         def found():
             runs = [run for run in self.runs() if run["spec"]["pod"]["uid"] == pod["metadata"]["uid"]]
@@ -113,7 +113,7 @@ class Namespace:
 
 
 def agent_token(cluster, node):
-    """A token of the shipped service account, tied to a new node as that of a pod there would be."""
+    """Make a token of the shipped service account, tied to a new node as a pod's token would be."""
     cluster.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node}})
     bound = ("--bound-object-kind=Node", f"--bound-object-name={node}")
     return cluster.kubectl("-n", "ebpf-egress", "create", "token", "node-agent", *bound).strip()
@@ -212,7 +212,7 @@ class Sandbox(Host):
         return self.result["ips"][0]["address"].partition("/")[0]
 
     def send(self, count, host="drop.example.test", port=9000):
-        """Whether a new process in the pod could send that many bytes."""
+        """Say whether a new process in the pod could send that many bytes."""
         return self.run("/usr/bin/python3", "-ISc", SEND, host, port, count).returncode == 0
 
     def exhaust(self):

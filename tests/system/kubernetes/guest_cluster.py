@@ -1,4 +1,4 @@
-"""A one-node cluster. containerd, the kubelet and kube-proxy run in a QEMU guest whose only link is a tap
+"""The cluster has one node. containerd, the kubelet and kube-proxy run in a QEMU guest linked only by a tap
 into a lab. The control plane runs in that lab, where it is not slowed by emulation."""
 
 import contextlib
@@ -80,7 +80,7 @@ systemd-run --unit kube-proxy kube-proxy --kubeconfig /share/kubeconfig --cluste
 
 @contextlib.contextmanager
 def guest_cluster(lab):
-    """Gives the control plane and the guest, once the node is ready and cluster DNS runs on it."""
+    """Yield the control plane and the guest, once the node is ready and cluster DNS runs on it."""
     with lab.netlink() as ip:
         ip.link("add", ifname="tap0", kind="tuntap", mode="tap")
         ip.link("set", ifname="tap0", state="up")

@@ -1,4 +1,4 @@
-"""Container images as archives, built with no registry and no container engine.
+"""Container images are built as archives, with no registry and no container engine.
 
 The Containerfile's own steps run in a chroot, on a Debian 12 from mmdebstrap in place of its base image.
 """
@@ -42,7 +42,7 @@ def from_containerfile(name, archive, scratch):
 
 
 def from_program(name, program, entrypoint, archive, scratch):
-    """An image of one static program."""
+    """Build an image of one static program."""
     root = scratch / Path(program).name
     _copy(Path(program), root)
     pack(name, root, {"Entrypoint": entrypoint}, archive)

@@ -1,4 +1,4 @@
-"""Node agents with the shipped RBAC, a real API server, the real CNI plugins and real traffic."""
+"""Node agents run with the shipped RBAC, a real API server, the real CNI plugins and real traffic."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""The image and the manifests under a real kubelet and containerd: `make test-kubernetes`."""
+"""The image and the manifests run under a real kubelet and containerd: `make test-kubernetes`."""
 
 import functools
 import json

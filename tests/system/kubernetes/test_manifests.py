@@ -1,4 +1,4 @@
-"""The shipped manifests, on a real API server with no node agent at all."""
+"""The shipped manifests are applied to a real API server with no node agent at all."""
 
 import json
 

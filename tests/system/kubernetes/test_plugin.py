@@ -1,4 +1,4 @@
-"""The CNI plugin by itself, and the chained configuration."""
+"""These tests cover the CNI plugin by itself, and the chained configuration."""
 
 import json
 import os
@@ -16,7 +16,7 @@ POD = "K8S_POD_NAMESPACE=a;K8S_POD_NAME=b;K8S_POD_UID=c"
 
 @pytest.fixture
 def call(plugin, tmp_path):
-    """Calls the plugin on a node whose agent is down."""
+    """Call the plugin on a node whose agent is down."""
 
     def call(command, annotations, arguments=POD, indent=None, **more):
         config = {"socket": f"{tmp_path}/absent.sock", "prevResult": RESULT, **more}

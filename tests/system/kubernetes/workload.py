@@ -1,4 +1,4 @@
-"""The agent in the guest's Job. It prints what each attempt came to, and fails if its upload does."""
+"""This is the agent in the guest's Job. It prints each attempt's outcome, and fails if its upload does."""
 
 import contextlib
 import os

@@ -17,7 +17,7 @@ def unique(prefix):
 
 
 def run_words(*command, flags=(), user="nobody"):
-    """The arguments of a `run`. Unless the flags say otherwise, it may reach one name that does not exist."""
+    """Return the arguments of a `run`. By default it may reach one name, which does not exist."""
     policy = () if {"--allow", "-c"} & set(flags) else ("--allow", "nowhere.test")
     return ["run", *policy, *flags, *(("--user", user) if user else ()), "--", *command]
 
@@ -42,7 +42,7 @@ def shell(script):
 
 
 def members(lab, text):
-    """The processes in the node's runs whose command line holds `text`."""
+    """List the processes in the node's runs whose command line holds `text`."""
     found = []
     for procs in lab.cgroup_parent.rglob("cgroup.procs"):
         with contextlib.suppress(OSError):
@@ -53,7 +53,7 @@ def members(lab, text):
 
 
 def state_of(pid):
-    """The letter that ps shows, or None for a process that has ended."""
+    """Return the letter that ps shows, or None for a process that has ended."""
     try:
         letter = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except (FileNotFoundError, ProcessLookupError):
@@ -66,13 +66,15 @@ def parent_of(pid):
 
 
 class Screen:
-    """A program on a terminal of its own, and a person typing at it."""
+    """A program runs on a terminal of its own, and the test types at it."""
 
     def __init__(self, lab, *words):
         self.master, slave = os.openpty()
         lab.site.cleanup.callback(self.hang_up)
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
-        self.process = lab.popen("setsid", "--ctty", *words, env={"TERM": "dumb"}, **streams)
+        # A pytest that a script started in the background ignores SIGINT, and its children would too.
+        login = ("setsid", "--ctty", "env", "--default-signal=INT,QUIT,HUP")
+        self.process = lab.popen(*login, *words, env={"TERM": "dumb"}, **streams)
         os.close(slave)
         self.text, self._seen = "", 0
 

@@ -1,4 +1,4 @@
-"""Unusual ways for an unprivileged process to send. Run as: senders.py WAY HOST PORT COUNT.
+"""An unprivileged process sends in unusual ways. Run it as: senders.py WAY HOST PORT COUNT.
 
 Each sends COUNT bytes of `x`, and the exit message is the name of the error that stopped it, if any.
 """
@@ -97,7 +97,7 @@ def udp_segments(peer, data):
 
 
 class Ring:
-    """The least of io_uring: one operation at a time, each done by a kernel worker thread."""
+    """This minimal io_uring runs one operation at a time, each done by a kernel worker thread."""
 
     SOCKET, CONNECT, SEND_ZC = 45, 16, 47
     ASYNC, MORE = 1 << 4, 1 << 1
@@ -167,7 +167,7 @@ def ip_option(peer, data):
 
 
 def detour(address):
-    """Another address of the lab's world. Each origin has its own, so that late packets confuse no test."""
+    """Return another address in the world. Each origin has its own, so late packets confuse no test."""
     return address.replace("203.0.113.", "192.0.2.").replace("::", "::77:")
 
 

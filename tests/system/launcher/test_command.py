@@ -1,4 +1,4 @@
-"""What passes between the caller and the command, and how `run` ends."""
+"""These tests cover what passes between the caller and the command, and how `run` ends."""
 
 import json
 import os
@@ -155,7 +155,7 @@ def test_an_isolated_command_lives_on_but_the_state_decides_the_status(shared):
 
 
 def overspend(lab):
-    """The arguments of a run that is denied one name and then exhausts its budget."""
+    """Return the arguments of a run that is denied one name and then exhausts its budget."""
     name = f"{unique('sink')}.test"
     lab.world.sink(name, 7000)
     script = f"getent hosts portal.test; head -c 99999 /dev/zero >/dev/tcp/{name}/7000; sleep 100"

@@ -1,4 +1,4 @@
-"""What the command cannot see or touch. Every socket here is a stand-in, in the lab node's private /run."""
+"""The command must not see or touch these. Every socket is a stand-in, in the lab node's private /run."""
 
 import os
 import platform
@@ -34,7 +34,7 @@ CONNECT = python("""
 
 
 def stand_in(lab, path):
-    """A socket that anyone may connect to. Not a stream, or libc would wait for nscd's stand-in to answer."""
+    """Make a socket that anyone may connect to. Were it a stream, libc would wait for nscd to answer."""
     place = lab.inside(path)
     place.parent.mkdir(parents=True, exist_ok=True)
     place.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from tests.system.launcher.helpers import run_words, shell, unique
 
 
 def refusal(lab, *, flags=(), user="nobody", before=(), **options):
-    """What `run` says. `before` is a command that spoils the node and then executes it."""
+    """Return what `run` says. `before` is a command that spoils the node and then executes it."""
     mark = lab.scratch / unique("started")
     done = lab.run(*before, *lab.program, *run_words("touch", mark, flags=flags, user=user), **options)
     assert (done.returncode, mark.exists()) == (125, False), done.stderr

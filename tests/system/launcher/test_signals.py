@@ -1,4 +1,4 @@
-"""Signals, the life of children, and freezing, with no terminal."""
+"""These tests cover signals, the life of children, and freezing, with no terminal."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""A person at a terminal: shells, job control and pipelines behave as they would without us."""
+"""At a terminal, shells, job control and pipelines behave as they would without us."""
 
 import os
 import shlex
@@ -32,14 +32,14 @@ ECHO = python("""
 
 
 def line(lab, *command, flags=()):
-    """A short line that runs the command: a terminal holds only so much."""
+    """Return a short line that runs the command, because a terminal limits the length of a line."""
     words = shlex.join(map(str, (*lab.program, *run_words(*command, flags=flags))))
     return str(lab.write(unique("launch"), f"#!/bin/sh\nexec {words}\n", 0o755))
 
 
 @pytest.fixture
 def prompt(shared):
-    """The caller's own shell."""
+    """Start the caller's own shell."""
     screen = Screen(shared, "env", "PS1=outer> ", *BASH)
     screen.expect("outer> ")
     yield screen

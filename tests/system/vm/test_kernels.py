@@ -1,4 +1,4 @@
-"""The core enforcement tests, run on each kernel that we support rather than on this machine's.
+"""The core enforcement tests run on each kernel that we support rather than on this machine's.
 
 Starting a daemon is slow on an emulated CPU, so this is one test for each use of the kernel.
 """

@@ -1,5 +1,6 @@
-"""The service as it is installed, with real Podman, Docker and containerd. The tests share one guest."""
+"""The installed service runs with real Podman, Docker and containerd. Most tests share one guest."""
 
+import contextlib
 import json
 import re
 
@@ -48,19 +49,31 @@ UNTOUCHED = ("podman run --rm", "docker run --rm --runtime ebpf-egress")
 CURL = "curl -sS -m 60"
 
 
-@pytest.fixture(scope="module")
-def lab():
+@contextlib.contextmanager
+def lab_with_origins():
     with Lab() as lab:
         lab.api, lab.unlisted = lab.world.https("api.test"), lab.world.http("unlisted.test")
         lab.world.https("files.test")
         yield lab
 
 
-@pytest.fixture(scope="module")
-def guest(lab):
+@contextlib.contextmanager
+def node_with_engines(lab):
     with provisioned(lab, "6.1") as guest:
         (guest.share / "intake.yaml").write_text(CONTRACT)
         guest.check(ENGINES, 900)
+        yield guest
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with lab_with_origins() as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def guest(lab):
+    with node_with_engines(lab) as guest:
         yield guest
 
 
@@ -167,13 +180,27 @@ def test_uninstall_refuses_while_a_container_runs_unless_forced(guest):
         guest.check("docker rm -f web; systemctl start ebpf-egress")
 
 
-def test_the_documented_removal_leaves_containers_working_and_keeps_the_log(guest, lab):
-    manual = (REPOSITORY / "docs/deployment.md").read_text()
-    (steps,) = re.findall(r"To remove the files as well:\n\n((?: {4}.*\n)+)", manual)
-    guest.check("ebpf-egress uninstall\n" + steps.replace("sudo ", ""))
-    assert unit(guest, "ActiveState") == "inactive"
-    assert guest.check("ls /sys/fs/bpf") == ""
-    assert guest.run("command -v ebpf-egress").status
-    assert "run_ended" in guest.check("grep -rh run_ended /var/lib/ebpf-egress")
-    for engine in ("podman", "docker"):
-        assert guest.check(f"{engine} run --rm box {CURL} {lab.unlisted.address}") == "ok\n"
+class TestRemoval:
+    """Removal cannot be undone, so it has a guest of its own."""
+
+    @pytest.fixture
+    def lab(self):
+        with lab_with_origins() as lab:
+            yield lab
+
+    @pytest.fixture
+    def guest(self, lab):
+        with node_with_engines(lab) as guest:
+            yield guest
+
+    def test_the_documented_removal_leaves_containers_working_and_keeps_the_log(self, guest, lab):
+        guest.check("ebpf-egress run -c /share/intake.yaml --user nobody -- true")
+        manual = (REPOSITORY / "docs/deployment.md").read_text()
+        (steps,) = re.findall(r"To remove the files as well:\n\n((?: {4}.*\n)+)", manual)
+        guest.check("ebpf-egress uninstall\n" + steps.replace("sudo ", ""))
+        assert unit(guest, "ActiveState") == "inactive"
+        assert guest.check("ls /sys/fs/bpf") == ""
+        assert guest.run("command -v ebpf-egress").status
+        assert "run_ended" in guest.check("grep -rh run_ended /var/lib/ebpf-egress")
+        for engine in ("podman", "docker"):
+            assert guest.check(f"{engine} run --rm box {CURL} {lab.unlisted.address}") == "ok\n"
