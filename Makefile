@@ -9,6 +9,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(PATH):/usr/sbin:/sbin
 # Root keeps the user's proxy and mirror settings, but must not leave its files in the user's caches.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$(PATH)" XDG_CACHE_HOME=/root/.cache)
+ROOT_PYTEST := $(SUDO) $(BIN)/pytest -o cache_dir=.cache/pytest-root
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 OBJECT := ebpf_egress/kernel/egress.bpf.o
 export VENV PYTHON
@@ -28,7 +29,7 @@ demo: setup
 
 # Given ARGS, it runs just the tests that they select, all as root.
 test: lint setup-test $(if $(ARGS),,test-unit)
-	$(SUDO) $(BIN)/pytest -n 2 $(or $(ARGS),--ignore=tests/unit)
+	$(ROOT_PYTEST) -n 2 $(or $(ARGS),--ignore=tests/unit)
 
 test-unit: $(BIN)/.dev $(OBJECT)
 	$(BIN)/pytest -n 2 tests/unit $(ARGS)

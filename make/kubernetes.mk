@@ -3,4 +3,4 @@
 # Runs the image and the manifests on a real kubelet in a QEMU guest.
 test-kubernetes: setup-test
 	scripts/setup-packages.sh scripts/packages/vm-kubernetes.txt
-	$(SUDO) $(BIN)/pytest -m vm -v -s tests/system/kubernetes/test_guest.py $(ARGS)
+	$(ROOT_PYTEST) -m vm -v -s tests/system/kubernetes/test_guest.py $(ARGS)

@@ -2,4 +2,4 @@
 .PHONY: test-vm
 test-vm: setup-test
 	scripts/setup-packages.sh scripts/packages/vm.txt
-	$(SUDO) $(BIN)/pytest -m 'vm or not vm' tests/system/vm $(ARGS)
+	$(ROOT_PYTEST) -m 'vm or not vm' tests/system/vm $(ARGS)
