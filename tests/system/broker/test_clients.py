@@ -104,8 +104,16 @@ def nginx(site):
         yield lambda: lines.read().splitlines()
 
 
+@pytest.fixture(scope="module")
+def python(site):
+    """Gives this Python at a path that a sandbox can reach, since the checkout may lie in a private home."""
+    (venv := site.dir / "venv").mkdir()
+    site.run("mount", "--bind", "--read-only", sys.prefix, venv, check=True)
+    return venv / Path(sys.executable).relative_to(sys.prefix)
+
+
 @pytest.fixture
-def run(site):
+def run(site, python):
     """Give a function that runs a command in its own home, as `nobody` unless it needs our packages."""
 
     def run(rules, *command):
@@ -113,6 +121,7 @@ def run(site):
         home.mkdir()
         home.chmod(0o777)
         user = () if command[0] == sys.executable else ("--user", "nobody")
+        command = [python if word == sys.executable else word for word in command]
         policy = ("--id", home.name, *contract_flags(site, *rules), *user)
         done = site.egress("run", *policy, "--", "env", f"HOME={home}", *command, timeout=170)
         done.home, done.events = home, site.events(run_id=home.name, event="decision")
