@@ -9,6 +9,7 @@ from ctypes import c_uint32, c_uint64
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf, mounts
 from ebpf_egress.kernel.programs import Program, Programs
+from ebpf_egress.kernel.rollback import Rollback
 
 DEPTH_LIMIT = 24  # This is CGROUP_DEPTH in bpf/cgroup/local.h.
 
@@ -128,7 +129,7 @@ class CgroupHooks:
                     "there, or above, for itself alone: see `ebpf-egress doctor`"
                 ) from None
 
-    def swap(self, cgroup: Cgroup, sandbox: int, undo: contextlib.ExitStack) -> bool:
+    def swap(self, cgroup: Cgroup, sandbox: int, undo: Rollback) -> bool:
         """Replace each of our hooks in one step, and push onto `undo` what restores the old ones.
 
         Return False if one was missing, since the cgroup has then been open for an unknown time.
@@ -140,7 +141,7 @@ class CgroupHooks:
                 intact &= old is not None
                 libbpf.attach(program.fd, target, program.hook, libbpf.ALLOW_MULTI, old)
                 if old is not None:
-                    undo.enter_context(_restored_on_failure(cgroup, program, old))
+                    undo.enter_context(_restored_on_failure(cgroup, program, undo.keep(old)))
         number = self._numbers.get(c_uint64(cgroup.id))
         if number is None or number.value != sandbox:  # The maps are new.
             self._numbers.put(c_uint64(cgroup.id), c_uint32(sandbox))
@@ -169,8 +170,6 @@ def _restored_on_failure(cgroup: Cgroup, new: Program, old: int) -> Iterator[Non
         with contextlib.suppress(FileNotFoundError), _opened(cgroup) as target:
             libbpf.attach(old, target, new.hook, libbpf.ALLOW_MULTI, new.fd)
         raise
-    finally:
-        os.close(old)
 
 
 @contextlib.contextmanager

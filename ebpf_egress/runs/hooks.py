@@ -15,6 +15,7 @@ from ebpf_egress.kernel.links import devices, steering
 from ebpf_egress.kernel.links.devices import Link
 from ebpf_egress.kernel.links.hooks import LinkHooks
 from ebpf_egress.kernel.programs import Programs
+from ebpf_egress.kernel.rollback import Rollback
 from ebpf_egress.runs.attach_points import (
     AttachedContainer,
     AttachedInterface,
@@ -112,7 +113,7 @@ class Hooks:
 
     def _swap(self, points: list[AttachPoint]) -> set[int]:
         displaced = set()
-        with contextlib.ExitStack() as undo:
+        with Rollback() as undo:
             for point in points:
                 intact = [self._swap_link(link, point.number, undo) for link in hooked_links(point)]
                 with contextlib.suppress(FileNotFoundError):
@@ -125,7 +126,7 @@ class Hooks:
         self._links.sweep([link for point in points for link in hooked_links(point)])
         return displaced
 
-    def _swap_link(self, link: Link, sandbox: int, undo: contextlib.ExitStack) -> bool:
+    def _swap_link(self, link: Link, sandbox: int, undo: Rollback) -> bool:
         """One link that has gone, or that another tool now holds, is no reason to refuse all the others."""
         try:
             return self._links.swap(link, sandbox, undo)

@@ -17,6 +17,7 @@ from ebpf_egress.kernel.links.devices import Link, Routing
 from ebpf_egress.kernel.links.monitor import LinkMonitor
 from ebpf_egress.kernel.links.steering import Steering
 from ebpf_egress.kernel.programs import Programs
+from ebpf_egress.kernel.rollback import Rollback
 
 # Each link tracks this many connections. Past that, the least recently used is evicted.
 CONNECTIONS = {socket.IPPROTO_TCP: 4096, socket.IPPROTO_UDP: 2048}
@@ -64,7 +65,7 @@ class LinkHooks:
                 devices.take_down(link)
             raise
 
-    def swap(self, link: Link, sandbox: int, undo: contextlib.ExitStack) -> bool:
+    def swap(self, link: Link, sandbox: int, undo: Rollback) -> bool:
         """Replace each hook in one step, and push onto `undo` what restores the old ones.
 
         Return False if one had not been first.
@@ -78,7 +79,7 @@ class LinkHooks:
             old = self._attachment.put(link.index_, side, program)
             intact &= old is not None and libbpf.program_id(old) == leader
             if old is not None:
-                undo.enter_context(self._restored_on_failure(link, side, old))
+                undo.enter_context(self._restored_on_failure(link, side, undo.keep(old)))
         return intact
 
     def displaced(self, links: list[Link]) -> list[Link]:
@@ -171,13 +172,12 @@ class LinkHooks:
 
     @contextlib.contextmanager
     def _restored_on_failure(self, link: Link, side: Side, old: int) -> Iterator[None]:
-        with _closing(old):
-            try:
-                yield
-            except BaseException:
-                with contextlib.suppress(OSError):
-                    self._attachment.put(link.index_, side, old)
-                raise
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._attachment.put(link.index_, side, old)
+            raise
 
 
 def _entry(sandbox: int, routing: Routing) -> structs.CLink:
