@@ -118,6 +118,7 @@ def _details(run: RunStatus) -> list[Cell | Table]:
         "at its end": run["on_terminal"],
         "follows": run["parent"],
         "followed by": run["successor"],
+        "lost service": describe.service_lost(run.get("service_lost", [])),
     }
     if refused := run.get("refused"):
         facts["refused"] = f"{size(refused['bytes_out'])} to {describe.place(refused)}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ebpf_egress.audit.describe.status import host_port, state, usage
+from ebpf_egress.audit.describe.status import host_port, service_lost, state, usage
 from ebpf_egress.model.dimensions import DIMENSIONS
 
 TYPE_CHECKING = False  # `run` starts too often to import `typing`.
@@ -26,6 +26,8 @@ def lines(status: RunStatus) -> Iterator[str]:
         if dimension.flag
     ]
     yield f"  {', '.join(figures)}"
+    if losses := status.get("service_lost"):
+        yield f"  lost service for {service_lost(losses)}"
     denied = status["denied"]
     for denial in denied[:DENIALS_SHOWN]:
         times = f", {denial['count']} times" if denial["count"] > 1 else ""

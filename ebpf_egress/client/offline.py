@@ -12,13 +12,25 @@ from ebpf_egress.kernel.tables import MapContents, Tables
 from ebpf_egress.model.status import NodeHealth, NodeStatus
 from ebpf_egress.runs import status
 from ebpf_egress.runs.grants import Grants
+from ebpf_egress.runs.loader import RunLoader
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.store import Store
 
 
 def node_status(config: str | None, run_id: str | None, everything: bool) -> NodeStatus:
     node = settings.load(config)
-    runs = _runs(os.path.join(node.state_dir, paths.RUN_RECORDS), run_id, everything)
+    path = os.path.join(node.state_dir, paths.RUN_RECORDS)
+    if not os.path.exists(path):
+        return _status(node, [], run_id)
+    with contextlib.closing(Store(path, read_only=True)) as store:
+        ids = [run_id] if run_id is not None else store.latest_ids() if everything else []
+        stored = [*filter(None, map(store.find, ids)), *(store.open_runs() if run_id is None else ())]
+        unique = {found.number: found for found in stored}
+        loader = RunLoader(store, node.audit_dir)
+        return _status(node, [loader.load(unique[number]) for number in sorted(unique)], run_id)
+
+
+def _status(node: settings.Settings, runs: list[Run], run_id: str | None) -> NodeStatus:
     if run_id is not None and not runs:
         raise UnknownRun.named(run_id)
 
@@ -30,7 +42,7 @@ def node_status(config: str | None, run_id: str | None, everything: bool) -> Nod
         runs[0].names = Grants(tables, point.number, tables.contents().get(point.number, MapContents()))
     described = [status.describe(run, ledger, detailed=run_id is not None) for run in runs]
 
-    problems = []
+    problems = [f"the stored {run.damage} of run {run.id} is damaged" for run in runs if run.damage]
     if attached:
         held = "the kernel still enforces" if ledger else "the maps are gone, so its runs were interrupted"
         problems.append(f"the daemon is down: {held}; lookups and inspected requests fail until it is back")
@@ -48,15 +60,3 @@ def node_status(config: str | None, run_id: str | None, everything: bool) -> Nod
         "broker_pids": [],
     }
     return {"node": health, "runs": described}
-
-
-def _runs(path: str, run_id: str | None, everything: bool) -> list[Run]:
-    if not os.path.exists(path):
-        return []
-    with contextlib.closing(Store(path, read_only=True)) as store:
-        if run_id is not None:
-            records = list(filter(None, [store.find(run_id)]))
-        else:
-            records = store.open_runs() + (store.latest() if everything else [])
-        unique = {record.number: record for record in records}
-        return [Run(unique[number], store.policy(unique[number])) for number in sorted(unique)]

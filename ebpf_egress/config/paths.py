@@ -10,6 +10,8 @@ START_LOCK = "start.lock"
 DAEMON_LOCK = "daemon.lock"
 DAEMON_OUTPUT = "daemon.log"
 RUN_RECORDS = "runs.db"
+RESERVED_ENDS = "ends.reserve"
+HEARTBEAT = "heartbeat"
 
 
 def config_file(chosen: str | None = None) -> str | None:

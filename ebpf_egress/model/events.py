@@ -21,6 +21,7 @@ from ebpf_egress.model.status import (
     DestinationTotal,
     Labels,
     RefusedDebit,
+    ServiceLoss,
     State,
 )
 from ebpf_egress.model.stored_policy import StoredPolicy, StoredRule
@@ -148,6 +149,7 @@ class TotalsEvent(Event, kw_only=True):
     destinations: list[DestinationTotal]
     denied: list[DenialTotal]
     refused: RefusedDebit | UnsetType | None = UNSET
+    service_lost: list[ServiceLoss] = []
 
 
 class Summary(TotalsEvent, kw_only=True, tag="summary"):

@@ -61,6 +61,17 @@ class RefusedDebit(Endpoint):
     rule: str | None
 
 
+OutageCause = Literal["daemon-down", "daemon-stalled", "log-unwritable"]
+
+
+class ServiceLoss(TypedDict):
+    """For this long in all, a run's lookups and inspected requests failed or waited too long."""
+
+    cause: str  # It is an OutageCause, or one that a later release has added.
+    times: int
+    seconds: float
+
+
 class Totals(TypedDict):
     """These are a run's figures. The destinations' bytes add up to the budget's."""
 
@@ -92,6 +103,7 @@ class RunStatus(TypedDict):
     started_at: str
     ended_at: str | None
     exit_status: int | None
+    service_lost: NotRequired[list[ServiceLoss]]  # A daemon of the first release leaves this out.
     # A list of runs leaves these out.
     destinations: NotRequired[list[DestinationTotal]]
     denied: NotRequired[list[DenialTotal]]

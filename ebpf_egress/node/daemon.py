@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -34,7 +35,7 @@ from ebpf_egress.node.run_calls import RunCalls
 from ebpf_egress.node.services import SandboxServices
 from ebpf_egress.node.start_calls import StartCalls
 from ebpf_egress.node.status import StatusCalls
-from ebpf_egress.runs import discovery, recovery
+from ebpf_egress.runs import descriptors, discovery, recovery
 from ebpf_egress.runs.background import Background
 from ebpf_egress.runs.changes import RunChanges
 from ebpf_egress.runs.clock import Clock
@@ -42,8 +43,11 @@ from ebpf_egress.runs.enforcer import Enforcer, SandboxOptions
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.kernel_events import KernelEventHandler
 from ebpf_egress.runs.lifecycle import Phase
+from ebpf_egress.runs.loader import RunLoader
 from ebpf_egress.runs.manager import RunManager
 from ebpf_egress.runs.monitor import SandboxMonitor
+from ebpf_egress.runs.outages import Outages
+from ebpf_egress.runs.reserve import EndReserve
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.run_log import RunLog
 from ebpf_egress.runs.store import Store, StoreFailure
@@ -53,6 +57,8 @@ TICK_SECONDS = 0.5
 IDLE_SECONDS = 2.0
 HOUSEKEEPING_SECONDS = 60
 STOP_SECONDS = 10.0
+# While a thread parses a contract or reconciles a run, each system call of the loop may wait this long.
+SWITCH_SECONDS = 0.0005
 
 
 class Daemon:
@@ -75,7 +81,12 @@ class Daemon:
             settings, control_gid(settings), self._metrics.observe, Unlogged(pins)
         )
         clock = self._clock = Clock(store)
-        runs = self._runs = RunTable(store, lambda: journal.log.head.seq)
+        self._reserve = EndReserve(os.path.join(settings.state_dir, paths.RESERVED_ENDS))
+        self._outages = Outages(os.path.join(settings.state_dir, paths.HEARTBEAT), clock)
+        loader = RunLoader(store, journal.folder)
+        runs = self._runs = RunTable(
+            store, loader, self._reserve, lambda: journal.log.head.seq, self._report_damage
+        )
         ledger, self._tables = Ledger(pins), Tables(pins)
         self._ledger = ledger
         former = None if clock.rebooted else store.fact("signature")
@@ -101,7 +112,9 @@ class Daemon:
         """Take over the runs that the last daemon left."""
         store, rebooted = self._store, self._clock.rebooted
         runs = self._runs.load_open()
-        logged = {run: recovery.catch_up(run, self._journal.folder) for run in runs}
+        descriptors.require_room(len(runs))
+        folder, reserved = self._journal.folder, self._reserve.ends
+        logged = {run: recovery.catch_up(run, folder, reserved.get(run.number)) for run in runs}
         displaced = await recovery.switch_programs(runs, self._hooks, rebooted)
         if store.fact("daemon") and runs:
             self._journal.emit(DaemonRecovered(runs=len(runs), rebooted=rebooted))
@@ -112,8 +125,11 @@ class Daemon:
                 lost = sandbox.entry.narrowings > run.record.narrowings
                 found = found._replace(displaced=sandbox.number in displaced, narrowing_lost=lost)
             self._manager.apply(run, found)
+            self._outages.daemon_is_back(run, nothing_broke=False)
         for run in runs:
             await run.until(lambda life: life.phase is not Phase.ABANDONING)
+            if run.damage:
+                self._report_damage(run)
         self._drain_kernel_events()
         with contextlib.suppress(StoreFailure):
             self._clock.settle()
@@ -127,6 +143,7 @@ class Daemon:
         if settings.metrics:
             duties.append(self._metrics.serve(settings.metrics, self._status.health))
         running = [asyncio.create_task(duty) for duty in duties]
+        sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()
         gc.set_threshold(20_000)  # Events free themselves, and each collection is a pause for every run.
         with _state_dir_linked(settings):
@@ -146,6 +163,7 @@ class Daemon:
         """Call this after the loop. Runs stay in force, and with none, nothing stays in the kernel."""
         for run in self._runs.unsaved():
             self._manager.save(run)
+        self._outages.beat()
         self._journal.close()
         with contextlib.suppress(StoreFailure):
             self._store.set_fact("daemon", 0)
@@ -174,6 +192,7 @@ class Daemon:
                 await asyncio.sleep(0)
             await self._monitor.look_at(self._enforcer.sandboxes)
             journal.maintain()
+            self._outages.tick(self._runs.open.values(), journal.writable)
             self._services.broker.set_log_writable(journal.writable)
             systemd.notify("WATCHDOG=1")
             now = time.monotonic()
@@ -191,6 +210,9 @@ class Daemon:
                 busy_at = now
             elif self._autostarted and now - busy_at > IDLE_SECONDS:
                 return
+
+    def _report_damage(self, run: Run) -> None:
+        self._manager.report_damage(run)
 
     def _drain_kernel_events(self) -> None:
         self._ring.drain(self._ring.capacity)

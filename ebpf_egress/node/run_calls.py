@@ -8,8 +8,10 @@ from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.model import control
 from ebpf_egress.node import run_requests
 from ebpf_egress.node.control import Caller
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load import assemble
 from ebpf_egress.policy.review import lint
+from ebpf_egress.policy.rules import Rule
 from ebpf_egress.runs.attach_points import LaunchedCgroup
 from ebpf_egress.runs.changes import RunChanges
 from ebpf_egress.runs.clock import Clock
@@ -86,23 +88,19 @@ class RunCalls:
         if caller.call_id in run.record.calls:
             added = run.record.calls[caller.call_id]
         else:
-            self._changes.require_active(run, "widen")
             expires_at = _expiry(call.duration, now)
-            # They are parsed on the loop, so that the policy which they were checked against gets them.
-            rules = assemble.extra_rules(
-                run.policy,
-                call.flags,
-                caller.read,
-                now,
-                approval.by,
-                approval.ticket,
-                expires_at,
-                self._require,
-            )
-            await self._changes.widen(run, rules, approval, expires_at)
-            added = [rule.id for rule in rules]
-        in_force = tuple(filter(None, map(run.policy.rule, added)))
-        return run, added, [str(problem) for problem in lint.unchecked_by_tunnels(run.policy, in_force, now)]
+
+            def parse(policy: Policy) -> tuple[Rule, ...]:
+                by, ticket = approval.by, approval.ticket
+                return assemble.extra_rules(
+                    policy, call.flags, caller.read, now, by, ticket, expires_at, self._require
+                )
+
+            added = await self._changes.widen(run, parse, approval, expires_at)
+        policy = run.policy
+        in_force = tuple(filter(None, map(policy.rule, added)))
+        warnings = await asyncio.to_thread(lambda: list(lint.unchecked_by_tunnels(policy, in_force, now)))
+        return run, added, [str(problem) for problem in warnings]
 
     async def reauthorize(self, caller: Caller, call: control.ReauthorizeCall) -> Run:
         old, approval = self._runs.find(call.run), run_requests.approval(caller, call.by, call.ticket)

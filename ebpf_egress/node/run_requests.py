@@ -14,6 +14,7 @@ from ebpf_egress.node.control import TEXT_LIMIT, Caller
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.assemble import assemble
 from ebpf_egress.runs.admission import RunRequest
+from ebpf_egress.runs.changes import prepared
 from ebpf_egress.runs.run_log import Approval, Operator
 
 # Larger contracts are parsed in a thread, so that they do not hold up every other run's lookups.
@@ -47,7 +48,7 @@ def approval(caller: Caller, by: str | None, ticket: str | None) -> Approval:
 
 async def run_request(caller: Caller, flags: PolicyFlags, require: tuple[str, ...], now: float) -> RunRequest:
     def parse() -> Policy:
-        return assemble(flags, caller.read, now, require)
+        return prepared(assemble(flags, caller.read, now, require))
 
     policy = None
     if flags.get("id") is None or any(map(flags.get, _POLICY_FLAGS)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import itertools
 import os
 from importlib.metadata import version
 
@@ -41,11 +42,12 @@ class StatusCalls:
     async def status(self, call: StatusCall) -> NodeStatus:
         if call.run is not None:
             return NodeStatus(node=self.health(), runs=[self.of(self._runs.find(call.run))])
-        shown = {number: describe(run, self._ledger) for number, run in self._runs.open.items()}
-        for run_id in self._runs.latest_ids() if call.all else ():
-            if (run := self._runs.get(run_id)) and run.number not in shown:
+        shown: dict[int, RunStatus] = {}
+        ended = map(self._runs.get, self._runs.latest_ids() if call.all else ())
+        for run in itertools.chain(list(self._runs.open.values()), ended):
+            if run and run.number not in shown:
                 shown[run.number] = describe(run, self._ledger)
-                await asyncio.sleep(0)
+                await asyncio.sleep(0)  # Lookups must not wait for a long list.
         return NodeStatus(node=self.health(), runs=[shown[number] for number in sorted(shown)])
 
     def health(self) -> NodeHealth:

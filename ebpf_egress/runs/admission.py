@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
 from ebpf_egress.model.status import Labels, OnTerminal
 from ebpf_egress.policy.effective import Policy
+from ebpf_egress.runs import descriptors
 from ebpf_egress.runs.attach_points import AttachPoint, overlap, same_place
 from ebpf_egress.runs.lifecycle import Lifecycle, Phase
 from ebpf_egress.runs.records import RunRecord
@@ -48,6 +49,7 @@ def admit(runs: RunTable, request: RunRequest, default_action: OnTerminal) -> Ru
     """Give the run that a request stands for. The caller must start it before it awaits anything."""
     if len(runs.open) >= MOST_RUNS:
         raise CannotEnforce(f"this node has {MOST_RUNS} runs, which is the limit; finish or detach some")
+    descriptors.require_room(len(runs.open) + 1)
     run = _pending_reauthorization(runs, request)
     if run is None:
         if request.policy is None:

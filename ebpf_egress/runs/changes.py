@@ -1,6 +1,10 @@
 """Changes a run. Anyone may narrow it, but only a logged authorisation widens or reauthorizes it."""
 
+import asyncio
+from collections.abc import Callable
+
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.rules import Budget, Rule
 from ebpf_egress.runs import admission, totals
 from ebpf_egress.runs.clock import Clock
@@ -11,6 +15,12 @@ from ebpf_egress.runs.records import RunRecord
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.run_log import Approval, Operator, RunLog
 from ebpf_egress.runs.table import RunTable
+
+
+def prepared(policy: Policy) -> Policy:
+    """Fill a policy's caches. That takes long for a large one, so do it in a thread and not on the loop."""
+    _ = policy.hash, policy.index, policy.dropped_index
+    return policy
 
 
 class RunChanges:
@@ -39,9 +49,8 @@ class RunChanges:
 
     async def narrow(self, run: Run, drop: list[str], operator: Operator | None) -> None:
         """With no operator, the agent asks for it."""
-        self.require_active(run, "narrow")
-        policy = run.policy.narrowed(drop)
-        if policy == run.policy:
+        policy = await self._derive(run, "narrow", lambda policy: policy.narrowed(drop))
+        if policy.hash == run.policy.hash:
             return  # An agent must not fill the log by saying it again.
         run.set_policy(policy)
         run.record.narrowings += 1
@@ -50,21 +59,39 @@ class RunChanges:
         await self.put_in_force(run)
 
     async def widen(
-        self, run: Run, rules: tuple[Rule, ...], approval: Approval, expires_at: float | None
-    ) -> None:
-        self.require_active(run, "widen")
-        policy = run.policy.widened(rules)
+        self,
+        run: Run,
+        parse: Callable[[Policy], tuple[Rule, ...]],
+        approval: Approval,
+        expires_at: float | None,
+    ) -> list[str]:
+        """Add the rules that `parse` gives for the run's policy, and give their ids."""
+        policy = await self._derive(run, "widen", lambda policy: policy.widened(parse(policy)))
+        rules = policy.rules[len(run.policy.rules) :]
+        added = [rule.id for rule in rules]
         self._log.require_widening(run, policy, rules, approval, expires_at)
         run.set_policy(policy)
-        run.remember_call(approval.call_id, [rule.id for rule in rules])
+        run.remember_call(approval.call_id, added)
         self._manager.save(run)
         await self.put_in_force(run)
+        return added
+
+    async def _derive(self, run: Run, verb: str, change: Callable[[Policy], Policy]) -> Policy:
+        """Work out a run's next policy in a thread. The caller must set it before it awaits anything."""
+        async with run.changing:
+            self.require_active(run, verb)
+            policy = run.policy
+            policy = await asyncio.to_thread(lambda: prepared(change(policy)))
+        self.require_active(run, verb)
+        return policy
 
     async def reauthorize(self, old: Run, run_id: str | None, budget: Budget, approval: Approval) -> Run:
         """The new run carries on in the old one's sandbox, or is pending until another claims it."""
         self._manager.check(old)
         if old.active:
             raise EgressError(f"run {old.id} is still active; `widen` it, or `revoke` it first")
+        before = old.policy
+        policy = await asyncio.to_thread(lambda: prepared(before.with_budget(budget)))
         await self._manager.concluded(old)
         if not old.life.concluded:
             raise EgressError(f"run {old.id} never started")
@@ -80,7 +107,7 @@ class RunChanges:
         record = _successor(old.record, admission.new_id(run_id, approval.call_id), bool(sandbox))
         if self._runs.get(record.id):
             raise InvalidInput(f'the run id "{record.id}" has been used; each is used once')
-        new = Run(record, old.policy.with_budget(budget), Lifecycle())
+        new = Run(record, policy, Lifecycle())
         new.remember_call(approval.call_id, [])
         new.start_clock(self._clock)
         self._log.require_reauthorization(new, approval, totals.budget_usage(new, None))

@@ -95,7 +95,6 @@ def name_at(run: Run, ip: str | None) -> str | None:
 
 
 def _rule(run: Run, number: int) -> Rule | None:
-    if not 0 < number <= len(run.record.rule_ids):
+    if not (rule_id := run.rule_id(number)):
         return None
-    rule_id = run.record.rule_ids[number - 1]
     return run.policy.rule(rule_id) or next((rule for rule in run.policy.dropped if rule.id == rule_id), None)

@@ -53,6 +53,8 @@ class Enforcer:
         self._ledger, self._tables, self._hooks = ledger, tables, hooks
         self._services, self._options = services, options
         self._sandboxes: dict[int, Sandbox] = {}  # by the number of the run that is in it
+        # The ledger's tallies are by name, so a sandbox's names stay for as long as its last run's ledger.
+        self._dismantled: dict[int, KernelReach] = {}
 
     @property
     def sandboxes(self) -> list[Sandbox]:
@@ -86,6 +88,8 @@ class Enforcer:
     def remove_ledger(self, run: Run) -> None:
         self._ledger.remove(run.number, run.rules_entered)
         run.rules_entered.clear()
+        if reach := self._dismantled.pop(run.number, None):
+            reach.clear()
 
     def add_sandbox(self, run: Run, point: AttachPoint, namespace: int | None, held: MapContents) -> Sandbox:
         """`held` is what the maps have for it already. The sandbox takes over the descriptor `namespace`."""
@@ -141,15 +145,12 @@ class Enforcer:
         else:
             await self._hooks.detach(sandbox.point)
             sandbox.thaw()
-        self._services.close(sandbox)
-        sandbox.clear()
-        del self._sandboxes[sandbox.run.number]
+        self._remove(sandbox)
 
     def forget_sandbox(self, run: Run) -> None:
         """Drop what is left of a start that failed. A hook that could not be taken off denies everything."""
-        if sandbox := self._sandboxes.pop(run.number, None):
-            self._services.close(sandbox)
-            sandbox.clear()
+        if sandbox := self.sandbox_of(run):
+            self._remove(sandbox)
         run.record.attach_point, run.record.aliases = None, []
 
     def sweep(self, strays: dict[int, MapContents], open_runs: Iterable[int]) -> None:
@@ -160,6 +161,11 @@ class Enforcer:
             for key in held.networks:
                 self._tables.remove_network(key)
         self._ledger.sweep(set(open_runs))
+
+    def _remove(self, sandbox: Sandbox) -> None:
+        self._services.close(sandbox)
+        sandbox.clear()
+        self._dismantled[sandbox.run.number] = self._sandboxes.pop(sandbox.run.number).reach
 
     def _ledger_end(self, run: Run, wanted: End | None) -> End | None:
         entry = self._ledger.read(run.number)

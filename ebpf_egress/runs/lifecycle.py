@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 from ebpf_egress.model.status import State
 
+RECORD_DAMAGED = "record-damaged"
+
 
 class Phase(Enum):
     NEW = auto()
@@ -122,6 +124,7 @@ class Recovered(NamedTuple):
     authorization_logged: bool = False
     start_logged: bool = False
     logged_end: End | None = None
+    reserved_end: End | None = None  # it came while the disk was too full for the record and the log
     inherited: bool = False  # its sandbox was its parent's
     displaced: bool = False  # a hook was missing
     narrowing_lost: bool = False  # the kernel has a narrower policy than the record and the log
@@ -264,7 +267,7 @@ def _recover(life: Lifecycle, found: Recovered) -> Outcome:
     sync = (Action.SYNC,) if life.keeps_sandbox and not found.narrowing_lost else ()
     if life.phase is Phase.ENDED:
         return _release(life) if life.release_wanted else (life, sync)
-    if end := found.logged_end or life.end:
+    if end := found.logged_end or life.end or found.reserved_end:
         life, effects = _end(life, end, Action.NOTIFY_END if found.logged_end else Action.LOG_END)
         return life, (*sync, *effects)
 

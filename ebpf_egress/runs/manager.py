@@ -13,6 +13,7 @@ from ebpf_egress.runs.background import Background
 from ebpf_egress.runs.enforcer import Enforcer
 from ebpf_egress.runs.grants import QuotaFull
 from ebpf_egress.runs.lifecycle import (
+    RECORD_DAMAGED,
     Action,
     CloseLedger,
     Effect,
@@ -113,6 +114,17 @@ class RunManager:
     def save(self, run: Run) -> None:
         if run.life.phase is not Phase.NEW and self._runs.save(run):
             self.apply(run, Signal.SAVED)
+
+    def report_damage(self, run: Run) -> None:
+        """Alert on what was damaged in the store, and write it anew. A run whose record was is revoked."""
+        damage, run.damage = run.damage, None
+        if damage == "record":
+            outcome = "so the run is closed; what the audit log has of it was put back"
+            self.end(run, "revoked", RECORD_DAMAGED)
+        else:
+            outcome = "and has been restored from the audit log"
+        self._log.alert(run, RECORD_DAMAGED, f"the stored {damage} of run {run.id} was damaged, {outcome}")
+        self.save(run)
 
     def apply_on_terminal(self, run: Run) -> None:
         try:

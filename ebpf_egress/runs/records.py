@@ -6,7 +6,7 @@ that a later release can be rolled back. Limits are not here, but in the policy,
 
 from msgspec import Struct, field, structs
 
-from ebpf_egress.model.status import DenialTotal, Hook, Labels, OnTerminal, State, Totals
+from ebpf_egress.model.status import DenialTotal, Hook, Labels, OnTerminal, ServiceLoss, State, Totals
 from ebpf_egress.runs.attach_points import AttachPoint
 from ebpf_egress.runs.lifecycle import End, Lifecycle, Phase
 
@@ -17,6 +17,9 @@ class RunRecord(Struct):
     on_terminal: OnTerminal
     rule_ids: list[str]  # only ever appended to: a rule's number in the kernel is its place here, from 1
     number: int = 0
+    # These two repeat the policy's, so that listing a run need not read it. The first release has neither.
+    identity: str | None = None
+    policy_hash: str | None = None
     observe: bool = False
     task: str | None = None
     labels: Labels | None = field(default=None, name="label")
@@ -38,6 +41,7 @@ class RunRecord(Struct):
     denied: list[DenialTotal] = []  # by the resolver and the broker
     denials: int = 0
     totals: Totals | None = None  # the ledger's figures, as last saved
+    service_lost: list[ServiceLoss] = []
 
     # The lifecycle. Only `at` writes these, and only `lifecycle` and the store read them.
     attached: bool = False
@@ -60,6 +64,12 @@ class RunRecord(Struct):
             reason=end.reason if end else None,
             ended_at=end.at if end else None,
             successor=life.successor,
+        )
+
+    def without_counts(self) -> "RunRecord":
+        """Give a copy that seldom changes. What it lacks is in the kernel or the log, or can be spared."""
+        return structs.replace(
+            self, log_seq=0, narrowings=0, events_lost=0, denials=0, denied=[], totals=None, service_lost=[]
         )
 
     def lifecycle(self) -> Lifecycle:

@@ -11,6 +11,7 @@ from ebpf_egress.kernel import namespaces
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.tables import MapContents, Tables
 from ebpf_egress.model import events
+from ebpf_egress.model.status import Totals
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs.attach_points import (
     AttachedCgroup,
@@ -22,6 +23,7 @@ from ebpf_egress.runs.attach_points import (
 from ebpf_egress.runs.enforcer import Enforcer
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.lifecycle import End, Phase, Recovered
+from ebpf_egress.runs.reserve import ReservedEnd
 from ebpf_egress.runs.run import Run
 
 
@@ -52,10 +54,16 @@ def rebuild_sandboxes(
     enforcer.sweep(held, (run.number for run in runs))
 
 
-def catch_up(run: Run, log_folder: str) -> Recovered:
+def catch_up(run: Run, log_folder: str, reserved: ReservedEnd | None) -> Recovered:
     """Apply the changes of policy that the log has and the record lacks, and say what else the log knows."""
     record = run.record
     found = Recovered(time.time(), inherited=bool(record.aliases))
+    if reserved:
+        found, record.exit_status = found._replace(reserved_end=reserved.end), reserved.exit_status
+        if reserved.budget:  # These figures stand only if the ledger has gone.
+            record.totals = Totals(
+                budget=reserved.budget, denials=reserved.denials, destinations=[], denied=[]
+            )
     for event in query.events(log_folder, run=run.id, after_seq=record.log_seq):
         match event:
             case events.RunStarted():

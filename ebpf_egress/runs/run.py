@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from functools import cached_property
+from typing import Literal, TypeVar
 
 from ebpf_egress.kernel.ledger import boot_ns
 from ebpf_egress.model.events import Event
@@ -20,8 +21,10 @@ REMEMBERED_CALLS = 32
 
 
 class Run:
-    def __init__(self, record: RunRecord, policy: Policy, life: Lifecycle | None = None) -> None:
-        """Without `life`, it is as the record has it."""
+    def __init__(
+        self, record: RunRecord, policy: "Policy | Callable[[Run], Policy]", life: Lifecycle | None = None
+    ) -> None:
+        """`policy` may be a way to read it, for when it is needed. Without `life`, the record's holds."""
         self.record = record
         self.names: Grants | None = None  # its sandbox's, which are kept after that has gone
         self.denials = Denials(record)
@@ -32,8 +35,27 @@ class Run:
         self.revoked_by: tuple[int, int | None] | None = None  # the operator's uid and sudo_uid
         self._life = life or record.lifecycle()
         self._changed = asyncio.Event()
-        self.set_policy(policy)
+        self.changing = asyncio.Lock()  # held while its next policy is worked out
+        # What was found damaged in the store, until that is acted on. A policy was restored from the log.
+        self.damage: Literal["record", "policy"] | None = None
+        if isinstance(policy, Policy):
+            self.set_policy(policy)
+        else:
+            self._read_policy = policy
         self.unsaved = self.policy_unsaved = False
+
+    @cached_property
+    def policy(self) -> Policy:
+        self._take_policy(self._read_policy(self))
+        return self.policy
+
+    @property
+    def identity(self) -> str | None:
+        return self.record.identity if self.record.policy_hash else self.policy.identity
+
+    @property
+    def policy_hash(self) -> str:
+        return self.record.policy_hash or self.policy.hash
 
     @property
     def id(self) -> str:
@@ -61,14 +83,24 @@ class Run:
         while not holds(self._life):
             await self._changed.wait()
 
+    def read_policy(self) -> Policy:
+        """Read the policy now if that has not been done, so that `damage` says whether it was whole."""
+        return self.policy
+
     def set_policy(self, policy: Policy) -> None:
-        ids = self.record.rule_ids
-        known = set(ids)
-        ids += [rule.id for rule in policy.rules if rule.id not in known]
-        self.rule_numbers = {rule_id: place + 1 for place, rule_id in enumerate(ids)}
-        self.policy = policy
+        self._take_policy(policy)
         self.revision += 1
         self.unsaved = self.policy_unsaved = True
+
+    def _take_policy(self, policy: Policy) -> None:
+        record, known = self.record, set(self.record.rule_ids)
+        record.rule_ids += [rule.id for rule in policy.rules if rule.id not in known]
+        self.rule_numbers = {rule_id: place + 1 for place, rule_id in enumerate(record.rule_ids)}
+        self.policy, record.identity, record.policy_hash = policy, policy.identity, policy.hash
+
+    def rule_id(self, number: int) -> str | None:
+        """Give the id of the rule that the kernel knows by this number."""
+        return self.record.rule_ids[number - 1] if 0 < number <= len(self.record.rule_ids) else None
 
     def remember_call(self, call_id: str | None, added_rules: list[str]) -> None:
         """A command repeats its call if the daemon dies before answering, but it must count once."""
@@ -93,6 +125,6 @@ class Run:
 
     def own(self, event: E) -> E:
         """Mark an event as this run's."""
-        event.run_id, event.agent, event.identity = self.record.id, self.policy.agent, self.policy.identity
+        event.run_id, event.agent, event.identity = self.record.id, self.record.agent, self.identity
         event.sandbox = self.record.labels or None
         return event

@@ -186,7 +186,10 @@ class RunLog:
     def _with_totals(self, run: Run, kind: Callable[..., T], **fields: int | None) -> T:
         end = run.life.stated_end
         figures = self._keep_totals(run)
-        return run.own(kind(state=run.life.state, reason=end and end.reason, **figures, **fields))
+        lost = [loss.copy() for loss in run.record.service_lost]
+        return run.own(
+            kind(state=run.life.state, reason=end and end.reason, service_lost=lost, **figures, **fields)
+        )
 
     def _alert_on_budget(self, run: Run, entry: LedgerEntry) -> None:
         for dimension, usage in totals.budget_usage(run, entry).items():

@@ -62,9 +62,8 @@ class Sandbox:
         self._tables.put_sandbox(self.entry)
 
     def clear(self) -> None:
-        """Take it out of the maps. Hooks that are still on it then deny everything."""
+        """Remove its entry. Hooks that are still on it then deny everything, whatever it was granted."""
         self._tables.remove_sandbox(self.number)
-        self.reach.clear()
         if self.namespace is not None:
             os.close(self.namespace)
             self.namespace = None

@@ -35,7 +35,7 @@ def describe(run: Run, ledger: Ledger | None, detailed: bool = False) -> RunStat
     status = RunStatus(
         id=record.id,
         agent=record.agent,
-        identity=run.policy.identity,
+        identity=run.identity,
         state=state,
         reason=reason,
         budget=budget,
@@ -49,10 +49,11 @@ def describe(run: Run, ledger: Ledger | None, detailed: bool = False) -> RunStat
         parent=record.parent,
         successor=life.successor,
         sandbox=record.labels,
-        policy_hash=run.policy.hash,
+        policy_hash=run.policy_hash,
         started_at=timestamp(record.started_at),
         ended_at=life.stated_end and timestamp(life.stated_end.at),
         exit_status=record.exit_status,
+        service_lost=record.service_lost,
     )
     if detailed:
         figures = totals.detailed(run, ledger)

@@ -1,38 +1,46 @@
-"""Keeps run records on disk. Budgets are not here: they are in the kernel and nowhere else."""
+"""Keeps run records and their policies on disk. Budgets are in the kernel and nowhere else."""
 
 import contextlib
 import os
+import re
 import sqlite3
+import zlib
 from collections.abc import Iterator
+from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
 
 from ebpf_egress.errors import CannotEnforce, InvalidInput
 from ebpf_egress.policy.effective import Policy
+from ebpf_egress.runs import schema
 from ebpf_egress.runs.lifecycle import Phase
 from ebpf_egress.runs.records import RunRecord
 
-VERSION = 1
 LISTED = 1000
-_SCHEMA = f"""
-    BEGIN;
-    CREATE TABLE runs (
-        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL, task TEXT,
-        open INTEGER NOT NULL, holds_task INTEGER NOT NULL, ended_at REAL, record BLOB NOT NULL
-    );
-    CREATE TABLE policies (number INTEGER PRIMARY KEY, policy BLOB NOT NULL);
-    CREATE TABLE facts (name TEXT PRIMARY KEY, value);
-    CREATE INDEX open_runs ON runs (number) WHERE open;
-    CREATE INDEX held_tasks ON runs (agent, task) WHERE holds_task;
-    PRAGMA user_version = {VERSION};
-    COMMIT;
-"""
-_encode, _decode = msgspec.json.encode, msgspec.json.Decoder(RunRecord).decode
+# A record ends with the CRC-32 of what comes before. The first release wrote none.
+_CHECKSUM = re.compile(rb',"crc":"([0-9a-f]{8})"}')
+_CHECKSUM_BYTES = len(b',"crc":"00000000"}')
+_DECODER = msgspec.json.Decoder(RunRecord)
 
 
 class StoreFailure(CannotEnforce):
     """The records could not be read or written."""
+
+
+class DamagedRecord(NamedTuple):
+    """This is what the store still knows of a run whose record cannot be read."""
+
+    number: int
+    id: str
+    agent: str
+    task: str | None
+    holds_task: bool
+    ended_at: float | None
+    spare: RunRecord | None  # An open run has a second copy, without its counts.
+
+
+StoredRun = RunRecord | DamagedRecord
 
 
 class Store:
@@ -43,14 +51,14 @@ class Store:
                 os.close(os.open(path, os.O_CREAT | os.O_RDONLY, 0o600))
             self._db = sqlite3.connect(f"file:{quote(path)}?mode={'ro' if read_only else 'rw'}", uri=True)
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
-            if version > VERSION:
+            if version > schema.VERSION:
                 raise StoreFailure(
-                    f"{path} has format {version}, from a later release; this one reads {VERSION}"
+                    f"{path} has format {version}, from a later release; this one reads {schema.VERSION}"
                 )
             if not read_only:
                 self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-            if not version:
-                self._db.executescript(_SCHEMA)
+                schema.migrate(self._db, version)
+            self._migrated = schema.is_current(self._db)
 
     def close(self) -> None:
         self._db.close()
@@ -76,34 +84,39 @@ class Store:
 
     def remove(self, record: RunRecord) -> None:
         with self._failures(), self._db:
-            self._db.execute("DELETE FROM runs WHERE number = ?", (record.number,))
-            self._db.execute("DELETE FROM policies WHERE number = ?", (record.number,))
+            for table in ("runs", "run_policies", "spare_records"):
+                self._db.execute(f"DELETE FROM {table} WHERE number = ?", (record.number,))
 
-    def find(self, run_id: str) -> RunRecord | None:
+    def find(self, run_id: str) -> StoredRun | None:
         return next(iter(self._select("id = ?", run_id)), None)
 
-    def open_runs(self) -> list[RunRecord]:
+    def open_runs(self) -> list[StoredRun]:
         return self._select("open ORDER BY number")
 
-    def latest(self) -> list[RunRecord]:
-        return self._select("1 ORDER BY number DESC LIMIT ?", LISTED)[::-1]
+    def latest_ids(self) -> list[str]:
+        with self._failures():
+            rows = self._db.execute("SELECT id FROM runs ORDER BY number DESC LIMIT ?", (LISTED,)).fetchall()
+        return [run_id for (run_id,) in reversed(rows)]
 
-    def holding_task(self, agent: str, task: str) -> list[RunRecord]:
+    def holding_task(self, agent: str, task: str) -> list[StoredRun]:
         """Find the runs that keep a task from starting again with a fresh budget."""
         return self._select("holds_task AND agent = ? AND task = ? ORDER BY number", agent, task)
 
-    def policy(self, record: RunRecord) -> Policy:
+    def policy_text(self, number: int) -> bytes | None:
+        """Give a run's policy as JSON, or None if that is missing or does not match its digest."""
         with self._failures():
-            row = self._db.execute(
-                "SELECT policy FROM policies WHERE number = ?", (record.number,)
-            ).fetchone()
-        return Policy.from_json(row[0])
+            text = self._blob("policy", "policies", number)
+            digest = self._blob("digest", "run_policies", number) if self._migrated else None
+        if text and digest and not digest.startswith(b"run-") and digest != schema.digest_of(text).encode():
+            return None
+        return text
 
     def forget_before(self, moment: float) -> None:
         old = "SELECT number FROM runs WHERE NOT open AND NOT holds_task AND ended_at < ?"
         with self._failures(), self._db:
-            for table in ("policies", "runs"):
+            for table in ("run_policies", "spare_records", "runs"):
                 self._db.execute(f"DELETE FROM {table} WHERE number IN ({old})", (moment,))
+            self._db.execute("DELETE FROM policy_texts WHERE digest NOT IN (SELECT digest FROM run_policies)")
 
     def fact(self, name: str) -> str | int | float | None:
         with self._failures():
@@ -120,10 +133,20 @@ class Store:
             "UPDATE runs SET open = ?, holds_task = ?, ended_at = ?, record = ? WHERE number = ?",
             (record.open, holds_task, record.ended_at, _encode(record), record.number),
         )
+        if record.open:
+            self._put("spare_records", "record", record.number, _encode(record.without_counts()))
+        else:
+            self._db.execute("DELETE FROM spare_records WHERE number = ?", (record.number,))
         if policy:
-            self._db.execute(
-                "REPLACE INTO policies VALUES (?, ?)", (record.number, _encode(policy.to_stored()))
-            )
+            text = msgspec.json.encode(policy.to_stored())
+            digest = schema.digest_of(text)
+            self._put("policy_texts", "policy", digest, text)
+            self._put("run_policies", "digest", record.number, digest)
+
+    def _put(self, table: str, column: str, key: int | str, value: bytes | str) -> None:
+        """Write a row, unless the table has exactly that one."""
+        change = f"SET {column} = excluded.{column} WHERE {column} IS NOT excluded.{column}"
+        self._db.execute(f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT DO UPDATE {change}", (key, value))
 
     def _holds_task(self, record: RunRecord) -> bool:
         """A reauthorization that is withdrawn gives the hold back, however many of them there have been."""
@@ -131,19 +154,60 @@ class Store:
         if life.successor or life.phase is Phase.PENDING:
             return not life.successor
         while life.withdrawn and record.parent and (parent := self.find(record.parent)):
+            if isinstance(parent, DamagedRecord):
+                return True  # It may have been exhausted.
             if parent.successor != record.id:
                 break  # The id is that of a run on another node, or has been used again after retention.
             record, life = parent, parent.lifecycle()
         return life.state == "budget_exhausted"
 
-    def _select(self, where: str, *values: object) -> list[RunRecord]:
+    def _select(self, where: str, *values: object) -> list[StoredRun]:
+        columns = "number, id, agent, task, holds_task, ended_at"
         with self._failures():
-            rows = self._db.execute(f"SELECT record FROM runs WHERE {where}", values).fetchall()
-            return [_decode(row[0]) for row in rows]
+            rows = self._db.execute(f"SELECT {columns} FROM runs WHERE {where}", values).fetchall()
+            return [self._read(DamagedRecord._make((*row, None))) for row in rows]
+
+    def _read(self, row: DamagedRecord) -> StoredRun:
+        record = _decode(self._blob("record", "runs", row.number))
+        if record and (record.number, record.id) == (row.number, row.id):
+            return record
+        return row._replace(
+            spare=_decode(self._blob("record", "spare_records", row.number)) if self._migrated else None
+        )
+
+    def _blob(self, column: str, table: str, number: int) -> bytes | None:
+        """Give None if the value is missing, or lies on a page that SQLite finds corrupt."""
+        try:
+            query = f"SELECT CAST({column} AS BLOB) FROM {table} WHERE number = ?"
+            row = self._db.execute(query, (number,)).fetchone()
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_CORRUPT:
+                raise
+            return None
+        return row[0] if row else None
 
     @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+        except (sqlite3.Error, OSError) as error:
             raise StoreFailure(f"cannot use the run records in {self._path}: {error}") from error
+
+
+def _encode(record: RunRecord) -> bytes:
+    body = msgspec.json.encode(record)[:-1]
+    return b'%b,"crc":"%08x"}' % (body, zlib.crc32(body))
+
+
+def _decode(data: bytes | None) -> RunRecord | None:
+    if not data:
+        return None
+    stated = _CHECKSUM.fullmatch(data[-_CHECKSUM_BYTES:])
+    if stated and int(stated[1], 16) != zlib.crc32(data[:-_CHECKSUM_BYTES]):
+        return None
+    try:
+        record = _DECODER.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    # Only a record of the first release, which has no policy_hash, may lack the checksum.
+    return record if stated or not record.policy_hash else None

@@ -5,17 +5,29 @@ from collections.abc import Callable
 
 from ebpf_egress.errors import UnknownRun
 from ebpf_egress.runs.lifecycle import Lifecycle, Phase
-from ebpf_egress.runs.records import RunRecord
+from ebpf_egress.runs.loader import RunLoader
+from ebpf_egress.runs.reserve import EndReserve
 from ebpf_egress.runs.run import Run
-from ebpf_egress.runs.store import Store, StoreFailure
+from ebpf_egress.runs.store import Store, StoredRun, StoreFailure
 
 
 class RunTable:
-    def __init__(self, store: Store, log_seq: Callable[[], int]) -> None:
-        """`log_seq` gives the number of the log's last record."""
+    def __init__(
+        self,
+        store: Store,
+        loader: RunLoader,
+        reserve: EndReserve,
+        log_seq: Callable[[], int],
+        on_damage: Callable[[Run], None],
+    ) -> None:
+        """`log_seq` gives the number of the log's last record.
+
+        `on_damage` is given each run that is found damaged, apart from those of `load_open`.
+        """
         self.open: dict[int, Run] = {}  # those with a sandbox, or with an end to log or a record to save
         self.problem: str | None = None  # why a record could not be saved
-        self._store, self._log_seq = store, log_seq
+        self._store, self._loader, self._reserve = store, loader, reserve
+        self._log_seq, self._on_damage = log_seq, on_damage
         # Everybody who works on one run, or waits for it, has the same object.
         self._loaded: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
 
@@ -27,7 +39,8 @@ class RunTable:
 
     def find(self, run_id: str) -> Run:
         if run := self.get(run_id):
-            return run
+            run.read_policy()
+            return self._checked(run)
         raise UnknownRun.named(run_id)
 
     def follow(self, run_id: str) -> Run:
@@ -38,17 +51,22 @@ class RunTable:
         return run
 
     def holding_task(self, agent: str, task: str) -> list[Run]:
+        """A hold that is not yet in the store must not be missed, so this raises until it is."""
+        if any(run.record.task == task and not run.active for run in self.unsaved()) and self.problem:
+            raise StoreFailure(self.problem)
         return [self._load(record) for record in self._store.holding_task(agent, task)]
 
     def unsaved(self) -> list[Run]:
         return [run for run in self.open.values() if run.unsaved]
 
     def latest_ids(self) -> list[str]:
-        return [record.id for record in self._store.latest()]
+        return self._store.latest_ids()
 
     def load_open(self) -> list[Run]:
         """Read the runs that the last daemon left open."""
-        self.open = {record.number: self._load(record) for record in self._store.open_runs()}
+        for stored in self._store.open_runs():
+            run = self._loaded[stored.id] = self.open[stored.number] = self._loader.load(stored)
+            run.read_policy()
         return list(self.open.values())
 
     def commit(self, run: Run, life: Lifecycle, parent: tuple[Run, Lifecycle] | None = None) -> None:
@@ -73,8 +91,10 @@ class RunTable:
             self._store.save(run.record.at(run.life), run.policy if run.policy_unsaved else None)
         except StoreFailure as failure:
             run.unsaved, self.problem = True, str(failure)
+            self._reserve.note(run)
         else:
             run.unsaved = run.policy_unsaved = False
+            self._reserve.forget(run)
             if self.problem and not self.unsaved():
                 self.problem = None
         self._keep_if_open(run)
@@ -85,9 +105,18 @@ class RunTable:
         self._loaded.pop(run.id, None)
         self._store.remove(run.record)
 
-    def _load(self, record: RunRecord) -> Run:
-        run = self._loaded.get(record.id) or Run(record, self._store.policy(record))
-        return self._loaded.setdefault(run.id, run)
+    def _load(self, stored: StoredRun) -> Run:
+        run = self._loaded.get(stored.id)
+        if run is None:
+            run = self._loaded[stored.id] = self._loader.load(stored)
+            if run.life.phase is Phase.PENDING:
+                run.read_policy()  # It must not be claimed before we know that this is whole.
+        return self._checked(run)
+
+    def _checked(self, run: Run) -> Run:
+        if run.damage:
+            self._on_damage(run)
+        return run
 
     def _keep_if_open(self, run: Run) -> None:
         life = run.life

@@ -74,7 +74,7 @@ def _refused(run: Run, debit: ExhaustingDebit) -> RefusedDebit:
         port=debit.to.port,
         bytes_out=debit.bytes_out,
         destinations=debit.destinations,
-        rule=run.record.rule_ids[debit.rule - 1] if debit.rule else None,
+        rule=run.rule_id(debit.rule),
     )
     return row | {"inbound": True} if debit.to.kind == "inbound" else row
 

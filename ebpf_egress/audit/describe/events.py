@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from ebpf_egress.audit.describe.status import amount, host_port, state, usage
+from ebpf_egress.audit.describe.status import amount, host_port, service_lost, state, usage
 from ebpf_egress.model.dimensions import BYTES_OUT
 from ebpf_egress.model.events import (
     Alert,
@@ -72,7 +72,8 @@ def summary(event: Event) -> str | None:
             return f"{event.agent}{identity}, policy {event.policy_hash[:12]}{mode}"
         case TotalsEvent():
             sent = usage(BYTES_OUT.name, event.budget[BYTES_OUT.name])
-            return f"{state(event.state, event.reason)}, sent {sent}, {event.denials} denied"
+            lost = f", lost service for {service_lost(event.service_lost)}" if event.service_lost else ""
+            return f"{state(event.state, event.reason)}, sent {sent}, {event.denials} denied{lost}"
         case Narrowed():
             return f"the {event.by} dropped {', '.join(event.drop)}"
         case Widened():

@@ -10,7 +10,7 @@ from ebpf_egress.text import duration, size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ebpf_egress.model.status import Endpoint, Usage
+    from ebpf_egress.model.status import Endpoint, ServiceLoss, Usage
 
 
 def host_port(host: str | None, ip: str | None, port: int | None) -> str:
@@ -42,6 +42,11 @@ def amount(dimension: str, value: float | None) -> str:
 
 def usage(dimension: str, figure: Usage) -> str:
     return f"{amount(dimension, figure['used'])} of {amount(dimension, figure['limit'])}"
+
+
+def service_lost(losses: list[ServiceLoss]) -> str:
+    """Say for how long and why a run had no lookups and no inspected requests."""
+    return ", ".join(f"{duration(loss['seconds'])} ({loss['cause']})" for loss in losses)
 
 
 def state(name: str, reason: str | None) -> str:

@@ -1,12 +1,12 @@
 """No decision goes missing silently."""
 
-import contextlib
 import json
 
 import pytest
 
 from ebpf_egress.lab import wait_for
 from tests.support.sandboxes import InCgroup
+from tests.system.resilience.faults import SmallDisk
 from tests.system.resilience.helpers import all_paths_work, chain_verifies, restart, stalled, three_paths
 
 
@@ -67,28 +67,6 @@ def test_a_torn_last_record_is_repaired_and_recorded(node, origins):
     assert chain_verifies(node)
 
 
-class SmallDisk:
-    """This mounts a tmpfs over a folder of the node's state, which the test can fill."""
-
-    def __init__(self, lab, folder):
-        folder.mkdir(0o700, parents=True)
-        lab.run("mount", "-t", "tmpfs", "-o", "size=4m,mode=700", "tmpfs", folder, check=True)
-        self._lab, self._filler = lab, lab.inside(folder / "filler")
-
-    def fill(self):
-        with contextlib.suppress(OSError), self._filler.open("ab", buffering=0) as filler:
-            for _ in range(2048):
-                filler.write(bytes(4096))
-
-    def free(self):
-        self._filler.unlink()
-
-    def events(self):
-        return [
-            json.loads(line) for line in self._lab.egress("log", "--json", check=True).stdout.splitlines()
-        ]
-
-
 def test_while_the_log_cannot_be_written_grants_and_brokered_requests_are_refused(lab, world, origins):
     disk = SmallDisk(lab, lab.state_dir / "audit")
     lab.start_daemon()
@@ -133,8 +111,7 @@ def test_decisions_that_waited_for_the_log_are_not_lost_silently_with_the_daemon
 
 
 def test_a_narrowing_on_a_full_disk_is_not_undone_by_a_restart(lab, origins):
-    disk = SmallDisk(lab, lab.state_dir)
-    lab.state_dir = lab.inside(lab.state_dir)
+    disk = SmallDisk.for_all_state(lab)
     lab.start_daemon()
     agent = InCgroup(lab, *three_paths(lab))
     assert agent.echo("db.test", 7) == "ok"

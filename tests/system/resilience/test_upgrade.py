@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from ebpf_egress.lab import wait_for
 from tests.support.internals import attached_programs
 from tests.support.sandboxes import InCgroup, Launched
+from tests.system.resilience.faults import pins, reboot
 from tests.system.resilience.helpers import (
     all_paths_work,
     build_release,
@@ -27,11 +27,6 @@ int careless(struct bpf_sock *sk)
     return !((struct sandbox *)bpf_map_lookup_elem(&sandboxes, &number))->run;
 }
 \g<0>"""
-
-
-def pins(lab):
-    own = lab.inside(lab.state_dir / "bpf/pins")
-    return own if own.exists() else next(lab.inside("/sys/fs/bpf").glob("ebpf-egress-*"))
 
 
 def test_an_upgrade_and_its_rollback_swap_every_program_and_keep_the_maps(node, origins):
@@ -100,7 +95,6 @@ def test_records_from_a_later_release_are_refused_before_anything_changes(node, 
 
 
 def test_after_a_reboot_active_runs_are_closed_as_interrupted(node, origins):
-    """The test does what a reboot does: no process, cgroup or pin is left, and the boot id is another."""
     agents = [
         InCgroup(node, *three_paths(node), id="attached"),
         Launched(node, *three_paths(node), id="launched"),
@@ -110,13 +104,7 @@ def test_after_a_reboot_active_runs_are_closed_as_interrupted(node, origins):
     node.kill_daemon()
     for agent in agents:
         agent.process.kill()
-    for cgroup in (agents[0].cgroup, *(path.parent for path in node.cgroup_parent.glob("*/cgroup.kill"))):
-        (cgroup / "cgroup.kill").write_text("1")
-        wait_for(lambda events=cgroup / "cgroup.events": "populated 0" in events.read_text())
-        cgroup.rmdir()
-    shutil.rmtree(pins(node))
-    with contextlib.closing(sqlite3.connect(node.state_dir / "runs.db")) as records, records:
-        assert records.execute("UPDATE facts SET value = 'earlier' WHERE name = 'boot_id'").rowcount == 1
+    reboot(node, agents[0].cgroup)
 
     node.start_daemon()
     assert [node.egress("wait", agent.id).returncode for agent in agents] == [122, 122]

@@ -340,6 +340,11 @@ def test_a_recovered_run_that_cannot_be_vouched_for_is_revoked(found, reason):
     assert effects[-1] == CloseLedger(End("revoked", reason, 5))
 
 
+def test_an_end_that_was_kept_in_the_reserve_survives_a_reboot():
+    life, _ = step(ACTIVE, Recovered(5, rebooted=True, has_ledger=False, reserved_end=EXHAUSTED))
+    assert (life.phase, life.end) == (Phase.ENDING, EXHAUSTED)
+
+
 def test_a_policy_wider_than_the_kernels_is_never_put_in_force():
     assert Action.SYNC in step(ACTIVE, Recovered(5))[1]
     assert Action.SYNC not in step(ACTIVE, Recovered(5, narrowing_lost=True))[1]

@@ -5,9 +5,11 @@ import msgspec
 import pytest
 
 from ebpf_egress.errors import InvalidInput
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs.attach_points import AttachedContainer, AttachedInterface, LaunchedCgroup
 from ebpf_egress.runs.records import RunRecord
-from ebpf_egress.runs.store import VERSION, Store, StoreFailure
+from ebpf_egress.runs.schema import VERSION
+from ebpf_egress.runs.store import DamagedRecord, Store, StoreFailure
 from tests.support.policies import ask, policy
 
 POLICY = policy("destination: a.test")
@@ -86,7 +88,7 @@ def test_records_of_the_first_format_load(path):
         assert record.attach_point == AttachedContainer(
             number=7, cgroup=("/sys/fs/cgroup/box", 4242), links=[("veth1", 9)]
         )
-        kept = store.policy(record)
+        kept = Policy.from_json(store.policy_text(record.number))
         assert kept.budget.bytes_out == 1024
         assert ask(kept, "GET https://api.test/v1/x")["reason"] == "allowed"
         assert ask(kept, "POST https://api.test/v1/x")["reason"] == "method-not-allowed"
@@ -112,7 +114,7 @@ def test_a_damaged_file_is_named_and_left_as_it_is(path):
 
 def test_a_record_comes_back_as_it_was_saved(store, path):
     record = added(store, "r-1", attached=True, labels={"pod": "p"}, started_boot=2**62 + 1)
-    assert (store.find("r-1"), store.policy(record)) == (record, POLICY)
+    assert (store.find("r-1"), Policy.from_json(store.policy_text(record.number))) == (record, POLICY)
     assert path.stat().st_mode & 0o077 == 0
 
 
@@ -172,10 +174,45 @@ def test_only_old_runs_that_nothing_depends_on_are_forgotten(store):
     added(store, "unreported", state=COMPLETED, ended_at=1, end_logged=False)
     added(store, "holding", state=EXHAUSTED, ended_at=1, task="t")
     store.forget_before(2)
-    assert [record.id for record in store.latest()] == ["recent", "closed", "unreported", "holding"]
+    assert store.latest_ids() == ["recent", "closed", "unreported", "holding"]
 
 
 def test_a_field_that_a_later_release_added_does_not_stop_a_rollback(path):
     write(path, FORMAT_1.replace('"number": 7', '"number": 7, "novelty": 1'))
     with contextlib.closing(Store(str(path))) as store:
         assert store.find("r-1").attach_point.number == 7
+
+
+def rows(path, query, *values):
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        return database.execute(query, values).fetchall()
+
+
+def test_a_policy_is_stored_once_and_goes_with_its_last_run(store, path):
+    for number in range(3):
+        added(store, f"r-{number}", state=COMPLETED, ended_at=number)
+    store.forget_before(2)
+    assert rows(path, "SELECT count(*) FROM policy_texts") == [(1,)]
+    store.forget_before(3)
+    assert rows(path, "SELECT count(*) FROM policy_texts") == [(0,)]
+
+
+def test_the_first_release_can_read_replace_and_delete_a_shared_policy(store, path):
+    first, second = added(store, "r-1"), added(store, "r-2")
+    shared = store.policy_text(first.number)
+    assert rows(path, "SELECT policy FROM policies WHERE number = ?", second.number) == [(shared,)]
+    rows(path, "REPLACE INTO policies VALUES (?, ?)", first.number, b"{}")
+    assert (store.policy_text(first.number), store.policy_text(second.number)) == (b"{}", shared)
+    rows(path, "DELETE FROM policies WHERE number = ?", first.number)
+    assert (store.policy_text(first.number), store.policy_text(second.number)) == (None, shared)
+
+
+def test_no_changed_byte_of_a_record_goes_unnoticed(store, path):
+    record = added(store, "r-1", attached=True, policy_hash=POLICY.hash)
+    ((whole,),) = rows(path, "SELECT record FROM runs")
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.execute("PRAGMA synchronous = OFF")
+        for place in range(len(whole)):
+            damaged = whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
+            database.execute("UPDATE runs SET record = ?", (damaged,))
+            assert store.find("r-1") == DamagedRecord(1, "r-1", "a", None, False, None, record), place

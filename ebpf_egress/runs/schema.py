@@ -1,0 +1,59 @@
+"""The tables of `runs.db`. Its `user_version` rises only if an earlier release could not use it."""
+
+import hashlib
+import sqlite3
+
+VERSION = 1
+
+_FIRST = """
+    BEGIN;
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL, task TEXT,
+        open INTEGER NOT NULL, holds_task INTEGER NOT NULL, ended_at REAL, record BLOB NOT NULL
+    );
+    CREATE TABLE policies (number INTEGER PRIMARY KEY, policy BLOB NOT NULL);
+    CREATE TABLE facts (name TEXT PRIMARY KEY, value);
+    CREATE INDEX open_runs ON runs (number) WHERE open;
+    CREATE INDEX held_tasks ON runs (agent, task) WHERE holds_task;
+    PRAGMA user_version = 1;
+    COMMIT;
+"""
+
+# Each policy is stored once, under the SHA-256 of its text. The first release reads and writes `policies`, so
+# that name stays as a view. What it writes is stored under the run's number, as it cannot take a digest.
+_SHARED_POLICIES = """
+    BEGIN;
+    CREATE TABLE policy_texts (digest TEXT PRIMARY KEY, policy BLOB NOT NULL);
+    CREATE TABLE run_policies (number INTEGER PRIMARY KEY, digest TEXT NOT NULL);
+    CREATE INDEX policy_users ON run_policies (digest);
+    INSERT INTO run_policies SELECT number, digest_of(CAST(policy AS BLOB)) FROM policies;
+    INSERT OR IGNORE INTO policy_texts SELECT digest, policy FROM policies JOIN run_policies USING (number);
+    DROP TABLE policies;
+    CREATE VIEW policies AS SELECT number, policy FROM run_policies JOIN policy_texts USING (digest);
+    CREATE TRIGGER add_policy INSTEAD OF INSERT ON policies BEGIN
+        REPLACE INTO policy_texts VALUES ('run-' || NEW.number, NEW.policy);
+        REPLACE INTO run_policies VALUES (NEW.number, 'run-' || NEW.number);
+    END;
+    CREATE TRIGGER remove_policy INSTEAD OF DELETE ON policies BEGIN
+        DELETE FROM run_policies WHERE number = OLD.number;
+    END;
+    CREATE TABLE spare_records (number INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    COMMIT;
+"""
+
+
+def digest_of(policy: bytes) -> str:
+    return hashlib.sha256(policy).hexdigest()
+
+
+def is_current(database: sqlite3.Connection) -> bool:
+    return bool(database.execute("SELECT 1 FROM sqlite_master WHERE name = 'policy_texts'").fetchall())
+
+
+def migrate(database: sqlite3.Connection, version: int) -> None:
+    """Each step is one transaction, so a daemon that dies in it changes nothing."""
+    if not version:
+        database.executescript(_FIRST)
+    if not is_current(database):
+        database.create_function("digest_of", 1, digest_of, deterministic=True)
+        database.executescript(_SHARED_POLICIES)

@@ -1,0 +1,29 @@
+"""A run that had no lookups for a time says so, wherever its end is told."""
+
+import time
+
+from tests.support.sandboxes import Launched
+from tests.system.resilience.helpers import all_paths_work, restart, stalled, three_paths
+
+
+def test_a_run_that_outlived_its_daemon_says_so_and_a_later_one_does_not(node, origins):
+    before = Launched(node, *three_paths(node))
+    restart(node)
+    after = Launched(node, *three_paths(node))
+    assert all_paths_work(before)
+    assert "lost service" in node.egress("status", before.id).stdout
+
+    assert before.process.communicate(timeout=60)[1].endswith("completed, and lost service for a time\n")
+    (loss,) = before.ending()["service_lost"]
+    assert (loss["cause"], loss["times"], loss["seconds"] > 0) == ("daemon-down", 1, True)
+    assert after.process.communicate(timeout=60)[1].endswith("completed\n")
+    assert "daemon-down" not in str(after.ending())
+
+
+def test_a_daemon_that_stood_still_for_longer_than_a_lookup_waits_is_an_outage(node, origins):
+    agent = Launched(node, *three_paths(node))
+    with stalled(node):
+        time.sleep(5.1)  # The length of the stall is the subject.
+    assert all_paths_work(agent)
+    (loss,) = agent.finish()["service_lost"]
+    assert (loss["cause"], loss["seconds"] >= 5) == ("daemon-stalled", True)
