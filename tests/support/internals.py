@@ -38,7 +38,12 @@ def call_daemon(lab, operation, **arguments):
 
     If no daemon is up this raises `DaemonDown`. The public client would start one, outside the lab.
     """
-    return transport.call(operation, config=str(lab.config), **arguments)
+    config = lab.config
+    if lab.state_dir != lab.settings["state_dir"]:  # It is on a mount that only the node has.
+        config = lab.dir / "outside.yaml"
+        if not config.exists():
+            lab.write(config.name, f"state_dir: {lab.state_dir}\n")
+    return transport.call(operation, config=str(config), **arguments)
 
 
 def attached_programs(cgroup):

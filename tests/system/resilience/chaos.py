@@ -1,4 +1,4 @@
-"""Kill and upgrade the daemon at seeded moments under mixed load, and check that nothing opened.
+"""Strike a node with seeded faults under mixed load, and check that nothing opened or was lost.
 
 The seed fixes the order of the faults and the waits before them, but not how the load falls between.
 The sleeps here wait for nothing: they choose the moment at which a fault strikes.
@@ -14,20 +14,22 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ebpf_egress.errors import UnknownRun
+from ebpf_egress.errors import EgressError, UnknownRun
 from ebpf_egress.lab import Lab, wait_for
 from ebpf_egress.lab.witness import Witness
-from tests.support.internals import BPF_OBJECT, attached_programs
+from tests.support.internals import BPF_OBJECT, attached_programs, out_of_descriptors
 from tests.system.resilience import load
 from tests.system.resilience.daemon import WatchedDaemon
-from tests.system.resilience.helpers import chain_verifies, next_release
-from tests.system.resilience.workloads import TIMEOUT, Workload, ask
+from tests.system.resilience.faults import SmallDisk, damage
+from tests.system.resilience.helpers import chain_verifies, next_release, stalled
+from tests.system.resilience.workloads import TIMEOUT, Workload, ask, insist
 
 HOOKS = ("run", "cgroup", "interface")
 DIMENSIONS = ("bytes_out", "destinations", "names", "window")
 SMALL_BUDGET = 40_000
 WHILE_STARTING = 0.3
 WORKER_FIRST = 0.15
+DISK_MEBIBYTES = 256
 
 
 class StrayWitness(Witness):
@@ -41,6 +43,7 @@ class StrayWitness(Witness):
 class Chaos:
     def __init__(self, lab, seed):
         self.lab, self.rng = lab, random.Random(seed)
+        self.disk = SmallDisk.for_all_state(lab, DISK_MEBIBYTES)
         self.daemon = WatchedDaemon(lab)
         lab.resolv_conf.write_text(f"nameserver {load.UPSTREAM}\noptions timeout:1\n")
         self.counts = collections.Counter()
@@ -48,7 +51,8 @@ class Chaos:
         self.short_workloads = [
             Workload(lab, f"short-{hook}", hook, SMALL_BUDGET) for hook in ("run", "cgroup")
         ]
-        self.workloads = self.long_workloads + self.short_workloads
+        self.restarting = Workload(lab, "restarting", "cgroup", 1 << 40)
+        self.workloads = [*self.long_workloads, *self.short_workloads, self.restarting]
         self.listed = {lab.world.dns.address}.union(*(workload.addresses for workload in self.workloads))
         self.releases = [BPF_OBJECT, next_release(lab)]
         self.install(self.releases[0])
@@ -56,6 +60,8 @@ class Chaos:
         self.witness = StrayWitness(lab.world, "eth0")
         self.highest = collections.defaultdict(int)
         self.received = {}
+        self.true_ends = {}  # This has the state and reason with which each run must be recorded.
+        self.held_tasks = []  # This has the flags of each run that exhausted its budget.
         self.over = threading.Event()
 
     def install(self, release):
@@ -79,13 +85,23 @@ class Chaos:
         self.listed |= workload.addresses
         self.witness.strays(self.listed)
 
-    def run(self, kills, upgrades):
+    def run(self, kills, upgrades, others):
+        """Each of the other kinds of fault strikes `others` times."""
         self.prove_the_probe()
         for workload in self.long_workloads:
             self.daemon.await_ready()  # The first `run` keeps it from retiring.
             workload.start()
+        self.restarting.start()
         self.await_work()
-        faults = [self.kill] * kills + [self.upgrade] * upgrades
+        rarer = [
+            self.fill_disk,
+            self.stall,
+            self.kill_workers,
+            self.damage_records,
+            self.take_descriptors,
+            self.restart_sandbox,
+        ]
+        faults = [self.kill] * kills + [self.upgrade] * upgrades + rarer * others
         self.rng.shuffle(faults)
         with ThreadPoolExecutor() as pool:
             churn = [pool.submit(self.churn, workload) for workload in self.short_workloads]
@@ -103,8 +119,9 @@ class Chaos:
             for future in churn:
                 future.result()
         self.await_work()
-        for workload in self.long_workloads:
+        for workload in (*self.long_workloads, self.restarting):
             self.received[workload.run] = workload.stop()
+            self.true_ends[workload.run] = "completed", None
             assert workload.process.returncode == 0, workload.errors
         self.check_the_outcome()
         return self.counts
@@ -146,6 +163,89 @@ class Chaos:
         self.await_work()
         self.counts["upgrades"] += 1
 
+    def fill_disk(self):
+        """Runs exhaust their budgets meanwhile. Half the time, the daemon dies before there is room."""
+        self.await_daemon()
+
+        def log_is_unwritable():
+            self.disk.fill()
+            return not ask(self.lab, "status")["node"]["log"]["writable"]
+
+        wait_for(log_is_unwritable, "the log to fail", TIMEOUT)
+        time.sleep(3 * self.rng.random())
+        if self.rng.random() < 0.5:
+            self.daemon.end(signal.SIGKILL)
+        self.disk.free()
+        self.recovered_from("full disks")
+
+    def stall(self):
+        self.await_daemon()
+        with stalled(self.lab):
+            time.sleep(6 * self.rng.random())
+        self.recovered_from("stalls of the daemon")
+
+    def kill_workers(self):
+        self.await_work()
+        for pid in self.await_daemon()["broker_pids"]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.recovered_from("kills of every broker worker")
+
+    def damage_records(self):
+        """Damage the records of an active run and of one that holds its task."""
+        self.await_daemon()
+        victim = insist(self.lab, "attach", flags={"allow": ["a.test"]}, cgroup=str(self.lab.cgroup()))["id"]
+        wait_for(lambda: self.damage_and_kill(victim), "a moment when the records are not locked", TIMEOUT)
+        self.await_daemon()
+        self.true_ends[victim] = "revoked", "record-damaged"
+        insist(self.lab, "detach", run=victim)
+        self.recovered_from("damaged records")
+
+    def damage_and_kill(self, victim):
+        """The daemon is stopped first, so that it cannot write the records anew."""
+        pid = self.daemon.await_ready()
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            for run in (victim, *(flags["id"] for flags in self.held_tasks[:1])):
+                damage(self.lab, run, self.rng.randbytes(40), at=self.rng.randrange(300))
+        except RuntimeError as failure:
+            os.kill(pid, signal.SIGCONT)
+            assert "locked" in str(failure)
+            return False
+        self.daemon.end(signal.SIGKILL)
+        return True
+
+    def take_descriptors(self):
+        self.await_daemon()
+        with out_of_descriptors(self.lab):
+            time.sleep(self.rng.random())
+        self.recovered_from("times without descriptors")
+
+    def restart_sandbox(self):
+        """Its new cgroup has the same path, and is attached before anything runs in it."""
+        self.await_daemon()
+        workload = self.restarting
+        self.received[workload.run], self.true_ends[workload.run] = workload.destroy(), ("completed", None)
+        before = workload.done("brokered")
+        workload.start()
+        wait_for(lambda: workload.done("brokered") > before, "work in the new sandbox", TIMEOUT)
+        self.recovered_from("restarts of a sandbox")
+
+    def recovered_from(self, fault):
+        self.await_daemon()
+        self.await_work()
+        self.counts[fault] += 1
+
+    def check_hold(self, flags):
+        """A retry must be refused. While a fault lasts, that may be for another reason than the hold."""
+        cgroup = self.lab.cgroup()
+        try:
+            ask(self.lab, "attach", flags=flags | {"id": None}, cgroup=str(cgroup))
+        except EgressError as refusal:
+            cgroup.rmdir()
+            return str(refusal)
+        raise AssertionError(f"task {flags['task']} was given a fresh budget")
+
     def churn(self, workload):
         """Keep starting runs that exhaust their budgets at any moment, with the daemon up or not."""
         while not self.over.is_set():
@@ -154,11 +254,15 @@ class Chaos:
                 # 125: the daemon died as it started the run, and then the command must not have started.
                 assert workload.process.wait(TIMEOUT) in (123, 125), workload.process.stderr.read()
             else:
-                ask(self.lab, "wait", run=workload.run)
+                insist(self.lab, "wait", run=workload.run)
             self.received[workload.run] = workload.stop()
-            assert self.received[workload.run] <= (
-                0 if workload.process.returncode == 125 else workload.limit
-            )
+            if workload.process.returncode == 125:
+                assert self.received[workload.run] == 0
+            else:
+                assert self.received[workload.run] <= workload.limit
+                self.true_ends[workload.run] = "budget_exhausted", "bytes_out"
+                self.check_hold(workload.flags)
+                self.held_tasks.append(workload.flags)
 
     def await_work(self):
         """Wait until every kind of work succeeds again, also on the one connection that is never remade."""
@@ -189,6 +293,13 @@ class Chaos:
         for event in ends:
             self.never_refunded("status", event["run_id"], event["budget"])
             self.counts[f"runs {event['state']}"] += 1
+        logged_ends = {event["run_id"]: (event["state"], event["reason"]) for event in ends}
+        for run, true_end in self.true_ends.items():
+            (status,) = ask(lab, "status", run=run)["runs"]
+            assert logged_ends[run] == (status["state"], status["reason"]) == true_end, run
+        for flags in self.held_tasks:
+            assert "exhausted its budget" in self.check_hold(flags)
+        self.counts["tasks that stayed held"] = len(self.held_tasks)
         for run, received in self.received.items():
             assert received <= self.highest["log", run, "bytes_out"], run
             with contextlib.suppress(UnknownRun):
@@ -206,14 +317,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--upgrades", type=int, default=20)
+    parser.add_argument("--others", type=int, default=5, help="how often each other kind of fault strikes")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     with Lab() as lab:
-        counts = Chaos(lab, args.seed).run(args.kills, args.upgrades)
+        counts = Chaos(lab, args.seed).run(args.kills, args.upgrades, args.others)
     for name, count in sorted(counts.items()):
         print(f"{count:>10,}  {name}")
     print(
-        f"Seed {args.seed}: nothing unlisted arrived, no budget was exceeded or refunded, the chain verifies."
+        f"Seed {args.seed}: nothing unlisted arrived, no budget was exceeded or refunded, no hold was lost, "
+        "each end is the true one, and the chain verifies."
     )
 
 

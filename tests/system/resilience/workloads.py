@@ -2,12 +2,13 @@
 
 import json
 
-from ebpf_egress.errors import DaemonDown
+from ebpf_egress.errors import DaemonDown, EgressError
 from ebpf_egress.lab import wait_for
 from tests.support import scripted_agent
 from tests.support.agent import PYTHON, install
 from tests.support.internals import call_daemon
 from tests.system.resilience import load
+from tests.system.resilience.faults import remove_cgroup
 
 TIMEOUT = 180
 LONGEST_LOAD = 7200
@@ -23,6 +24,23 @@ def ask(lab, op, **args):
             return None
 
     return wait_for(attempt, f"an answer to {op}", TIMEOUT)
+
+
+def insist(lab, op, **args):
+    """Ask until the call succeeds. A daemon with no disk or no descriptors rightly refuses it."""
+    refusals = []
+
+    def attempt():
+        try:
+            return call_daemon(lab, op, **args)
+        except EgressError as error:
+            refusals.append(error)
+            return None
+
+    try:
+        return wait_for(attempt, f"{op} to succeed", TIMEOUT)
+    except TimeoutError as late:
+        raise late from refusals[-1]
 
 
 class Workload:
@@ -64,20 +82,22 @@ class Workload:
         )
 
     def start(self):
+        """Start the next run, which has a task of its own."""
         self._runs += 1
         self.run, self._received_before = f"{self.name}-{self._runs}", self._received()
         lab, command = self.lab, (*self._program, self._progress, LONGEST_LOAD)
-        flags = {"contracts": [str(self._contract)], "id": self.run}
+        flags = self.flags = {"contracts": [str(self._contract)], "id": self.run, "task": self.run}
         if self.hook == "run":
-            policy = ("-c", self._contract, "--id", self.run, "--user", "nobody")
+            policy = ("-c", self._contract, "--id", self.run, "--task", self.run, "--user", "nobody")
             self.process = lab.egress_popen("run", *policy, "--", *command)
         elif self.hook == "cgroup":
-            cgroup = self.cgroup = lab.cgroup()
-            ask(lab, "attach", flags=flags, cgroup=str(cgroup))
+            cgroup = self.cgroup = self.cgroup or lab.cgroup()
+            cgroup.mkdir(exist_ok=True)
+            insist(lab, "attach", flags=flags, cgroup=str(cgroup))
             self.process = lab.popen(*command, user="nobody", cgroup=cgroup)
         else:
             guest = lab.guest()
-            ask(lab, "attach", flags=flags, interface=guest.interface)
+            insist(lab, "attach", flags=flags, interface=guest.interface)
             self.process = guest.popen(*command, user="nobody")
 
     def start_unenforced(self):
@@ -87,8 +107,14 @@ class Workload:
         """End the load, and give the payload bytes that the origins got from this run."""
         self.errors = self.process.communicate(timeout=TIMEOUT)[1]
         if self.run and self.hook != "run":
-            ask(self.lab, "finish", run=self.run)
-            ask(self.lab, "detach", run=self.run)
+            insist(self.lab, "finish", run=self.run)
+            insist(self.lab, "detach", run=self.run)
+        return self._received() - self._received_before
+
+    def destroy(self):
+        """Kill the load and remove its cgroup, as systemd does with a unit that it restarts."""
+        remove_cgroup(self.cgroup)
+        self.process.communicate(timeout=TIMEOUT)
         return self._received() - self._received_before
 
     def done(self, kind):
