@@ -1,4 +1,4 @@
-"""The address guard: private and special addresses are reached only by a rule that says so."""
+"""The address guard: private, special and cloud platform addresses need a rule that says so."""
 
 from collections.abc import Container
 from functools import lru_cache
@@ -30,6 +30,14 @@ SPECIAL: tuple[Network, ...] = tuple(
         "ff00::/8",
     )
 )
+# These look public, but lead to a cloud's own services and only from inside it. The other clouds keep their
+# metadata and platform addresses in the ranges above.
+CLOUD_PLATFORMS: tuple[Network, ...] = (
+    ip_network("168.63.129.16/32"),  # This is Azure's WireServer.
+    ip_network("161.26.0.0/16"),  # These are IBM Cloud's infrastructure endpoints.
+    ip_network("166.8.0.0/14"),  # These are IBM Cloud's private service endpoints.
+)
+_RANGES = SPECIAL + CLOUD_PLATFORMS
 _NAT64 = IPv6Network("64:ff9b::/96")
 _SIX_TO_FOUR = IPv6Network("2002::/16")
 
@@ -45,7 +53,7 @@ def forms(network: Network) -> tuple[Network, ...]:
     )
 
 
-GUARDED = tuple(form for network in SPECIAL for form in forms(network))
+GUARDED = tuple(form for network in _RANGES for form in forms(network))
 
 
 @lru_cache(maxsize=4096)
@@ -61,7 +69,7 @@ def readings(text: str) -> tuple[Address, ...]:
 
 @lru_cache(maxsize=4096)
 def is_guarded(address: str) -> bool:
-    return any(reading in network for reading in readings(address) for network in SPECIAL)
+    return any(reading in network for reading in readings(address) for network in _RANGES)
 
 
 def admits(rule: Rule, address: str, own: Container[str] = ()) -> bool:
