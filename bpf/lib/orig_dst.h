@@ -13,6 +13,15 @@ INLINE u16 listener_port(const struct sandbox *sandbox, const struct address *ad
 	return stream ? sandbox->stream_port[1] : sandbox->datagram_port[1];
 }
 
+/* Datagrams and connections each have a ring, so that lookups cannot evict a connection that waits to be accepted.
+ * The low half of the ledger's counter turns the first ring, and the high half the second.
+ */
+INLINE u32 next_eviction_slot(struct ledger *ledger, bool stream)
+{
+	u64 count = __sync_fetch_and_add(&ledger->orig_dsts_recorded, stream ? 1ULL << 32 : 1);
+	return stream ? EVICTION_SLOTS + (count >> 32) % EVICTION_SLOTS : count % EVICTION_SLOTS;
+}
+
 NOINLINE enum reason record_orig_dst(skb_ctx *skb, const struct flow *flow, const struct packet *packet)
 {
 	struct orig_dst_key key = { flow->sandbox, swap32(packet->seq), packet->source_port, packet->protocol };
@@ -22,12 +31,16 @@ NOINLINE enum reason record_orig_dst(skb_ctx *skb, const struct flow *flow, cons
 	struct ledger *ledger = ledger_of(flow->run);
 	if (!ledger)
 		return RUN_ENDED;
+	/* A SYN is sent again while the listener's queue is full, and needs no second slot. */
+	bool stream = packet->protocol == IPPROTO_TCP;
+	if (stream && bpf_map_lookup_elem(&tickets, &key))
+		return ALLOWED;
 
-	/* All sandboxes share the map, which drops its oldest entry when it is full. So each sandbox has a ring of
+	/* All sandboxes share the map, which drops its oldest entry when it is full. So each sandbox has rings of
 	 * eviction slots, and a new record evicts the one that had its slot: a flood pushes out only the flooder's
 	 * records.
 	 */
-	u64 slot = (u64)flow->sandbox << 32 | fetch_and_increment(ledger->orig_dsts_recorded) % EVICTION_SLOTS;
+	u64 slot = (u64)flow->sandbox << 32 | next_eviction_slot(ledger, stream);
 	struct orig_dst_key *evicted = bpf_map_lookup_elem(&ticket_stubs, &slot);
 	if (evicted) {
 		bpf_map_delete_elem(&tickets, evicted);

@@ -45,8 +45,8 @@ GLOBAL enum reason add_connection(skb_ctx *skb, const struct flow *flow, const s
 {
 	u32 link = skb->ifindex;
 	struct link_state *state = bpf_map_lookup_elem(&link_states, &link);
-	void *table = flow ? table_of(link, flow->protocol) : NULL;
-	if (!state || !table || !key)
+	void *table = flow && key ? table_of(link, flow->protocol, key->peer_port) : NULL;
+	if (!state || !table)
 		return TABLE_FULL;
 
 	struct connection fresh = { .first_seq = seq };

@@ -101,7 +101,7 @@ GLOBAL bool needs_verdict(const struct sandbox *sandbox, const struct connection
 
 INLINE int send_packet(skb_ctx *skb, const struct link_context *context, struct packet *packet)
 {
-	void *table = table_of(skb->ifindex, packet->protocol);
+	void *table = table_of(skb->ifindex, packet->protocol, packet->target_port);
 	if (!table)
 		return TC_DROP;
 	if (!same_mac(&context->state->gateway, &context->frame.target) && !is_multicast_mac(&context->frame.target))
@@ -109,6 +109,11 @@ INLINE int send_packet(skb_ctx *skb, const struct link_context *context, struct 
 
 	struct connection_key key = { packet->source, packet->target, packet->source_port, packet->target_port };
 	struct connection *connection = bpf_map_lookup_elem(table, &key);
+	/* No reply could reach it, so it counts as evicted. */
+	if (connection && connection->steered_port && !holds_steered_port(table, connection)) {
+		bpf_map_delete_elem(table, &key);
+		connection = NULL;
+	}
 	if (needs_verdict(context->sandbox, connection, packet)) {
 		if (connection)
 			remove_connection(table, connection);
@@ -184,7 +189,7 @@ int to_guest(skb_ctx *skb)
 	if (is_dhcp(&packet, false))
 		return TC_NEXT;
 
-	void *table = table_of(skb->ifindex, packet.protocol);
+	void *table = table_of(skb->ifindex, packet.protocol, packet.source_port);
 	if (!table)
 		return TC_DROP;
 	struct connection_key key = { packet.target, packet.source, packet.target_port, packet.source_port };

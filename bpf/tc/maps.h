@@ -5,6 +5,7 @@
 #include <linux/pkt_cls.h>
 
 #include "include/maps.h"
+#include "lib/verdict.h"
 
 /* TC_NEXT leaves the packet to whatever else is on the link. */
 enum { TC_NEXT = TC_ACT_UNSPEC, TC_DROP = TC_ACT_SHOT };
@@ -78,18 +79,22 @@ MAP(links, HASH, u32, struct link, 8192, BPF_F_NO_PREALLOC);
 MAP(link_states, HASH, u32, struct link_state, 8192, BPF_F_NO_PREALLOC);
 MAP(steering, ARRAY, u32, u32, 1, 0); /* This holds the node's end of the veth to our listeners. */
 
-/* Each link has a table for each protocol, so that a flood evicts only the flooder's own connections. */
+/* Each link has its own tables, so that a flood evicts only the flooder's own connections. There is one for TCP, one
+ * for UDP, and one for DNS over UDP, whose flows are many and never close, and would push out the others.
+ */
+#define DNS_TABLE 256 /* No IP protocol has this number. */
+
 struct {
 	int (*type)[BPF_MAP_TYPE_HASH_OF_MAPS];
-	int (*max_entries)[16384];
+	int (*max_entries)[3 * 8192];
 	int (*map_flags)[BPF_F_NO_PREALLOC];
 	struct table_key *key;
 	struct connection_table *values[];
 } connections SEC(".maps");
 
-INLINE void *table_of(u32 link, u32 protocol)
+INLINE void *table_of(u32 link, u32 protocol, u16 peer_port)
 {
-	struct table_key key = { link, protocol };
+	struct table_key key = { link, protocol == IPPROTO_UDP && peer_port == DNS_PORT ? DNS_TABLE : protocol };
 	return bpf_map_lookup_elem(&connections, &key);
 }
 

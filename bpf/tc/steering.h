@@ -12,7 +12,7 @@
 #define STEERED_IPV6 0xfd000000
 #define LINK_INDEX_BITS 0x1fffffff
 #define LISTENER_MAC ((struct mac){ { 0x0002, 0, 0x0800 } }) /* This is 02:00:00:00:00:08. */
-#define PORT_TRIES 8
+#define PORTS 65536
 
 INLINE struct address steered_address(bool v4, u32 link)
 {
@@ -57,16 +57,42 @@ INLINE u32 steering_link(skb_ctx *skb)
 	return index && *index && bpf_check_mtu(skb, *index, &length, 0, 0) >= 0 ? *index : 0;
 }
 
+struct port_search {
+	void *table;
+	struct link_state *state;
+	struct connection *connection;
+};
+
+/* Claim the link's next port. Return 0 if it is taken, so that the search goes on. */
+static long claim_next_port(u32 attempt, struct port_search *search)
+{
+	struct connection_key back = { .guest_port = ++search->state->next_port };
+	if (!back.guest_port)
+		return 0;
+	long error = bpf_map_update_elem(search->table, &back, search->connection, BPF_NOEXIST);
+	if (!error)
+		search->connection->steered_port = back.guest_port;
+	return error != -EEXIST;
+}
+
+/* Ports are taken in turn, so that one rests for as long as it can before it is used again. A table holds far fewer
+ * entries than there are ports, so the search finds one, and passes each held port only once in a round.
+ */
 INLINE bool allocate_steered_port(void *table, struct link_state *state, struct connection *connection)
 {
-	struct connection_key back = {};
-#pragma nounroll
-	for (int i = 0; i < PORT_TRIES && !connection->steered_port; i++) {
-		back.guest_port = ++state->next_port;
-		if (back.guest_port && !bpf_map_update_elem(table, &back, connection, BPF_NOEXIST))
-			connection->steered_port = back.guest_port;
-	}
+	struct port_search search = { table, state, connection };
+	bpf_loop(PORTS, claim_next_port, &search, 0);
 	return connection->steered_port;
+}
+
+/* Say whether a steered connection still has its entry for replies. A table evicts the two entries separately. */
+NOINLINE bool holds_steered_port(void *table, const struct connection *connection)
+{
+	struct connection_key key = { .guest_port = connection->steered_port };
+	const struct connection *back = bpf_map_lookup_elem(table, &key);
+	return back && back->key.guest_port == connection->key.guest_port &&
+	       back->key.peer_port == connection->key.peer_port && same_address(&back->key.peer, &connection->key.peer) &&
+	       same_address(&back->key.guest, &connection->key.guest);
 }
 
 GLOBAL int steer(skb_ctx *skb, const struct sandbox *sandbox, const struct connection *connection,
@@ -99,7 +125,7 @@ int from_listeners(skb_ctx *skb)
 		return TC_DROP;
 	u32 link = swap32(packet.target.word[3]) & LINK_INDEX_BITS;
 	struct link_state *state = bpf_map_lookup_elem(&link_states, &link);
-	void *table = table_of(link, packet.protocol);
+	void *table = table_of(link, packet.protocol, DNS_PORT); /* Our only UDP listener is the resolver. */
 	if (!state || !table)
 		return TC_DROP;
 

@@ -1,9 +1,23 @@
-"""This repeats the structs of `bpf/tc/maps.h`, field for field. Only `kernel/` uses these."""
+"""This repeats the structs of `bpf/tc/maps.h`, field for field, and sizes its tables for `kernel/`."""
 
 import ctypes
+import os
+import socket
 from ctypes import c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 
 from ebpf_egress.kernel.structs import CAddress, CFlow
+
+# This stands in the place of a protocol, in the key of a link's table for DNS over UDP.
+DNS_TABLE = 256
+# Each of a link's tables holds this many entries, and a steered connection takes two.
+TABLE_ENTRIES = {socket.IPPROTO_TCP: 4096, socket.IPPROTO_UDP: 2048, DNS_TABLE: 4096}
+# Each CPU sets aside up to this many of an LRU map's free entries, and the map evicts rather than use them.
+LRU_ENTRIES_PER_CPU = 128
+
+
+def table_size(protocol: int) -> int:
+    """Give the size at which a table evicts nothing until it holds its `TABLE_ENTRIES`."""
+    return TABLE_ENTRIES[protocol] + LRU_ENTRIES_PER_CPU * (os.cpu_count() or 1)
 
 
 class CMac(ctypes.Structure):

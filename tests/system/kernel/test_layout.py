@@ -133,6 +133,7 @@ def test_a_packed_orig_dst_key_is_the_kernels(types):
         ("REQUEST_AT", ledger.REQUEST_AT),
         ("CGROUP_DEPTH", cgroups.DEPTH_LIMIT),
         ("EVICTION_SLOTS", orig_dst.EVICTION_SLOTS),
+        ("DNS_TABLE", link_structs.DNS_TABLE),
         ("API_ADDRESS", int.from_bytes(socket.inet_aton(API_ADDRESS))),
     ],
 )
