@@ -14,6 +14,7 @@ TCP_BYTES = 65535
 MAX_EXTRA_RECORDS = 2
 
 _OPCODE_RD_CD = 0x7910
+_QR = 0x8000
 _QR_RA = 0x8080
 _TC = 0x0200
 _OPT_BYTES = 11
@@ -72,6 +73,14 @@ def read_query(message: bytes) -> Query | None:
     return Query(
         query.id, query.flags, question, options[0].class_, wire.BADVERS if version else wire.NOERROR
     )
+
+
+def write_failure(message: bytes) -> bytes | None:
+    """Turn a query into SERVFAIL without parsing it. Give None for a fragment or a response."""
+    flags = int.from_bytes(message[2:4])
+    if len(message) < wire.HEADER_BYTES or flags & _QR:
+        return None
+    return message[:2] + (flags & _OPCODE_RD_CD | _QR_RA | wire.SERVFAIL).to_bytes(2) + message[4:]
 
 
 def write_answer(

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import struct
 import time
 from collections.abc import AsyncIterator, Coroutine
 from enum import Enum
@@ -12,8 +11,9 @@ from typing import NamedTuple, Protocol
 from ebpf_egress.kernel.orig_dst import SocketAddress
 from ebpf_egress.model.events import Process
 from ebpf_egress.resolver import wire
+from ebpf_egress.resolver.backlog import Backlog
 from ebpf_egress.resolver.limits import Cache, TokenBucket
-from ebpf_egress.resolver.queries import TCP_BYTES, Query, read_query, write_answer
+from ebpf_egress.resolver.queries import TCP_BYTES, Query, read_query, write_answer, write_failure
 from ebpf_egress.resolver.transport import receive_message, send_message
 from ebpf_egress.resolver.upstream import Lookup, UpstreamDns, clock
 
@@ -31,12 +31,16 @@ BATCH = 32
 LOOP_SHARE = 0.2
 BURST_SECONDS = 1.0
 PAUSE_SECONDS = 0.005
-FLOODED = 0.7  # of the queue
+# A backlog is read faster than it is answered. So near MAX_WAITING or at MAX_CONNECTIONS, reading waits for
+# room. It may wait this many seconds and then this share of the time, in case no room comes.
+ROOM_SECONDS = 2.0
+ROOM_SHARE = 0.1
+NEARLY_FULL = 0.75
 
 # What an upstream exchange costs the loop, which spends it where no sandbox can be charged.
 _EXCHANGE_SECONDS = 0.0003
 _ENTRY_BYTES = 280
-_SO_RCVBUFFORCE, _SO_MEMINFO = 33, 55
+_SO_RCVBUFFORCE = 33
 
 
 class NameVerdict(Enum):
@@ -91,6 +95,8 @@ class Resolver:
         self._connections = 0
         self._waiting = 0
         self._loop_time = TokenBucket(LOOP_SHARE, BURST_SECONDS)
+        self._room_time = TokenBucket(ROOM_SHARE, ROOM_SECONDS)
+        self._refuse_until = 0.0
         self._queue = asyncio.Lock()
         # Query to answer, both without their id, as given in `_epoch`.
         self._repeats: Cache[bytes, bytes] = Cache(CACHE_BYTES)
@@ -104,7 +110,11 @@ class Resolver:
             sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, QUEUE_BYTES)
         self._loop = asyncio.get_running_loop()
         self._listeners.append(sock)
-        self._listen(sock)
+        self._listen(Backlog(sock))
+
+    def accept_pause(self) -> float:
+        """Say how long to leave connections in the listener's queue, so that there is room for the next."""
+        return self._pause_for_room() if self._connections >= MAX_CONNECTIONS else 0.0
 
     def serve_connection(self, sock: socket.socket, sender: Process | None) -> None:
         if self._closed or self._connections >= MAX_CONNECTIONS:
@@ -135,14 +145,15 @@ class Resolver:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _listen(self, sock: socket.socket) -> None:
+    def _listen(self, backlog: Backlog) -> None:
         if not self._closed:
-            self._loop.add_reader(sock.fileno(), self._read_datagrams, sock)
+            self._loop.add_reader(backlog.sock.fileno(), self._read_datagrams, backlog)
 
-    def _read_datagrams(self, sock: socket.socket) -> None:
+    def _read_datagrams(self, backlog: Backlog) -> None:
         self._forget_earlier_epochs()
-        now, verify_source, repeats = clock(), self._policy.verify_source, self._repeats.entries
-        for _ in range(BATCH):
+        sock, now = backlog.sock, clock()
+        verify_source, repeats = self._policy.verify_source, self._repeats.entries
+        for read in range(1, BATCH + 1):  # noqa: B007 (it is used after the loop)
             try:
                 message, peer = sock.recvfrom(MAX_QUERY_BYTES)
             except OSError:
@@ -150,13 +161,36 @@ class Resolver:
             if not verify_source(peer, message):
                 continue
             repeat = repeats.get(message[2:])
-            if repeat is None or repeat[1] <= now:
+            if repeat is not None and now < repeat[1]:
+                _send(sock, message[:2] + repeat[0], peer)
+            elif now >= self._refuse_until:
                 self._take_datagram(sock, message, peer)
                 break
-            _send(sock, message[:2] + repeat[0], peer)
-        if not self._closed and (delay := self._loop_time.delay(clock()) or _flood_pause(sock)):
+            elif failure := write_failure(message):
+                _send(sock, failure, peer)
+        if not self._closed and (pause := self._pause_after(read, backlog)):
             self._loop.remove_reader(sock.fileno())
-            self._loop.call_later(max(delay, PAUSE_SECONDS), self._listen, sock)
+            self._loop.call_later(max(pause, PAUSE_SECONDS), self._listen, backlog)
+
+    def _pause_after(self, read: int, backlog: Backlog) -> float:
+        """Say how long to leave the queue alone, after reading this many datagrams from it."""
+        now = clock()
+        backlog.measure(read, now)
+        delay = self._loop_time.delay(now)
+        if backlog.is_flood:
+            return max(delay, PAUSE_SECONDS)
+        if delay and backlog.is_long:
+            # If they all waited, the whole share would go to queries whose clients have given up.
+            self._refuse_until = now + delay
+            return 0.0
+        return delay or (self._pause_for_room() if self._waiting >= NEARLY_FULL * MAX_WAITING else 0.0)
+
+    def _pause_for_room(self) -> float:
+        now = clock()
+        if self._room_time.delay(now):
+            return 0.0
+        self._room_time.spend(PAUSE_SECONDS, now)
+        return PAUSE_SECONDS
 
     def _take_datagram(self, sock: socket.socket, message: bytes, peer: SocketAddress) -> None:
         step = self._begin(message, self._policy.last_sender(), datagram=True)
@@ -251,12 +285,6 @@ class Resolver:
         # throw away the other family's addresses too.
         message = write_answer(job.query, wire.NOERROR, admitted, int(lookup.ttl - repeat), job.limit)
         return _Answer(message, repeat if admitted else 0.0)
-
-
-def _flood_pause(sock: socket.socket) -> float:
-    """A queue that is nearly full belongs to a sandbox that is not waiting for its answers."""
-    queued, room = struct.unpack("II", sock.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 8))
-    return PAUSE_SECONDS if queued > FLOODED * room else 0.0
 
 
 def _send(sock: socket.socket, message: bytes, peer: SocketAddress) -> None:

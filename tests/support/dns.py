@@ -9,6 +9,7 @@ import socket
 import uvloop
 from dnslib import QTYPE, RR, DNSRecord
 
+from ebpf_egress.resolver import service
 from ebpf_egress.resolver.service import NameVerdict, Resolver
 from ebpf_egress.resolver.upstream import UpstreamDns
 
@@ -155,6 +156,8 @@ class Sandbox:
         self.client.connect(listener.getsockname())
         self.client.setblocking(False)
         self.resolver.serve_datagrams(listener)
+        # Only root may force a queue's size, and a test must find the same one without root.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, service.QUEUE_BYTES)
 
     def __enter__(self):
         return self

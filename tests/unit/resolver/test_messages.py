@@ -4,7 +4,7 @@ import pytest
 from dnslib import EDNS0, RCODE, DNSRecord
 
 from ebpf_egress.resolver import wire
-from ebpf_egress.resolver.queries import read_query, write_answer
+from ebpf_egress.resolver.queries import read_query, write_answer, write_failure
 from ebpf_egress.resolver.replies import Unusable, UpstreamQuery, UpstreamReply, read_reply, write_query
 from tests.support.dns import addresses_in, reply_to
 
@@ -158,3 +158,11 @@ def test_no_prefix_of_a_reply_admits_anything():
 def test_a_huge_reply_is_cut_to_the_limit():
     message = raw_reply(*(record(data=n.to_bytes(4)) for n in range(4000)))
     assert len(read_reply(ASKED, message).addresses) == 256
+
+
+def test_a_failure_keeps_the_id_and_question_and_answers_no_fragment_or_response():
+    failure = write_failure(header(extra=1) + QUESTION + OPT)
+    parsed = DNSRecord.parse(failure)
+    assert (parsed.header.id, parsed.header.qr, parsed.header.rcode) == (7, 1, RCODE.SERVFAIL)
+    assert parsed.q == QUERY.q
+    assert write_failure(failure) is write_failure(header()[:-1]) is None

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from dnslib import EDNS0, RCODE, DNSRecord, EDNSOption
 
-from ebpf_egress.resolver import service, upstream
+from ebpf_egress.resolver import backlog, service, upstream
 from ebpf_egress.resolver.upstream import UpstreamDns
 from tests.support.dns import (
     Sandbox,
@@ -205,6 +205,7 @@ async def test_slow_lookups_meet_a_limit_that_spares_the_neighbour(crowded, monk
     monkeypatch.setattr(upstream, "LOOKUP_SECONDS", 60)
     monkeypatch.setattr(upstream, "CROWDED_LOOKUPS", 2 if crowded else 1000)
     monkeypatch.setattr(service, "MAX_WAITING", 20)
+    monkeypatch.setattr(service, "ROOM_SECONDS", 0.05)
     limit = service.MAX_WAITING_WHEN_CROWDED if crowded else 20
     async with Server(
         lambda query, tcp: [] if "slow" in str(query.q.qname) else one_address(query)
@@ -267,6 +268,86 @@ async def test_a_sandbox_past_its_share_of_the_loop_waits_and_is_then_served(mon
         await sandbox.ask("one.test")
         await sandbox.ask("two.test")
         assert loop.time() - started >= 0.19
+
+
+@pytest.fixture
+def endless_pauses(monkeypatch):
+    """Stop the resolver's clock, let a pause last for good, and make a queue that 200 queries overflow."""
+    monkeypatch.setattr(service, "clock", lambda: 1000.0)
+    monkeypatch.setattr(service, "PAUSE_SECONDS", 3600)
+    monkeypatch.setattr(service, "QUEUE_BYTES", 32 << 10)
+
+
+@pytest.mark.parametrize(
+    "name", [NAME, "n{}.example.test", "n{}.portal.test"], ids=["cached", "new", "denied"]
+)
+@pytest.mark.usefixtures("endless_pauses")
+@on_loop
+async def test_a_queue_that_filled_while_the_loop_stood_still_is_read_with_no_pause(name):
+    async with served() as (sandbox, _):
+        await sandbox.ask(NAME)
+        for n in range(400):
+            sandbox.send(name.format(n))
+        assert RCODE.SERVFAIL not in [(await sandbox.receive()).header.rcode for _ in range(70)]
+
+
+@pytest.mark.usefixtures("endless_pauses")
+@on_loop
+async def test_a_flood_is_paused_and_a_neighbour_is_not(monkeypatch):
+    monkeypatch.setattr(backlog, "FLOOD_RATE", 0)
+    async with served() as (noisy, _), served() as (quiet, _):
+        for _ in range(400):
+            noisy.send("portal.test")
+        for _ in range(10):
+            await quiet.ask(NAME)
+        assert noisy.policy.verified == 1
+
+
+@pytest.mark.usefixtures("endless_pauses")
+@on_loop
+async def test_past_its_share_a_long_queue_is_refused_but_for_repeats():
+    async with served() as (sandbox, _):
+        await sandbox.ask(NAME)
+
+        def spend_the_share(name, sender):
+            sandbox.resolver._loop_time.spend(service.BURST_SECONDS, service.clock())
+            return service.NameVerdict.NXDOMAIN
+
+        sandbox.policy.ask = spend_the_share
+        for name in ["one.test", "two.test", NAME] + ["portal.test"] * 60:
+            sandbox.send(name)
+        answers = [await sandbox.receive() for _ in range(3)]
+        assert [(str(answer.q.qname), answer.header.rcode, len(answer.rr)) for answer in answers] == [
+            ("one.test.", RCODE.NXDOMAIN, 0),
+            ("two.test.", RCODE.SERVFAIL, 0),
+            (f"{NAME}.", RCODE.NOERROR, 1),
+        ]
+
+
+@on_loop
+async def test_a_backlog_waits_for_a_lookup_under_way_instead_of_failing_at_the_limit(monkeypatch):
+    monkeypatch.setattr(service, "MAX_WAITING", 20)
+    monkeypatch.setattr(service, "ROOM_SECONDS", 60)
+    async with served(silence) as (sandbox, server):
+        for _ in range(50):
+            sandbox.send(NAME)
+        await until(lambda: server.queries)
+        for _ in range(100):  # These are turns enough to read every query.
+            await asyncio.sleep(0)
+        server.udp.sendto(one_address(server.queries[0])[0], server.peers[0])
+        assert [len((await sandbox.receive()).rr) for _ in range(50)] == [1] * 50
+
+
+@on_loop
+async def test_accepting_waits_for_room_only_for_a_while(monkeypatch):
+    monkeypatch.setattr(service, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(service, "clock", lambda: 1000.0)
+    async with served() as (sandbox, _):
+        assert sandbox.resolver.accept_pause() == 0
+        _, writer = await sandbox.connect()
+        waited = sum(sandbox.resolver.accept_pause() for _ in range(1000))
+        assert waited == pytest.approx(service.ROOM_SECONDS, abs=2 * service.PAUSE_SECONDS)
+        writer.close()
 
 
 @on_loop
