@@ -70,7 +70,8 @@ static long claim_next_port(u32 attempt, struct port_search *search)
 	if (!back.guest_port)
 		return 0;
 	long error = bpf_map_update_elem(search->table, &back, search->connection, BPF_NOEXIST);
-	if (!error)
+	/* The lookup marks the entry as used. A full table could otherwise evict it for the very next one. */
+	if (!error && bpf_map_lookup_elem(search->table, &back))
 		search->connection->steered_port = back.guest_port;
 	return error != -EEXIST;
 }
@@ -116,6 +117,17 @@ GLOBAL int steer(skb_ctx *skb, const struct sandbox *sandbox, const struct conne
 	return TC_DROP;
 }
 
+/* Reset our own end of a connection that was evicted, which would otherwise hold its place until it timed out. */
+INLINE int reset_listener(skb_ctx *skb, struct packet *packet)
+{
+	struct connection_key key = { packet->source, packet->target, packet->source_port, packet->target_port };
+	struct ethernet frame;
+	if (packet->protocol != IPPROTO_TCP || packet->flags & TCP_RST ||
+	    bpf_skb_load_bytes(skb, 0, &frame, sizeof(frame)))
+		return TC_DROP;
+	return reject(skb, &frame, packet, &key);
+}
+
 /* This runs on the node's end of that veth. It undoes the translation, and sends the packet to the guest. */
 SEC("tc")
 int from_listeners(skb_ctx *skb)
@@ -132,7 +144,7 @@ int from_listeners(skb_ctx *skb)
 	struct connection_key key = { .guest_port = packet.target_port };
 	struct connection *back = bpf_map_lookup_elem(table, &key);
 	if (!back)
-		return TC_DROP;
+		return reset_listener(skb, &packet);
 	key = (struct connection_key){ back->key.peer, back->key.guest, back->key.peer_port, back->key.guest_port };
 	if (is_ipv4(&key.guest) != is_ipv4(&packet.source) || !translate(skb, &packet, &key) ||
 	    !write_macs(skb, &state->gateway, &state->guest))

@@ -15,7 +15,7 @@ from ebpf_egress.model.worker import OriginalDestination
 
 TCP_SAVE_SYN = 27
 TCP_SAVED_SYN = 28
-EVICTION_SLOTS = 2048  # Each sandbox has this many, as in bpf/lib/orig_dst.h.
+EVICTION_SLOTS = 2048  # Each of a sandbox's two rings has this many, as in bpf/lib/orig_dst.h.
 SYN_LIMIT = 512
 KEY = struct.Struct("=I4sHH")  # This is the layout of COrigDstKey.
 
@@ -32,11 +32,12 @@ class OrigDstMaps:
 
     def forget(self, sandbox: int) -> None:
         """Remove a sandbox's records."""
-        for slot in range(sandbox << 32, (sandbox << 32) + EVICTION_SLOTS):
-            if (key := self._eviction_slots.get(c_uint64(slot))) is None:
-                return
-            self.records.discard(key)
-            self._eviction_slots.discard(c_uint64(slot))
+        for ring in (sandbox << 32, (sandbox << 32) + EVICTION_SLOTS):
+            for slot in range(ring, ring + EVICTION_SLOTS):
+                if (key := self._eviction_slots.get(c_uint64(slot))) is None:
+                    break
+                self.records.discard(key)
+                self._eviction_slots.discard(c_uint64(slot))
 
 
 class OrigDstTable:

@@ -151,6 +151,9 @@ class SandboxServices:
 
     def _accept(self, served: _Served, stream: socket.socket) -> None:
         for _ in range(ACCEPTS_AT_A_TIME):
+            if delay := served.resolver.accept_pause():
+                self._pause(served, stream, delay)
+                return
             try:
                 connection, peer = stream.accept()
             except BlockingIOError:

@@ -8,7 +8,7 @@ FLOOD_FILL = 0.7
 FLOOD_RATE = 20_000
 RATE_SECONDS = 0.025
 # A query at the back of a queue this full would outlast its client, if the sandbox is held to its share.
-LONG_FILL = 0.35
+LONG_FILL = 0.2
 
 _SO_MEMINFO = 55
 _MEMINFO = struct.Struct("II24xI")  # These are the bytes queued, the limit, and the datagrams dropped.

@@ -28,6 +28,7 @@ __all__ = [
     "broker_limits",
     "call_daemon",
     "out_of_descriptors",
+    "pins",
 ]
 
 ATTACH_TYPES = 43
@@ -44,6 +45,12 @@ def call_daemon(lab, operation, **arguments):
         if not config.exists():
             lab.write(config.name, f"state_dir: {lab.state_dir}\n")
     return transport.call(operation, config=str(config), **arguments)
+
+
+def pins(lab):
+    """Return the folder in which the lab's daemon pins its maps."""
+    own = lab.inside(lab.settings["state_dir"] / "bpf/pins")
+    return own if own.exists() else next(lab.inside("/sys/fs/bpf").glob("ebpf-egress-*"))
 
 
 def attached_programs(cgroup):

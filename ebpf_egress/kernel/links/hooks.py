@@ -19,8 +19,6 @@ from ebpf_egress.kernel.links.steering import Steering
 from ebpf_egress.kernel.programs import Programs
 from ebpf_egress.kernel.rollback import Rollback
 
-# Each link tracks this many connections. Past that, the least recently used is evicted.
-CONNECTIONS = {socket.IPPROTO_TCP: 4096, socket.IPPROTO_UDP: 2048}
 FIRST_CREDIT = 256
 LRU_HASH = 9
 
@@ -73,6 +71,8 @@ class LinkHooks:
         intact = True
         if self._links.get(c_uint32(link.index_)) is None:  # The maps are new.
             self._add_to_maps(link, sandbox)
+        elif self._tables.get(structs.CTableKey(link.index_, structs.DNS_TABLE)) is None:
+            self._add_table(link, structs.DNS_TABLE)  # The first release made none.
         self._unchecked.add(link.index_)
         for side, program in self._programs.items():
             leader = self._attachment.first(link.index_, side)
@@ -109,7 +109,7 @@ class LinkHooks:
         if table_id:
             with contextlib.suppress(OSError), _closing(libbpf.open_map(table_id.value)) as fd:
                 table = libbpf.Map(fd, structs.CConnectionKey, structs.CConnection)
-                keys = itertools.islice(table, 2 * CONNECTIONS[socket.IPPROTO_TCP])
+                keys = itertools.islice(table, 2 * structs.table_size(socket.IPPROTO_TCP))
                 probes.probe(link.index_, [key for key in keys if key.peer_port])
 
     def detach(self, link: Link) -> None:
@@ -131,17 +131,20 @@ class LinkHooks:
 
     def _add_to_maps(self, link: Link, sandbox: int) -> None:
         routing = self._route_to(link)
-        for protocol, size in CONNECTIONS.items():
-            with _closing(_new_table(size)) as table:
-                self._tables.put(structs.CTableKey(link.index_, protocol), c_uint32(table))
+        for protocol in structs.TABLE_ENTRIES:
+            self._add_table(link, protocol)
         self._states.put(c_uint32(link.index_), structs.CLinkState(credit=FIRST_CREDIT))
         self._links.put(c_uint32(link.index_), _entry(sandbox, routing))
+
+    def _add_table(self, link: Link, protocol: int) -> None:
+        with _closing(_new_table(structs.table_size(protocol))) as table:
+            self._tables.put(structs.CTableKey(link.index_, protocol), c_uint32(table))
 
     def _forget(self, index: int) -> None:
         self._unchecked.discard(index)
         self._routings.pop(index, None)
         self._links.discard(c_uint32(index))
-        for protocol in CONNECTIONS:
+        for protocol in structs.TABLE_ENTRIES:
             self._tables.discard(structs.CTableKey(index, protocol))
         self._states.discard(c_uint32(index))
 

@@ -10,7 +10,9 @@ from dnslib import DNSRecord
 from ebpf_egress.kernel import libbpf, programs
 from ebpf_egress.kernel.links import structs
 from ebpf_egress.lab.world import DNS
+from ebpf_egress.resolver.service import MAX_CONNECTIONS
 from tests.support.contracts import allow
+from tests.support.dns import framed
 from tests.support.internals import pins
 from tests.support.sandboxes import BehindVeth
 from tests.system.link.helpers import ECHO, PORT, TIMEOUT, Run, assert_reset
@@ -51,7 +53,7 @@ def evict_entries_for_replies(lab, guest, table):
     os.close(tables.fd)
 
 
-@pytest.mark.parametrize(("tunnels", "gap"), [(200, 0), (20, 250)], ids=["adjacent ports", "scattered ports"])
+@pytest.mark.parametrize(("tunnels", "gap"), [(200, 0), (12, 250)], ids=["adjacent ports", "scattered ports"])
 def test_steered_ports_come_round_past_those_that_tunnels_hold(node, world, tunnels, gap):
     world.tls("tunnel.test")
     agent = BehindVeth(node, *allow("tunnel.test"))
@@ -101,5 +103,30 @@ def test_a_connection_that_lost_its_entry_for_replies_does_not_hang(node, world,
         evict_entries_for_replies(node, guest, structs.DNS_TABLE)
     stream = keep(guest.connect(DNS, 53, TIMEOUT))
     evict_entries_for_replies(node, guest, socket.IPPROTO_TCP)
-    stream.sendall(len(QUERY).to_bytes(2) + QUERY)
+    stream.sendall(framed(QUERY))
     assert_reset(stream)
+
+
+def test_no_lookup_is_lost_while_the_table_evicts(node, world):
+    guest = node.guest()
+    world.place("echo.test", ECHO)
+    Run.on(node, guest.interface, [f"tcp://echo.test:{PORT}"])
+    with guest.entered():
+        for _ in range(10_000):
+            with socket.socket(type=socket.SOCK_DGRAM) as sock:
+                sock.settimeout(TIMEOUT)
+                sock.sendto(QUERY, (DNS, 53))
+                assert sock.recv(512)
+
+
+def test_the_resolver_lets_go_of_connections_that_were_evicted(node, world, keep):
+    guest = node.guest()
+    world.place("echo.test", ECHO)
+    Run.on(node, guest.interface, [f"tcp://echo.test:{PORT}"])
+    with stalled(node):
+        for _ in range(MAX_CONNECTIONS):
+            keep(guest.connect(DNS, 53, TIMEOUT)).sendall(framed(QUERY))
+            evict_entries_for_replies(node, guest, socket.IPPROTO_TCP)
+    stream = keep(guest.connect(DNS, 53, TIMEOUT))
+    stream.sendall(framed(QUERY))
+    assert stream.recv(512)

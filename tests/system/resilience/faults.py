@@ -7,6 +7,7 @@ import shutil
 
 from ebpf_egress.lab import wait_for
 from tests.support.agent import PYTHON
+from tests.support.internals import pins
 
 
 class SmallDisk:
@@ -35,11 +36,6 @@ class SmallDisk:
     def events(self):
         printed = self._lab.egress("log", "--json", check=True).stdout
         return [json.loads(line) for line in printed.splitlines()]
-
-
-def pins(lab):
-    own = lab.inside(lab.settings["state_dir"] / "bpf/pins")
-    return own if own.exists() else next(lab.inside("/sys/fs/bpf").glob("ebpf-egress-*"))
 
 
 def sql(lab, statement, *values):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.internals import attached_programs
+from tests.support.internals import attached_programs, pins
 from tests.support.sandboxes import InCgroup, Launched
-from tests.system.resilience.faults import pins, reboot
+from tests.system.resilience.faults import reboot
 from tests.system.resilience.helpers import (
     all_paths_work,
     build_release,
