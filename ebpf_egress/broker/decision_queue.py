@@ -47,13 +47,17 @@ class DecisionQueue:
     def each_second(self) -> None:
         self._denials_left = min(limits.DENIAL_BURST, self._denials_left + limits.DENIALS_PER_SECOND)
         if self._folded:
-            self._events += self._folded.values()
-            self._folded.clear()
-            self._scheduler.wake()
+            self.flush()
+
+    def flush(self) -> None:
+        """Send what is queued, and the denials that have been merged so far."""
+        self._events += self._folded.values()
+        self._folded.clear()
+        self.send()
 
     def close(self) -> None:
-        """Send what is queued, and nothing later: the end of a run must be its last event."""
-        self.send()
+        """Send everything, and nothing later: the end of a run must be its last event."""
+        self.flush()
         self._open = False
 
     def send(self) -> None:

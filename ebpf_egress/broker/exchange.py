@@ -135,6 +135,10 @@ class Exchange:
         elif self._stage is RELAYING and age > limits.EVENT_SECONDS:
             self._accounting.log()
 
+    def log_now(self) -> None:
+        if self._stage is RELAYING:
+            self._accounting.log()
+
     def reconsider(self) -> None:
         """Check a request that is being relayed. Any other is checked again just before it is sent."""
         if self._stage is RELAYING:
@@ -247,7 +251,8 @@ class Exchange:
     def _send(self) -> None:
         if not self._prepare():
             return
-        if upstream := self._run.upstreams.take(self._request, self._verdict.decision.rule):
+        run, rule = self._run, self._verdict.decision.rule
+        if run.context.daemon_up.is_set() and (upstream := run.upstreams.take(self._request, rule)):
             self._send_on(upstream)
         else:
             self._wait(self._connect())
@@ -267,6 +272,7 @@ class Exchange:
     async def _connect(self) -> None:
         """Open an upstream connection. The destination is debited first, and the bytes once it is open."""
         run, request = self._run, self._request
+        await run.context.daemon_up.wait()
         choices = run.judge.choices(request, self._verdict, run.now())
         process = self._connection.destination.process
         decision, located = await run.locator.locate(request.host, request.port, process, choices)
@@ -278,6 +284,10 @@ class Exchange:
         if not self._still_passes() or not self._debit(cost if room is not None and cost > room else 0):
             return
         upstream = await run.upstreams.open(request, decision.rule, located)
+        if not run.context.daemon_up.is_set():
+            run.upstreams.discard(upstream)
+            self._wait(self._connect())
+            return
         self._task = None
         if self._still_passes() and self._prepare():
             self._send_on(upstream)

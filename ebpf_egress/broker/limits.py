@@ -1,6 +1,6 @@
 """These are the bounds of a broker worker. docs/broker.md lists them for operators.
 
-The two that the daemon enforces are in `model/worker.py`.
+Those that the daemon needs too are in `model/worker.py` and `model/cookies.py`.
 """
 
 KIB = 1024
@@ -27,7 +27,6 @@ HELD_BYTES = 64 * MIB
 IDLE_ORIGINS = 64
 REPEATED_VERDICTS = 64
 REPEATED_HEADERS = 32
-COOKIES = 4096
 QUICK_NARROWINGS = 64
 LOCATED_HOSTS = 1024
 DENIAL_BURST = 1000

@@ -17,14 +17,15 @@ from ebpf_egress.model.worker import (
 )
 
 DaemonChannel = Channel[MessageFromWorker, MessageToWorker]
+_Question = LocateQuestion | NarrowQuestion
 _Answer = TypeVar("_Answer", LocateAnswer, NarrowAnswer)
 
 
 class DaemonQuestions:
-    def __init__(self, channel: DaemonChannel) -> None:
-        self._channel = channel
+    def __init__(self, channel: DaemonChannel, daemon_up: asyncio.Event) -> None:
+        self._channel, self._daemon_up = channel, daemon_up
         self._calls = itertools.count()
-        self._waiting: dict[int, asyncio.Future[LocateAnswer | NarrowAnswer]] = {}
+        self._waiting: dict[int, tuple[_Question, asyncio.Future[LocateAnswer | NarrowAnswer]]] = {}
 
     async def locate(self, run: int, host: str, port: int, process: Process | None) -> HostAddresses:
         """Have the daemon resolve a host, debit its name and guard its addresses."""
@@ -37,13 +38,22 @@ class DaemonQuestions:
 
     def receive(self, answer: LocateAnswer | NarrowAnswer) -> None:
         """Wake the task that asked, unless it has been cancelled."""
-        if (future := self._waiting.get(answer.call)) and not future.done():
+        _, future = self._waiting.get(answer.call, (None, None))
+        if future and not future.done():
             future.set_result(answer)
 
-    async def _ask(self, question: LocateQuestion | NarrowQuestion, expected: type[_Answer]) -> _Answer:
-        future = self._waiting[question.call] = asyncio.get_running_loop().create_future()
+    def repeat(self) -> None:
+        """Ask a new daemon all that is unanswered. A lookup or a narrowing counts once, however often."""
+        for question, future in self._waiting.values():
+            if not future.done():
+                self._channel.send(question)
+
+    async def _ask(self, question: _Question, expected: type[_Answer]) -> _Answer:
+        future: asyncio.Future[LocateAnswer | NarrowAnswer] = asyncio.get_running_loop().create_future()
+        self._waiting[question.call] = question, future
         try:
-            self._channel.send(question)
+            if self._daemon_up.is_set():
+                self._channel.send(question)
             answer = await future
         finally:
             del self._waiting[question.call]

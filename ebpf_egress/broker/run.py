@@ -25,7 +25,7 @@ from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.model.dimensions import TERMINAL_REASONS
 from ebpf_egress.model.events import Remaining
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.model.worker import RunView
+from ebpf_egress.model.worker import RunView, ShareCookies
 from ebpf_egress.policy.effective import Policy
 
 T = TypeVar("T")
@@ -42,6 +42,10 @@ class RunContext:
     dialer: Dialer
     ledger: Ledger
     credentials_dir: str
+    daemon_up: asyncio.Event
+    """This is clear between two daemons. No request or tunnel may start then, as it might never be logged."""
+    draining: bool = False
+    """The daemon has been replaced, so clients are asked to reconnect, which takes them to a new worker."""
     log_writable: bool = False
 
 
@@ -58,6 +62,9 @@ class OpenFlow(Protocol):
     """A run needs this much of a request or a tunnel that is under way."""
 
     def each_second(self) -> None: ...
+
+    def log_now(self) -> None:
+        """Log the flow if anything of it has left, without waiting for its response."""
 
     def reconsider(self) -> None:
         """Stop, unless the policy still permits the flow."""
@@ -91,6 +98,26 @@ class BrokerRun:
         if view.revision >= self.view.revision:
             self._adopt(view)
             self._reconsider()
+
+    def suspend(self) -> None:
+        """Send the daemon all that would be lost if no other came, and all that the next one needs."""
+        for flow in self.open_flows:
+            flow.log_now()
+        self.upstreams.close_idle()
+        self.decisions.flush()
+        if digests := list(self.cookies.given):
+            self._send_cookies(digests)
+
+    def resume(self, view: RunView) -> None:
+        """Put a new daemon's view in force. Each daemon counts revisions afresh."""
+        self._adopt(view)
+        self._reconsider()
+        self.share_cookies([])
+
+    def share_cookies(self, digests: list[bytes]) -> None:
+        """Learn the cookies that the run got through other workers, and report its new ones from now on."""
+        self.cookies.given.add(digests)
+        self.cookies.share = self._send_cookies
 
     def now(self) -> float:
         return self.view.clock_offset + time.clock_gettime(time.CLOCK_BOOTTIME)
@@ -174,7 +201,6 @@ class BrokerRun:
             self._expiry_timer.cancel()
         if self._thread:
             self._thread.shutdown(wait=False, cancel_futures=True)
-        self.decisions.each_second()
         self.decisions.close()
 
     def _adopt(self, view: RunView) -> None:
@@ -184,6 +210,9 @@ class BrokerRun:
         self.credentials = CredentialStore(self.context.credentials_dir, policy)
         destinations = (d for rule in policy.rules + policy.dropped for d in rule.destinations)
         self.plain_ports = {destination.port for destination in destinations if destination.scheme == "http"}
+
+    def _send_cookies(self, digests: list[bytes]) -> None:
+        self.context.channel.send(ShareCookies(self.view.number, digests))
 
     def _send_decisions(self) -> None:
         self.decisions.send()

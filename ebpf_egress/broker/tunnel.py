@@ -9,7 +9,7 @@ from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.http.messages import Refused
 from ebpf_egress.broker.transport.splice import SplicePump
 from ebpf_egress.broker.upstream.destination import LedgerDestination
-from ebpf_egress.ipc.sockets import reset
+from ebpf_egress.ipc.sockets import finish, reset
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.decide.guard import may_connect
 from ebpf_egress.policy.decide.verdict import Decision, allowed_by, candidates, decide, refused
@@ -42,6 +42,9 @@ class Tunnel:
 
     def each_second(self) -> None:
         pass
+
+    def log_now(self) -> None:
+        """A tunnel is logged before its first byte leaves, so nothing is left to do."""
 
     def reconsider(self) -> None:
         self._passes()
@@ -76,6 +79,7 @@ class Tunnel:
 
     async def _open(self, hello: bytes) -> None:
         run, host, original = self._run, self._facts.host, self._connection.destination
+        await run.context.daemon_up.wait()
         choices = self._choices
         try:
             self._accounting.decision, located = await run.locator.locate(
@@ -88,6 +92,7 @@ class Tunnel:
             upstream, self._address = await run.context.dialer.dial(host, original.port, addresses)
             self._accounting.address, self._own_addresses = self._address, located.own
             self._sockets.append(upstream)
+            await run.context.daemon_up.wait()
             # If the policy changed meanwhile, the rule that admitted this address may be gone.
             if self._choices is not choices and not self._passes():
                 return
@@ -131,5 +136,5 @@ class Tunnel:
             self._task.add_done_callback(lambda _: self._close())
             return
         while self._sockets:
-            (socket.socket.close if orderly else reset)(self._sockets.pop())
+            (finish if orderly else reset)(self._sockets.pop())
         self._connection.closed()

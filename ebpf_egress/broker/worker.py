@@ -1,4 +1,4 @@
-"""Runs a broker worker, a child of the daemon. Standard input is their channel, and it exits with that."""
+"""Runs a broker worker. Standard input is its channel to the daemon, and it exits when that closes."""
 
 import asyncio
 import gc
@@ -6,6 +6,7 @@ import os
 import resource
 import socket
 import sys
+import traceback
 
 import msgspec
 import uvloop
@@ -29,11 +30,15 @@ from ebpf_egress.model.worker import (
     MessageToWorker,
     NarrowAnswer,
     OriginalDestination,
+    ResumeWorker,
     RunView,
     ServeConnection,
     SetLogWritable,
+    ShareCookies,
+    SuspendWorker,
     UpdateRun,
     WorkerSettings,
+    WorkerSuspended,
 )
 
 
@@ -44,7 +49,9 @@ class BrokerWorker:
         decode = msgspec.json.Decoder(MessageToWorker).decode
         # Exiting at once resets every connection, and waits for no thread.
         self._channel: DaemonChannel = Channel(sock, decode, self._receive, lambda: os._exit(0))
-        self._questions = DaemonQuestions(self._channel)
+        self._daemon_up = asyncio.Event()
+        self._daemon_up.set()
+        self._questions = DaemonQuestions(self._channel, self._daemon_up)
         self._runs: dict[int, BrokerRun] = {}
 
     async def serve(self) -> None:
@@ -72,8 +79,38 @@ class BrokerWorker:
             case ForgetHostAddresses():
                 for run in self._runs.values():
                     run.locator.forget()
+            case ShareCookies(number, digests):
+                if run := self._runs.get(number):
+                    run.share_cookies(digests)
+            case SuspendWorker(call):
+                self._suspend(call)
+            case ResumeWorker(call, views):
+                self._resume({view.number: view for view in views})
+                self._channel.send(CallDone(call))
             case WorkerSettings():
-                self._configure(message)
+                try:
+                    self._configure(message)
+                except Exception:  # A worker that stayed would reset every connection, and look healthy.
+                    traceback.print_exc()
+                    os._exit(1)
+
+    def _suspend(self, call: int) -> None:
+        self._daemon_up.clear()
+        for run in self._runs.values():
+            run.suspend()
+        self._channel.send(WorkerSuspended(call, sum(len(run.open_flows) for run in self._runs.values())))
+        self._channel.hold()
+
+    def _resume(self, views: dict[int, RunView]) -> None:
+        self._channel.release()
+        self._context.draining = True
+        for number, run in list(self._runs.items()):
+            if view := views.get(number):
+                run.resume(view)
+            else:
+                self._runs.pop(number).end()
+        self._questions.repeat()
+        self._daemon_up.set()
 
     def _configure(self, settings: WorkerSettings) -> None:
         self._context = RunContext(
@@ -84,6 +121,7 @@ class BrokerWorker:
             dialer=DirectDialer(),
             ledger=Ledger.open(settings.pin_dir),
             credentials_dir=settings.credentials_dir,
+            daemon_up=self._daemon_up,
         )
 
     def _accept(self, number: int, destination: OriginalDestination) -> None:

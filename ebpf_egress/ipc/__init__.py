@@ -1,1 +1,1 @@
-"""Carries messages and sockets between the daemon and its broker workers."""
+"""Carries messages and sockets between the daemon, its broker workers and its descriptor store."""

@@ -52,6 +52,7 @@ class Channel(Generic[Sent, Received]):
         self._loop = asyncio.get_running_loop()
         self._watcher = ReadinessWatcher()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
+        self._held: list[tuple[bytes, socket.socket | None]] | None = None
         self._partial = b""
         self._received: deque[socket.socket] = deque()
         self._closed = False
@@ -66,24 +67,45 @@ class Channel(Generic[Sent, Received]):
             return
         line = _encode_line(message)
         self.backlog += len(line)
-        self._unsent.append((line, attached))
-        if len(self._unsent) == 1 and not self._drain():
-            self._watcher.writing(self._sock.fileno(), self._writable)
+        if self._held is None:
+            self._queue(line, attached)
+        else:
+            self._held.append((line, attached))
+
+    def hold(self) -> None:
+        """Keep later messages back until `release`, so that the other end can change hands between two."""
+        self._held = self._held or []
+
+    def release(self) -> None:
+        held, self._held = self._held or [], None
+        for line, attached in held:
+            self._queue(line, attached)
 
     def take_socket(self) -> socket.socket | None:
         """Return the socket attached to the current message, or None if no descriptor was free for it."""
         return self._received.popleft() if self._received else None
 
     def close(self) -> None:
+        if not self._closed:
+            self.detach()
+            self._on_close()
+
+    def detach(self) -> None:
+        """Close our descriptor without calling `on_close`. The stream lives on if another process has one."""
         if self._closed:
             return
         self._closed = True
         self._watcher.close()
+        self._unsent.extend(self._held or ())
         for sock in (self._sock, *self._received, *(attached for _, attached in self._unsent)):
             if sock:
                 sock.close()
         self._unsent.clear()
-        self._on_close()
+
+    def _queue(self, line: bytes, attached: socket.socket | None) -> None:
+        self._unsent.append((line, attached))
+        if len(self._unsent) == 1 and not self._drain():
+            self._watcher.writing(self._sock.fileno(), self._writable)
 
     def _drain(self) -> bool:
         while self._unsent:

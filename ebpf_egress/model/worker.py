@@ -10,6 +10,9 @@ from ebpf_egress.model.events import DecisionEvent, Process
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.stored_policy import StoredPolicy
 
+# A daemon adopts the last one's workers only if this is the same. Raise it with any change that the code on
+# either side of an upgrade would misread, in these messages or in the events and policies that they carry.
+WORKER_PROTOCOL = b"1"
 # A sandbox reaches /v1/fetch and /v1/narrow at this address.
 API_ADDRESS = "192.0.0.8"
 # The daemon resets a run's further connections while this many are open in the broker.
@@ -98,6 +101,35 @@ class ForgetHostAddresses(WorkerMessage, frozen=True):
     """The node has gained an address, so the worker must not use its cached `HostAddresses` again."""
 
 
+class SuspendWorker(WorkerMessage, frozen=True):
+    """The worker must send its events and cookies, reply with `WorkerSuspended`, and then send nothing more.
+
+    Until `ResumeWorker`, the flows under way carry on, and new requests and tunnels wait.
+    """
+
+    call: int
+
+
+class ResumeWorker(WorkerMessage, frozen=True):
+    """A new daemon sends this. The worker must put these views in force and end its other runs.
+
+    It then sends what it held back, repeats its unanswered questions and replies with `CallDone`.
+    """
+
+    call: int
+    views: list[RunView]
+
+
+class ShareCookies(WorkerMessage, frozen=True):
+    """Origins gave the run these cookies. This goes both ways, so that a session survives a restart.
+
+    A worker that receives it must report the run's new cookies from then on.
+    """
+
+    run: int
+    digests: list[bytes]
+
+
 class LocateAnswer(WorkerMessage, frozen=True):
     call: int
     located: HostAddresses
@@ -117,6 +149,9 @@ MessageToWorker = (
     | ForgetRun
     | SetLogWritable
     | ForgetHostAddresses
+    | SuspendWorker
+    | ResumeWorker
+    | ShareCookies
     | LocateAnswer
     | NarrowAnswer
 )
@@ -144,6 +179,11 @@ class CallDone(WorkerMessage, frozen=True):
     call: int
 
 
+class WorkerSuspended(WorkerMessage, frozen=True):
+    call: int
+    open_flows: int
+
+
 class LocateQuestion(WorkerMessage, frozen=True):
     """The daemon must resolve the host and reply with `LocateAnswer`. It logs the lookup for `process`."""
 
@@ -162,4 +202,25 @@ class NarrowQuestion(WorkerMessage, frozen=True):
     drop: list[str]
 
 
-MessageFromWorker = RecordDecisions | ConnectionCounts | CallDone | LocateQuestion | NarrowQuestion
+MessageFromWorker = (
+    RecordDecisions
+    | ConnectionCounts
+    | CallDone
+    | WorkerSuspended
+    | ShareCookies
+    | LocateQuestion
+    | NarrowQuestion
+)
+
+
+class LeftWorker(Struct, frozen=True):
+    pid: int
+    # This gives each run's open connections, and how many of them are drained.
+    connections: dict[int, tuple[int, int]]
+
+
+class WorkerHandover(Struct, frozen=True):
+    """A daemon that stops leaves this for the next, with the channels of its suspended workers."""
+
+    workers: list[LeftWorker]
+    cookies: dict[int, list[bytes]]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -10,15 +9,16 @@ from dataclasses import dataclass, field
 from ebpf_egress.audit.journal import Journal
 from ebpf_egress.config.settings import Settings
 from ebpf_egress.ipc.sockets import reset
-from ebpf_egress.kernel import namespaces
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.orig_dst import OrigDstMaps, OrigDstTable
 from ebpf_egress.model.events import DecisionEvent, Process
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.model.worker import HostAddresses, OriginalDestination, RunView
+from ebpf_egress.model.worker import HostAddresses, OriginalDestination, RunView, WorkerSettings
+from ebpf_egress.node import listeners
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.dns_policy import SandboxDnsPolicy
-from ebpf_egress.node.listeners import listen
+from ebpf_egress.node.fd_store import FdStore
+from ebpf_egress.node.worker_handover import claim_workers
 from ebpf_egress.node.workers import BrokerPool
 from ebpf_egress.resolver.limits import TokenBucket
 from ebpf_egress.resolver.service import Resolver
@@ -33,6 +33,7 @@ DNS_PORT = 53
 ACCEPTS_AT_A_TIME = 4
 CONNECTIONS_A_SECOND = 1000  # for each sandbox, after a second's worth at once
 OUT_OF_FILES_SECONDS = 0.1
+LAST_ANSWERS_SECONDS = 1.0
 
 
 @dataclass
@@ -58,22 +59,21 @@ class SandboxServices:
         journal: Journal,
         addresses: OwnAddresses,
         narrow: Callable[[Run, list[str]], Awaitable[None]],
+        store: FdStore,
     ) -> None:
         """`narrow` carries out an agent's own request to drop reach."""
+        self.store = store
+        self.kept_listeners: set[int] = set()
+        """These sandboxes have the last daemon's listeners, so their lookups and connections only waited."""
+        self._accepting = True
         self._runs, self._hooks, self._journal = runs, hooks, journal
         self._addresses, self._narrow = addresses, narrow
         self._loop = asyncio.get_running_loop()
         self._ledger, self._orig_dst = Ledger(pins), OrigDstMaps(pins)
         self._upstream = UpstreamDns(list(settings.upstream_dns) or system_servers())
         self._served: dict[int, _Served] = {}  # by the sandbox's number
-        self.broker = BrokerPool(
-            self,
-            workers=settings.broker_workers,
-            pin_dir=pins,
-            ca_dir=settings.ca_dir,
-            credentials_dir=settings.credentials_dir,
-            upstream_ca=settings.upstream_ca,
-        )
+        workers = WorkerSettings(pins, settings.ca_dir, settings.credentials_dir, settings.upstream_ca)
+        self.broker = BrokerPool(self, settings.broker_workers, workers)
 
     def open(self, sandbox: Sandbox) -> None:
         orig_dst = OrigDstTable(self._orig_dst, sandbox.number)
@@ -81,34 +81,59 @@ class SandboxServices:
         served = _Served(sandbox, orig_dst, policy, Resolver(self._upstream, policy))
         self._served[sandbox.number] = served
         namespace, hosts = self._hooks.listening_place(sandbox)
-        datagram_ports, stream_ports = list(sandbox.entry.datagram_ports), list(sandbox.entry.stream_ports)
-        for family, host in enumerate(hosts):
-            try:
-                with namespaces.entered(namespace):
-                    datagrams = listen(host, socket.SOCK_DGRAM, datagram_ports[family])
-                    served.resolver.serve_datagrams(datagrams)
-                    stream = listen(host, socket.SOCK_STREAM, stream_ports[family])
-                    served.streams.append(stream)
-            except OSError as error:
-                if error.errno == errno.EAFNOSUPPORT:
-                    continue  # The kernel has no IPv6.
-                raise
-            orig_dst.register_listener(datagrams)
-            orig_dst.register_listener(stream)
-            datagram_ports[family], stream_ports[family] = datagrams.getsockname()[1], stream.getsockname()[1]
-            self._await_connections(served, stream)
-        sandbox.entry = sandbox.entry._replace(
-            datagram_ports=(datagram_ports[0], datagram_ports[1]),
-            stream_ports=(stream_ports[0], stream_ports[1]),
-        )
+        if sockets := listeners.claim_listeners(self.store, sandbox.number, namespace):
+            self.kept_listeners.add(sandbox.number)
+        else:
+            sockets = listeners.open_listeners(namespace, hosts, sandbox.entry)
+        for listener in sockets:
+            if listener.type == socket.SOCK_DGRAM:
+                served.resolver.serve_datagrams(listener)
+            else:
+                served.streams.append(listener)
+                self._await_connections(served, listener)
+        for listener in sockets:
+            orig_dst.register_listener(listener)
+        sandbox.entry = listeners.with_ports(sandbox.entry, sockets)
+        if not sandbox.cgroup and (steering := self._hooks.steering_namespace):
+            listeners.store_steering(self.store, steering)
+        listeners.store_listeners(self.store, sandbox.number, namespace, sockets)
 
     def close(self, sandbox: Sandbox) -> None:
+        listeners.drop_listeners(self.store, sandbox.number)
+        self.kept_listeners.discard(sandbox.number)
         if served := self._served.pop(sandbox.number, None):
             served.resolver.close()
             for stream in served.streams:
                 self._loop.remove_reader(stream.fileno())
                 stream.close()
         self._orig_dst.forget(sandbox.number)
+
+    def resume(self) -> None:
+        """Replace the last daemon's store and adopt its workers. Call this once its sandboxes are open."""
+        left = claim_workers(self.store)
+        self.store.start()
+        if left:
+            # If a narrowing reached only the kernel, the stored policy is wider than the worker's own.
+            views = {
+                served.sandbox.run.number: _view(served)
+                for served in self._served.values()
+                if served.sandbox.run.active
+                and served.sandbox.entry.narrowings <= served.sandbox.run.record.narrowings
+            }
+            self.broker.adopt(*left, views)
+
+    async def stop_accepting(self) -> None:
+        """Leave new queries and connections in the listeners' queues, and answer the queries under way."""
+        self._accepting = False
+        for served in self._served.values():
+            for stream in served.streams:
+                self._loop.remove_reader(stream.fileno())
+        await asyncio.gather(*(s.resolver.drain(LAST_ANSWERS_SECONDS) for s in self._served.values()))
+
+    async def leave(self) -> None:
+        """Leave the listeners and the workers for the next daemon."""
+        self.store.maintain()
+        await self.broker.leave(self.store)
 
     def update(self, sandbox: Sandbox) -> Awaitable[None]:
         served = self._served.get(sandbox.number)
@@ -118,7 +143,7 @@ class SandboxServices:
         return self.broker.end(run.number)
 
     def busy(self, sandbox: Sandbox) -> bool:
-        if served := self._served.get(sandbox.number):
+        if self._accepting and (served := self._served.get(sandbox.number)):
             for stream in served.streams:
                 self._accept(served, stream)  # What still waits in the listener's queue was sent, too.
         return self.broker.busy(sandbox.run.number)
@@ -146,7 +171,7 @@ class SandboxServices:
         await self._narrow(self._runs.open[run], drop)
 
     def _await_connections(self, served: _Served, stream: socket.socket) -> None:
-        if stream.fileno() >= 0:
+        if self._accepting and stream.fileno() >= 0:
             self._loop.add_reader(stream.fileno(), self._accept, served, stream)
 
     def _accept(self, served: _Served, stream: socket.socket) -> None:

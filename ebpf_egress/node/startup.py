@@ -16,6 +16,7 @@ from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf, mounts, programs
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.daemon import STOP_SECONDS, Daemon
+from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.runs.store import Store
 
 MOST_FILES = 1 << 18
@@ -37,15 +38,21 @@ def serve(settings: Settings, autostarted: bool) -> None:
         if not autostarted:  # Otherwise the command that started us holds this lock.
             starting.enter_context(state_dir.locked(settings, paths.START_LOCK, state_dir.START_SECONDS))
             request_handover(settings.file)
+        fd_store = FdStore(settings, autostarted)
         with (
             state_dir.locked(settings, paths.DAEMON_LOCK, 2 * STOP_SECONDS),
             contextlib.ExitStack() as afterwards,
         ):
-            uvloop.run(_run(settings, autostarted, starting, afterwards))
+            fd_store.inherit()
+            uvloop.run(_run(settings, autostarted, fd_store, starting, afterwards))
 
 
 async def _run(
-    settings: Settings, autostarted: bool, starting: contextlib.ExitStack, afterwards: contextlib.ExitStack
+    settings: Settings,
+    autostarted: bool,
+    fd_store: FdStore,
+    starting: contextlib.ExitStack,
+    afterwards: contextlib.ExitStack,
 ) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -54,8 +61,9 @@ async def _run(
     pin_root = mounts.pin_root(settings.state_dir)
     store = Store(os.path.join(settings.state_dir, paths.RUN_RECORDS))
     loaded, _ = await asyncio.gather(asyncio.to_thread(_load, pin_root, settings), addresses.refresh())
-    daemon = Daemon(settings, autostarted, pin_root, loaded, store, addresses, stopping)
+    daemon = Daemon(settings, autostarted, pin_root, loaded, store, addresses, stopping, fd_store)
     await daemon.recover()
+    afterwards.callback(fd_store.close)
     afterwards.callback(daemon.close)
     await daemon.serve(on_ready=starting.close)
 

@@ -1,31 +1,28 @@
-"""Starts the broker's worker processes, and passes them connections and policies."""
+"""Passes connections and policies to the broker's workers, and the workers from one daemon to the next."""
 
 import asyncio
-import itertools
-import os
 import socket
-import subprocess
-import sys
-from collections.abc import Coroutine
-from dataclasses import dataclass, field
+import time
+from collections.abc import Coroutine, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import msgspec
 
 from ebpf_egress.audit.decisions import decision_event
 from ebpf_egress.errors import EgressError
-from ebpf_egress.ipc.channel import Channel
 from ebpf_egress.ipc.sockets import reset
+from ebpf_egress.model.cookies import CookieDigests
 from ebpf_egress.model.events import DecisionEvent, EventDestination, Process
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import (
     MAX_RUN_CONNECTIONS,
-    WORKER_REPLY_SECONDS,
-    CallDone,
     ConnectionCounts,
     ForgetHostAddresses,
     ForgetRun,
     HostAddresses,
+    LeftWorker,
     LocateAnswer,
     LocateQuestion,
     MessageFromWorker,
@@ -34,19 +31,27 @@ from ebpf_egress.model.worker import (
     NarrowQuestion,
     OriginalDestination,
     RecordDecisions,
+    ResumeWorker,
     RunView,
     ServeConnection,
     SetLogWritable,
+    ShareCookies,
+    SuspendWorker,
     UpdateRun,
+    WorkerHandover,
     WorkerSettings,
 )
+from ebpf_egress.node.fd_store import FdStore
+from ebpf_egress.node.worker_handover import leave_workers
+from ebpf_egress.node.worker_health import WorkerHealth
+from ebpf_egress.node.worker_process import WorkerHandle, WorkerProcess, spawn_worker
 from ebpf_egress.policy.decide.verdict import refused
 
-BATCH_SECONDS = 0.004
-# By default glibc gives each freed buffer of a bulk transfer back to the kernel, and faults the next one in.
-MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
-
-_DECODER = msgspec.json.Decoder(MessageFromWorker)
+MAX_DRAINING_WORKERS = 32
+# Every run waits while the workers are suspended or resumed, so one that takes longer than this is killed.
+HANDOVER_SECONDS = 5
+# A draining worker outlives its last run by this long, so that a client can read why it was refused.
+RETIRE_SECONDS = 2
 
 
 class BrokerHost(Protocol):
@@ -62,61 +67,55 @@ class BrokerHost(Protocol):
         """Narrow a run at its agent's request, and return once that is in force."""
 
 
-@dataclass(eq=False)
-class _WorkerProcess:
-    process: subprocess.Popen[bytes]
-    channel: Channel[MessageToWorker, MessageFromWorker] = field(init=False)
-    runs: dict[int, "_WorkerAssignment"] = field(default_factory=dict)
-    waiting: dict[int, asyncio.Future[None]] = field(default_factory=dict)
-
-
 @dataclass
 class _WorkerAssignment:
-    """This ties one run to its worker, and counts the run's connections there."""
+    """This ties one run to a worker, and counts the run's connections there."""
 
-    worker: _WorkerProcess
-    revision: int = -1
+    worker: WorkerProcess
     connections: int = 0
     drained: int = 0
+    revision: int = -1
     refused: int = 0
 
 
 class BrokerPool:
-    """Each run sticks to one worker. Workers start on first need and exit when their channel closes."""
+    """A run's new connections all go to one worker. Workers start on first need.
 
-    def __init__(
-        self,
-        host: BrokerHost,
-        *,
-        workers: int,
-        pin_dir: str,
-        ca_dir: str,
-        credentials_dir: str,
-        upstream_ca: str | None,
-    ) -> None:
-        self._host = host
-        self._size = max(1, workers)
-        self._settings = WorkerSettings(pin_dir, ca_dir, credentials_dir, upstream_ca)
-        self._workers: list[_WorkerProcess] = []
-        self._runs: dict[int, _WorkerAssignment] = {}
+    After a restart, the last daemon's workers drain: they serve the connections that they have, and exit.
+    """
+
+    def __init__(self, host: BrokerHost, size: int, settings: WorkerSettings) -> None:
+        self.handed_over = False
+        """The last daemon passed its workers on, so the connections that were open have survived."""
+        self._host, self._size, self._settings = host, max(1, size), settings
+        self._workers: dict[WorkerProcess, dict[int, _WorkerAssignment]] = {}  # The oldest comes first.
+        self._runs: dict[int, _WorkerAssignment] = {}  # These take the new connections.
+        self._cookies: dict[int, CookieDigests] = {}  # Only a run that has met a restart has any.
+        self._resuming: list[asyncio.Future[None]] = []
+        self._health = WorkerHealth()
         self._log_writable = True
-        self._calls = itertools.count()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def pids(self) -> list[int]:
-        return [worker.process.pid for worker in self._workers]
+        return [worker.handle.pid for worker in self._workers]
+
+    @property
+    def problem(self) -> str | None:
+        """This says why inspected requests fail, if workers cannot start or keep dying."""
+        return self._health.problem(time.monotonic())
 
     def hand_over(self, sock: socket.socket, view: RunView, destination: OriginalDestination) -> None:
         """Give a steered connection to the run's worker. The socket is no longer the caller's."""
         run = view.number
         try:
-            assignment = self._runs.get(run) or self._assign(run)
-        except OSError:
+            assignment = self._runs.get(run) or self._assign(view)
+        except OSError as error:
+            self._health.cannot_start(error, time.monotonic())
             reset(sock)
             self._record_refusal(run, Reason.SERVICE_DOWN, destination, 1)
             return
-        if assignment.connections >= MAX_RUN_CONNECTIONS:
+        if sum(each.connections for each in self._assignments(run)) >= MAX_RUN_CONNECTIONS:
             reset(sock)
             assignment.refused += 1
             if assignment.refused == 1:
@@ -130,22 +129,26 @@ class BrokerPool:
 
     async def update(self, view: RunView) -> None:
         """Return once the new policy is in force, and the open flows that it does not permit are cut."""
-        if assignment := self._runs.get(view.number):
+        calls = []
+        for assignment in self._assignments(view.number):
             assignment.revision = max(assignment.revision, view.revision)
-            call = next(self._calls)
-            await self._call(assignment.worker, call, UpdateRun(view, call))
+            calls.append(assignment.worker.call(partial(UpdateRun, view)))
+        await _all_done(calls)
 
-    def end(self, run: int) -> asyncio.Future[None]:
-        """Reset the run's connections and forget it. The future is done once its last event is recorded."""
-        assignment = self._runs.pop(run, None)
-        if assignment is None:
-            done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            done.set_result(None)
-            return done
-        del assignment.worker.runs[run]
-        self._report_refused(run, assignment, None)
-        call = next(self._calls)
-        return self._call(assignment.worker, call, ForgetRun(call, run))
+    async def end(self, run: int) -> None:
+        """Reset the run's connections and forget it. Return once its last event is recorded."""
+        self._runs.pop(run, None)
+        self._cookies.pop(run, None)
+        calls = []
+        for assignment in list(self._assignments(run)):
+            del self._workers[assignment.worker][run]
+            self._report_refused(run, assignment, None)
+            calls.append(assignment.worker.call(partial(ForgetRun, run=run)))
+            if assignment.worker.draining:
+                asyncio.get_running_loop().call_later(
+                    RETIRE_SECONDS, self._retire_if_drained, assignment.worker
+                )
+        await _all_done([*self._resuming, *calls])
 
     def set_log_writable(self, writable: bool) -> None:
         if writable != self._log_writable:
@@ -158,104 +161,129 @@ class BrokerPool:
 
     def busy(self, run: int) -> bool:
         """Say whether something that the run sent may still be on its way through the broker."""
-        assignment = self._runs.get(run)
-        return assignment is not None and assignment.connections > assignment.drained
+        return any(each.connections > each.drained for each in self._assignments(run))
 
-    async def close(self) -> None:
-        await asyncio.gather(*(self.end(run) for run in list(self._runs)))
+    async def leave(self, store: FdStore) -> None:
+        """Suspend the workers and record their events. Leave those that have connections in the store.
+
+        A call that is made after this never returns, since only the next daemon can carry it out.
+        """
+        await _all_done([worker.call(SuspendWorker, HANDOVER_SECONDS) for worker in self._workers])
+        for run, assignment in self._runs.items():
+            self._report_refused(run, assignment, None)
+        # A backlog may end in half a message, which the next daemon could not finish.
+        wanted = [w for w in self._workers if self._has_connections(w) and not w.channel.backlog]
+        # Past the limit, those with only idle connections go first, and then the oldest.
+        wanted = sorted(wanted, key=lambda worker: worker.open_flows > 0)[-MAX_DRAINING_WORKERS:]
+        kept = [worker for worker in self._workers if worker in wanted]
+        counts = [{run: (a.connections, a.drained) for run, a in self._workers[w].items()} for w in kept]
+        left = [LeftWorker(worker.handle.pid, runs) for worker, runs in zip(kept, counts, strict=True)]
+        cookies = {run: list(digests) for run, digests in self._cookies.items()}
+        stored = leave_workers(store, WorkerHandover(left, cookies), [w.handle for w in kept])
         for worker in list(self._workers):
-            worker.channel.close()
+            if stored and worker in kept:
+                worker.channel.detach()
+            else:
+                worker.kill()
+
+    def adopt(self, handover: WorkerHandover, handles: list[WorkerHandle], views: dict[int, RunView]) -> None:
+        """Resume the last daemon's workers under these views. They end every run that has none."""
+        self.handed_over = True
+        self._cookies = {run: CookieDigests(given) for run, given in handover.cookies.items() if run in views}
+        for left, handle in zip(handover.workers, handles, strict=True):
+            worker = self._add(handle)
+            runs = [run for run in left.connections if run in views]
+            self._workers[worker] = {run: _WorkerAssignment(worker, *left.connections[run]) for run in runs}
+            resume = partial(ResumeWorker, views=[views[run] for run in runs])
+            self._resuming.append(worker.call(resume, HANDOVER_SECONDS))
+            self._retire_if_drained(worker)
+
+    async def resumed(self) -> None:
+        """Return once each adopted worker has put its views in force and sent the events that it held."""
+        await _all_done(self._resuming)
+        self._resuming = []
+
+    def _assignments(self, run: int) -> Iterator[_WorkerAssignment]:
+        return (runs[run] for runs in self._workers.values() if run in runs)
+
+    def _has_connections(self, worker: WorkerProcess) -> bool:
+        return any(assignment.connections for assignment in self._workers[worker].values())
 
     def _broadcast(self, message: MessageToWorker) -> None:
         for worker in self._workers:
             worker.channel.send(message)
 
-    def _assign(self, run: int) -> _WorkerAssignment:
-        worker = min(self._workers, key=lambda worker: len(worker.runs), default=None)
-        if worker is None or (worker.runs and len(self._workers) < self._size):
-            worker = self._start()
-        assignment = self._runs[run] = worker.runs[run] = _WorkerAssignment(worker)
-        return assignment
+    def _assign(self, view: RunView) -> _WorkerAssignment:
+        run, current = view.number, [worker for worker in self._workers if not worker.draining]
+        worker = min(current, key=lambda worker: len(self._workers[worker]), default=None)
+        if worker is None or (self._workers[worker] and len(current) < self._size):
+            worker = self._add(spawn_worker())
+        worker.channel.send(UpdateRun(view))
+        if run in self._cookies or any(self._assignments(run)):
+            worker.channel.send(ShareCookies(run, list(self._cookies.get(run, ()))))
+        self._runs[run] = self._workers[worker][run] = _WorkerAssignment(worker, revision=view.revision)
+        return self._runs[run]
 
-    def _start(self) -> _WorkerProcess:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "ebpf_egress.broker.worker"]
-            # It gets its own process group, so that Ctrl-C reaches only the daemon, which ends it in order.
-            process = subprocess.Popen(
-                command,
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env=os.environ | MALLOC,
-                process_group=0,
-            )
-        worker = _WorkerProcess(process)
-        worker.channel = Channel(
-            ours,
-            _DECODER.decode,
-            lambda message: self._receive(worker, message),
-            lambda: self._lost(worker),
-            BATCH_SECONDS,
-        )
-        worker.channel.send(self._settings)
+    def _add(self, handle: WorkerHandle) -> WorkerProcess:
+        worker = WorkerProcess(handle, self._receive, self._lost)
+        if not worker.draining:
+            worker.channel.send(self._settings)
         worker.channel.send(SetLogWritable(self._log_writable))
-        self._workers.append(worker)
+        self._workers[worker] = {}
         return worker
 
-    def _lost(self, worker: _WorkerProcess) -> None:
-        """Reap a worker and log the connections that died with it. The next connection starts another."""
-        self._workers.remove(worker)
-        worker.process.kill()
-        worker.process.wait()
-        for run, assignment in worker.runs.items():
-            del self._runs[run]
+    def _retire_if_drained(self, worker: WorkerProcess) -> None:
+        """Suspending a worker makes it send its last events, after which it can be killed."""
+        if worker.draining and worker in self._workers and not self._has_connections(worker):
+            worker.call(SuspendWorker).add_done_callback(lambda _: worker.kill())
+
+    def _lost(self, worker: WorkerProcess) -> None:
+        """Log the connections that died with a worker. The next connection starts another."""
+        if child := worker.handle.child:
+            self._health.died(child.returncode, time.monotonic())
+        for run, assignment in self._workers.pop(worker).items():
+            if child:
+                del self._runs[run]
             if assignment.connections:
                 self._record_refusal(run, Reason.SERVICE_DOWN, None, assignment.connections)
-        for future in worker.waiting.values():
-            if not future.done():
-                future.set_result(None)
-        worker.waiting.clear()
 
-    def _call(self, worker: _WorkerProcess, call: int, message: MessageToWorker) -> asyncio.Future[None]:
-        """Send a message that needs a reply. A silent worker is killed, lest it serve under an old policy."""
-        loop = asyncio.get_running_loop()
-        future = worker.waiting[call] = loop.create_future()
-        loop.call_later(
-            WORKER_REPLY_SECONDS, lambda: worker.channel.close() if call in worker.waiting else None
-        )
-        worker.channel.send(message)
-        return future
-
-    def _receive(self, worker: _WorkerProcess, message: MessageFromWorker) -> None:
+    def _receive(self, worker: WorkerProcess, message: MessageFromWorker) -> None:
         match message:
             case RecordDecisions(run, events):
                 self._host.record(run, events)
+                if not worker.draining:
+                    self._health.served()
             case ConnectionCounts(run, closed, drained):
-                if assignment := worker.runs.get(run):
+                if assignment := self._workers[worker].get(run):
                     assignment.connections -= closed
                     assignment.drained += drained
-            case CallDone(call):
-                future = worker.waiting.pop(call, None)
-                if future and not future.done():
-                    future.set_result(None)
+                    self._retire_if_drained(worker)
+            case ShareCookies(run) if run in self._workers[worker]:
+                self._share_cookies(worker, message)
             case LocateQuestion():
                 self._spawn(self._locate(worker, message))
             case NarrowQuestion():
                 self._spawn(self._narrow(worker, message))
+
+    def _share_cookies(self, source: WorkerProcess, message: ShareCookies) -> None:
+        self._cookies.setdefault(message.run, CookieDigests()).add(message.digests)
+        for assignment in self._assignments(message.run):
+            if assignment.worker is not source:
+                assignment.worker.channel.send(message)
 
     def _spawn(self, work: Coroutine[object, object, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _locate(self, worker: _WorkerProcess, question: LocateQuestion) -> None:
+    async def _locate(self, worker: WorkerProcess, question: LocateQuestion) -> None:
         located = HostAddresses(Reason.SERVICE_DOWN)
         try:
             located = await self._host.locate(question.run, question.host, question.port, question.process)
         finally:
             worker.channel.send(LocateAnswer(question.call, located))
 
-    async def _narrow(self, worker: _WorkerProcess, question: NarrowQuestion) -> None:
+    async def _narrow(self, worker: WorkerProcess, question: NarrowQuestion) -> None:
         problem: str | None = "the node could not narrow this run"
         try:
             await self._host.narrow(question.run, question.drop)
@@ -279,3 +307,8 @@ class BrokerPool:
         event.class_ = msgspec.UNSET  # The policy was not consulted, so it is absent rather than "unknown".
         event.count = count
         self._host.record(run, [event])
+
+
+async def _all_done(calls: list[asyncio.Future[None]]) -> None:
+    if calls:
+        await asyncio.wait(calls)

@@ -30,12 +30,16 @@ Ts = TypeVarTuple("Ts")
 
 
 class Hooks:
-    def __init__(self, programs: Programs) -> None:
+    def __init__(self, programs: Programs, inherited: steering.Steering | None = None) -> None:
         self.signature = programs.signature
         self._programs = programs
         self._cgroups = CgroupHooks(programs)
-        self._links = LinkHooks(programs)
+        self._links = LinkHooks(programs, inherited)
         self._thread = ThreadPoolExecutor(1, "links")  # pyroute2 is slow, and cannot run on our loop.
+
+    @property
+    def steering_namespace(self) -> steering.Steering | None:
+        return self._links.steering
 
     async def prepare(self, point: AttachPoint) -> None:
         """Make the network namespace for an interface's listeners."""

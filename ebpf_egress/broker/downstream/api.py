@@ -165,6 +165,9 @@ class ApiCall:
         if self._body is not None and self._run.tick - self._began > limits.HELD_BODY_SECONDS:
             self.stop(Reason.RATE_LIMITED)
 
+    def log_now(self) -> None:
+        """A fetch is logged by its own exchange, and a narrowing by the daemon."""
+
     def reconsider(self) -> None:
         pass
 

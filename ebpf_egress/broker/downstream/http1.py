@@ -82,6 +82,7 @@ class DownstreamHttp1:
             self._connection.drained()
         # A client that was told to wait for "100 Continue" may or may not send its body now.
         self._last |= not reader.keep_alive or (not reader.complete and b"expect" in self._request.fields)
+        self._last |= self._connection.run.context.draining
         self._chunked = False
         framing = b""
         if not response.bodyless and b"content-length" not in response.fields:

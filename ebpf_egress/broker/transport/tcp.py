@@ -14,16 +14,18 @@ from typing import Protocol, cast
 
 from ebpf_egress.broker.limits import BUFFER_BYTES, HALF_CLOSED_SECONDS, KEEP_ALIVE_SECONDS
 from ebpf_egress.broker.transport.scheduler import FairScheduler
-from ebpf_egress.ipc.sockets import reset_on_close
+from ebpf_egress.ipc.sockets import finish_on_close, reset_on_close
 
 RECORD_BYTES = 16384
 
 
 def set_tcp_options(sock: socket.socket) -> None:
-    """Turn Nagle's algorithm off and keep-alive on.
+    """Turn Nagle's algorithm off and keep-alive on, and make a reset the socket's default end.
 
-    A stream may be silent for hours, so only TCP can tell that the other side has vanished.
+    A stream may be silent for hours, so only TCP can tell that the other side has vanished. If the worker
+    dies, the kernel closes its sockets, and a FIN would let either side take half a message for the whole.
     """
+    reset_on_close(sock)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE_SECONDS)
@@ -112,7 +114,7 @@ class Transport(asyncio.Protocol):
             self._close_timer = asyncio.get_running_loop().call_later(HALF_CLOSED_SECONDS, self.abort)
             self._tcp.set_write_buffer_limits(0)
         else:
-            self._tcp.close()
+            self._finish()
 
     def abort(self) -> None:
         self._unsent.clear()
@@ -161,7 +163,7 @@ class Transport(asyncio.Protocol):
     def resume_writing(self) -> None:
         self.is_congested = False
         if self._close_timer:
-            self._tcp.close()
+            self._finish()
         else:
             self.handler.congested(False)
 
@@ -169,6 +171,11 @@ class Transport(asyncio.Protocol):
     def _socket(self) -> socket.socket | None:
         """This is None once the socket is closed. After an error, uvloop's `is_closing` stays false."""
         return None if self._tcp.is_closing() else self._tcp.get_extra_info("socket")
+
+    def _finish(self) -> None:
+        if sock := self._socket:
+            finish_on_close(sock)
+            self._tcp.close()
 
     def _queue(self) -> None:
         if not self._queued:

@@ -24,9 +24,11 @@ LRU_HASH = 9
 
 
 class LinkHooks:
-    def __init__(self, programs: Programs) -> None:
+    def __init__(self, programs: Programs, inherited: Steering | None = None) -> None:
+        """`inherited` is the last daemon's steering namespace, whose descriptor this takes over."""
         folder, by_name = programs.folder, programs.by_name
         self.steering: Steering | None = None
+        self._inherited = inherited
         self._attachment = attachment.for_this_kernel(programs)
         self._monitor = LinkMonitor()
         self._routings: dict[int, Routing] = {}
@@ -40,8 +42,9 @@ class LinkHooks:
 
     def start_steering(self) -> None:
         if self.steering is None:
-            made = steering.create()
-            self._attachment.put(made.link, Side.FROM_GUEST, self._from_listeners)
+            made = self._take_inherited() or steering.create()
+            if (old := self._attachment.put(made.link, Side.FROM_GUEST, self._from_listeners)) is not None:
+                os.close(old)
             self._steering.put(c_uint32(0), c_uint32(made.link))
             self.steering = made
 
@@ -123,6 +126,20 @@ class LinkHooks:
         known = {index.value for index in self._states} | {key.link for key in self._tables}
         for index in known - {link.index_ for link in links}:
             self._forget(index)
+
+    def _take_inherited(self) -> Steering | None:
+        """Return the last daemon's namespace, if its veth is still there and these maps steer to it."""
+        inherited, self._inherited = self._inherited, None
+        if inherited:
+            steered_to = self._steering.get(c_uint32(0))
+            if (
+                steered_to
+                and steered_to.value == inherited.link
+                and inherited.link in dict(socket.if_nameindex())
+            ):
+                return inherited
+            os.close(inherited.namespace)
+        return None
 
     def _put_first(self, link: Link) -> None:
         for side, program in self._programs.items():

@@ -1,6 +1,6 @@
 """This makes the namespace that holds the listeners of interface runs, and the veth that leads to it.
 
-Only this process holds it, so both go when the daemon does and steered packets are then refused.
+Only the daemon and its descriptor store hold it. Once they have gone, steered packets are refused.
 """
 
 import ctypes
