@@ -16,7 +16,14 @@ from ebpf_egress.ipc.fd_store import Entry
 
 SOCKET = "store.sock"
 TAKE_SECONDS = 5
-_AUTOSTART = "import sys; from ebpf_egress.client.autostart import autostart; autostart(sys.argv[1] or None)"
+# This runs whichever release is installed by then, so it imports a name that every release has.
+_RESTART = """
+import fcntl, sys
+with open(sys.argv[1], "a") as lock:
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    from ebpf_egress.node.summon import summon
+    summon(sys.argv[2] or None)
+"""
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +46,8 @@ class FdStore:
             self._old = os.pidfd_open(fd_store.peer_of(link)[0]), link
             on_failure.pop_all()
         if autostarted:
-            command = sys.executable, "-P", "-c", _AUTOSTART, settings.file or ""
+            lock = os.path.join(settings.state_dir, paths.RESTART_LOCK)
+            command = sys.executable, "-P", "-c", _RESTART, lock, settings.file or ""
             self._entries[fd_store.RESTART] = b"\0".join(map(os.fsencode, command)), []
 
     def inherit(self) -> None:
@@ -91,13 +99,15 @@ class FdStore:
         for key in self._entries:
             self._send(key)
 
+    def stop(self) -> None:
+        """End the store, when it has nothing to keep for another daemon."""
+        self._kill()
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(self._state_dir, SOCKET))
+
     def close(self) -> None:
-        """Leave the store running only if it has a sandbox's listeners to keep."""
-        if not any(key.startswith(fd_store.SANDBOX) for key in self._entries):
-            self._kill()
-            with contextlib.suppress(OSError):
-                os.unlink(os.path.join(self._state_dir, SOCKET))
-        elif self._running:
+        """Leave the store to wait for the next daemon. Call this just before giving up the daemon's lock."""
+        if self._running:
             self._running[1].close()
 
     def _spawn(self) -> tuple[subprocess.Popen[bytes], socket.socket]:

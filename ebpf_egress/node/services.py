@@ -34,6 +34,9 @@ ACCEPTS_AT_A_TIME = 4
 CONNECTIONS_A_SECOND = 1000  # for each sandbox, after a second's worth at once
 OUT_OF_FILES_SECONDS = 0.1
 LAST_ANSWERS_SECONDS = 1.0
+# More connections may queue up during a restart than a run may have open. For this long, the rest wait.
+CATCH_UP_SECONDS = 10.0
+CATCH_UP_PAUSE_SECONDS = 0.01
 
 
 @dataclass
@@ -44,6 +47,7 @@ class _Served:
     resolver: Resolver
     streams: list[socket.socket] = field(default_factory=list)
     view: RunView | None = None
+    catch_up_until: float = 0
     accept_rate: TokenBucket = field(default_factory=lambda: TokenBucket(share=1, burst=1))
 
 
@@ -83,6 +87,7 @@ class SandboxServices:
         namespace, hosts = self._hooks.listening_place(sandbox)
         if sockets := listeners.claim_listeners(self.store, sandbox.number, namespace):
             self.kept_listeners.add(sandbox.number)
+            served.catch_up_until = uptime() + CATCH_UP_SECONDS
         else:
             sockets = listeners.open_listeners(namespace, hosts, sandbox.entry)
         for listener in sockets:
@@ -134,6 +139,8 @@ class SandboxServices:
         """Leave the listeners and the workers for the next daemon."""
         self.store.maintain()
         await self.broker.leave(self.store)
+        if not self._served:
+            self.store.stop()
 
     def update(self, sandbox: Sandbox) -> Awaitable[None]:
         served = self._served.get(sandbox.number)
@@ -178,6 +185,9 @@ class SandboxServices:
         for _ in range(ACCEPTS_AT_A_TIME):
             if delay := served.resolver.accept_pause():
                 self._pause(served, stream, delay)
+                return
+            if uptime() < served.catch_up_until and self.broker.is_full(served.sandbox.run.number):
+                self._pause(served, stream, CATCH_UP_PAUSE_SECONDS)
                 return
             try:
                 connection, peer = stream.accept()

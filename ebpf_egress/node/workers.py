@@ -115,7 +115,7 @@ class BrokerPool:
             reset(sock)
             self._record_refusal(run, Reason.SERVICE_DOWN, destination, 1)
             return
-        if sum(each.connections for each in self._assignments(run)) >= MAX_RUN_CONNECTIONS:
+        if self.is_full(run):
             reset(sock)
             assignment.refused += 1
             if assignment.refused == 1:
@@ -158,6 +158,10 @@ class BrokerPool:
     def forget_host_addresses(self) -> None:
         """Make the workers locate every host again. Call this when the node gains an address."""
         self._broadcast(ForgetHostAddresses())
+
+    def is_full(self, run: int) -> bool:
+        """Say whether the run's next connection would be reset for being one too many."""
+        return sum(each.connections for each in self._assignments(run)) >= MAX_RUN_CONNECTIONS
 
     def busy(self, run: int) -> bool:
         """Say whether something that the run sent may still be on its way through the broker."""

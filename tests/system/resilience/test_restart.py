@@ -11,6 +11,8 @@ from dnslib import DNSRecord
 
 from ebpf_egress.lab import wait_for
 from tests.support.deadlines import before_deadline, let_pass
+from tests.support.internals import fd_store_pid, kill_fd_store
+from tests.support.processes import has_exited
 from tests.support.sandboxes import BehindVeth, InCgroup, Launched
 from tests.system.resilience.helpers import (
     all_paths_work,
@@ -28,6 +30,7 @@ def test_kernel_paths_carry_on_steered_ones_are_refused_and_all_resume(node, wor
     assert all_paths_work(agent)
     flow = agent.connect("db.test", 7)
     node.kill_daemon()
+    kill_fd_store(node)
     witness = world.witness()
 
     assert agent.exchange(flow) == agent.echo(origins.db.address, 7) == "ok"
@@ -47,6 +50,35 @@ def test_kernel_paths_carry_on_steered_ones_are_refused_and_all_resume(node, wor
     assert agent.exit() == 0
     assert node.wait_event(event="reconciled")["ok"]
     assert chain_verifies(node)
+
+
+@pytest.mark.parametrize("kind", [InCgroup, BehindVeth])
+def test_lookups_and_connections_wait_for_the_next_daemon_even_with_a_new_store(node, world, origins, kind):
+    agent = kind(node, *three_paths(node))
+    assert all_paths_work(agent)
+    kill_fd_store(node)
+    store = wait_for(lambda: fd_store_pid(node), "another store")
+    node.status()  # The daemon answers this only after it has filled the new store.
+    node.kill_daemon()
+    dns, web = agent.connect(world.dns.address, 53, "udp"), agent.connect(origins.api.address, 80)
+    agent.send(dns, QUERY)
+    agent.send(web, "GET / HTTP/1.1\r\nHost: api.test\r\n\r\n")
+    assert len(origins.api.requests) == 1
+
+    node.start_daemon()
+    assert (agent.receive(dns, 2), agent.receive(web, 12)) == (QUERY[:2], b"HTTP/1.1 200")
+    wait_for(lambda: has_exited(store), "the old store to exit")
+    store = wait_for(lambda: fd_store_pid(node), "the new daemon's store")
+    node.egress("uninstall", "--force", check=True)
+    assert has_exited(store)
+
+
+def test_an_autostarted_daemon_that_is_killed_comes_back_with_no_command_waiting(lab, origins):
+    agent = InCgroup(lab, *three_paths(lab))
+    for _ in range(2):
+        lab.kill_daemon()
+        wait_for(lab.daemon_pid, "another daemon")
+        assert all_paths_work(agent)
 
 
 def test_an_interface_is_adopted_too(node, origins):
@@ -160,6 +192,7 @@ def test_a_port_that_we_no_longer_hold_gets_nothing(node, world, origins):
     dns = agent.connect(world.dns.address, 53, "udp")
     [datagram_port], [stream_port] = listening_ports(node, "udp"), listening_ports(node, "tcp")
     node.kill_daemon()
+    kill_fd_store(node)
     datagrams = node.listen("127.0.0.1", datagram_port, socket.SOCK_DGRAM)
     streams = node.listen("127.0.0.1", stream_port)
 
