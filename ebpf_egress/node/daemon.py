@@ -27,9 +27,10 @@ from ebpf_egress.kernel.tables import Tables
 from ebpf_egress.model import control
 from ebpf_egress.model.events import Alert, DaemonRecovered
 from ebpf_egress.model.replies import UninstallReply
-from ebpf_egress.node import run_requests, systemd
+from ebpf_egress.node import listeners, run_requests, systemd
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.control import Caller, ControlServer
+from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.metrics import Metrics
 from ebpf_egress.node.run_calls import RunCalls
 from ebpf_egress.node.services import SandboxServices
@@ -71,6 +72,7 @@ class Daemon:
         store: Store,
         addresses: OwnAddresses,
         stopping: asyncio.Event,
+        fd_store: FdStore,
     ) -> None:
         self._settings, self._autostarted, self._pin_root = settings, autostarted, pin_root
         self._store, self._addresses, self._stopping = store, addresses, stopping
@@ -90,10 +92,11 @@ class Daemon:
         ledger, self._tables = Ledger(pins), Tables(pins)
         self._ledger = ledger
         former = None if clock.rebooted else store.fact("signature")
-        hooks = self._hooks = Hooks(replace(programs, former_signature=int(former)) if former else programs)
+        programs = replace(programs, former_signature=int(former)) if former else programs
+        hooks = self._hooks = Hooks(programs, listeners.claim_steering(fd_store))
 
         services = self._services = SandboxServices(
-            settings, pins, runs, hooks, journal, addresses, self._narrow
+            settings, pins, runs, hooks, journal, addresses, self._narrow, fd_store
         )
         options = SandboxOptions(addresses.current, settings.splice_tunnels, settings.grant_quota)
         enforcer = self._enforcer = Enforcer(ledger, self._tables, hooks, services, options)
@@ -119,13 +122,16 @@ class Daemon:
         if store.fact("daemon") and runs:
             self._journal.emit(DaemonRecovered(runs=len(runs), rebooted=rebooted))
         recovery.rebuild_sandboxes(runs, self._enforcer, self._tables, self._ledger, serve=not rebooted)
+        self._services.resume()
         for run, found in logged.items():
             found = found._replace(rebooted=rebooted, has_ledger=self._ledger.read(run.number) is not None)
             if sandbox := self._enforcer.sandbox_of(run):
                 lost = sandbox.entry.narrowings > run.record.narrowings
                 found = found._replace(displaced=sandbox.number in displaced, narrowing_lost=lost)
             self._manager.apply(run, found)
-            self._outages.daemon_is_back(run, nothing_broke=False)
+            kept = sandbox and sandbox.number in self._services.kept_listeners
+            self._outages.daemon_is_back(run, nothing_broke=bool(kept) and self._services.broker.handed_over)
+        await self._services.broker.resumed()
         for run in runs:
             await run.until(lambda life: life.phase is not Phase.ABANDONING)
             if run.damage:
@@ -175,12 +181,13 @@ class Daemon:
     async def _wind_down(self) -> None:
         """Take on nothing new, and let what is under way end. Kernel events now wait for the next daemon."""
         systemd.notify("STOPPING=1")
-        for sandbox in self._enforcer.sandboxes:
-            self._services.close(sandbox)
-        await self._services.broker.close()
+        if self._stopping.is_set():
+            self._services.store.cancel_restart()
+        await self._services.stop_accepting()
         asyncio.get_running_loop().remove_reader(self._ring.fd)
         self._drain_kernel_events()
         await self._background.settle(STOP_SECONDS)
+        await self._services.leave()
 
     async def _tick(self) -> None:
         journal, retention = self._journal, self._settings.retention
@@ -193,6 +200,7 @@ class Daemon:
             await self._monitor.look_at(self._enforcer.sandboxes)
             journal.maintain()
             self._outages.tick(self._runs.open.values(), journal.writable)
+            self._services.store.maintain()
             self._services.broker.set_log_writable(journal.writable)
             systemd.notify("WATCHDOG=1")
             now = time.monotonic()

@@ -129,6 +129,14 @@ class Resolver:
         self._connections += 1
         self._start(self._serve_stream(sock, sender)).add_done_callback(release)
 
+    async def drain(self, seconds: float) -> None:
+        """Read no more queries, and wait this long at most for the answers that are under way."""
+        self._closed = True
+        for sock in self._listeners:
+            self._loop.remove_reader(sock.fileno())
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
+
     def close(self) -> None:
         self._closed = True
         for task in self._tasks:

@@ -7,16 +7,22 @@ verdicts with `decide()`.
 import contextlib
 import os
 import resource
+import signal
+import socket
 import time
 
 from ebpf_egress.broker import limits as broker_limits
 from ebpf_egress.client import transport
 from ebpf_egress.config.paths import DAEMON_LOCK, DAEMON_OUTPUT
+from ebpf_egress.ipc.fd_store import peer_of
 from ebpf_egress.kernel import libbpf
 from ebpf_egress.kernel.programs import OBJECT as BPF_OBJECT
+from ebpf_egress.lab import wait_for
 from ebpf_egress.model.worker import MAX_RUN_CONNECTIONS
 from ebpf_egress.node.daemon import TICK_SECONDS
+from ebpf_egress.node.fd_store import SOCKET as STORE_SOCKET
 from ebpf_egress.runs.denials import QUOTA as DENIAL_QUOTA
+from tests.support.processes import has_exited
 
 __all__ = [
     "BPF_OBJECT",
@@ -27,6 +33,8 @@ __all__ = [
     "attached_programs",
     "broker_limits",
     "call_daemon",
+    "fd_store_pid",
+    "kill_fd_store",
     "out_of_descriptors",
     "pins",
 ]
@@ -51,6 +59,19 @@ def pins(lab):
     """Return the folder in which the lab's daemon pins its maps."""
     own = lab.inside(lab.settings["state_dir"] / "bpf/pins")
     return own if own.exists() else next(lab.inside("/sys/fs/bpf").glob("ebpf-egress-*"))
+
+
+def fd_store_pid(lab):
+    """Return the pid of the lab's descriptor store, or None if none is listening."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
+        return None if link.connect_ex(str(lab.state_dir / STORE_SOCKET)) else peer_of(link)[0]
+
+
+def kill_fd_store(lab):
+    """Kill the descriptor store. With no daemon up, that closes every listener, as its time limit would."""
+    pid = wait_for(lambda: fd_store_pid(lab), "the descriptor store")
+    os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: has_exited(pid), "the descriptor store to exit")
 
 
 def attached_programs(cgroup):

@@ -8,7 +8,7 @@ import socket
 import pytest
 
 from ebpf_egress.lab import wait_for
-from tests.support.internals import MAX_RUN_CONNECTIONS, broker_limits
+from tests.support.internals import MAX_RUN_CONNECTIONS, broker_limits, kill_fd_store
 from tests.system.broker.helpers import (
     WRITES,
     Client,
@@ -38,6 +38,7 @@ def test_with_the_daemon_dead_inspected_flows_fail_and_never_go_direct(node, hos
     kept = agent.connect(host)
     assert agent.ask("GET", f"http://{host}/").status == 200
     node.kill_daemon()
+    kill_fd_store(node)
     origin.settle()
     expect_cut(kept)
     witness = node.world.witness()

@@ -6,6 +6,7 @@ import pytest
 
 from ebpf_egress.lab import wait_for
 from tests.support.agent import Refused
+from tests.support.internals import kill_fd_store
 
 
 def assert_blocked(box, address, *attempts):
@@ -180,6 +181,7 @@ def test_an_inspected_rule_is_reached_only_through_the_broker(sandbox, world):
     assert box.denial(layer="http", method="POST")["reason"] == "method-not-allowed"
 
     box.lab.kill_daemon()
+    kill_fd_store(box.lab)
     witness = world.witness()
     with pytest.raises(Refused):
         box.echo(web.address, 80, "GET /private HTTP/1.0\r\n\r\n")

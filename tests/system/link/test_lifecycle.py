@@ -8,6 +8,7 @@ import pytest
 
 from ebpf_egress.lab import network, wait_for
 from tests.support.agent import refused
+from tests.support.internals import kill_fd_store
 from tests.support.sandboxes import InContainer
 from tests.system.link import frames
 from tests.system.link.helpers import (
@@ -41,6 +42,7 @@ def test_with_the_daemon_dead_direct_flows_carry_on_and_steered_ones_are_refused
     steered.sendall(b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n")
     assert steered.recv(12) == b"HTTP/1.1 200"
     node.kill_daemon()
+    kill_fd_store(node)
     with node.netlink() as ip:
         wait_for(
             lambda: not any(d.get("ifname").startswith("egress") for d in ip.get_links()), "its veth to go"
