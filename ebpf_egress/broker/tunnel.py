@@ -1,4 +1,4 @@
-"""Passes a TLS connection on undecrypted, if a rule allows a tunnel to the host that its SNI names."""
+"""Passes a connection on unread, if a rule allows a tunnel to the host that its SNI or its address names."""
 
 import asyncio
 import math
@@ -18,20 +18,23 @@ from ebpf_egress.policy.request import RequestFacts
 
 class Tunnel:
     def __init__(
-        self, connection: DownstreamConnection, sock: socket.socket, host: str, hello: bytes
+        self, connection: DownstreamConnection, sock: socket.socket, host: str, hello: bytes = b""
     ) -> None:
-        """`hello` is all that has been read from `sock`, which begins with the ClientHello."""
+        """`hello` is all that has been read from `sock`, which begins with the ClientHello.
+
+        With none, only a `tcp://` rule can permit the connection.
+        """
         port = connection.destination.port
         self._connection = connection
         self._run = connection.run
         self._sockets = [sock]
-        self._facts = RequestFacts("https", host, port)
+        self._facts = RequestFacts("https" if hello else "tcp", host, port)
         self._pumps: list[SplicePump] = []
         self._stopped = False
         self._address: str | None = None
         self._own_addresses: tuple[str, ...] = ()
         self._choices: list[Decision] = []
-        self._accounting = FlowAccounting(connection, "tls", host, port, None)
+        self._accounting = FlowAccounting(connection, "tls" if hello else "connect", host, port, None)
         self._task: asyncio.Task[None] | None = None
         connection.abort = self._close
         connection.deadline = math.inf
@@ -66,6 +69,9 @@ class Tunnel:
             permitting = [r for r in permitting if may_connect(r, facts.host, address, self._own_addresses)]
             if decision.allowed and not permitting:
                 decision = refused(Reason.ADDRESS_GUARD, decision.rule, decision.capability)
+        original = self._connection.destination
+        if decision.allowed and (original.address, original.port) in run.view.shared:
+            decision, permitting = refused(Reason.ADDRESS_SHARED, decision.rule, decision.capability), []
         self._choices = [allowed_by(rule, decision.capability) for rule in permitting] or [decision]
         self._accounting.decision = self._choices[0]
         if run.judge.passes(decision):

@@ -1,12 +1,14 @@
 """Stands between one sandbox's lookups and their answers: judges, debits, guards, grants and logs."""
 
 import asyncio
+import socket
 from collections.abc import Collection
 
 from ebpf_egress.audit.decisions import FREE, decision_event
 from ebpf_egress.audit.journal import Journal
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.orig_dst import OrigDstTable
+from ebpf_egress.kernel.tables import GrantTarget
 from ebpf_egress.model.events import Charge, DecisionEvent, EventDestination, Process
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import HostAddresses
@@ -55,19 +57,41 @@ class SandboxDnsPolicy:
         return NameVerdict.NXDOMAIN if reason in _OUT_OF_REACH else NameVerdict.SERVFAIL
 
     def admit(self, name: str, addresses: list[str], ttl: float, sender: Process | None) -> list[str] | None:
-        sandbox, now, admitted = self._sandbox, uptime(), []
+        sandbox, now = self._sandbox, uptime()
         if not (sandbox.run.active and sandbox.run.life.keeps_sandbox and self._journal.writable):
             return None
-        for address in addresses:
-            try:
-                if sandbox.reach.admit(sandbox.run, name, address, now, ttl):
+        admitted: list[str] = []
+        withheld: list[str] = []
+        try:
+            for address in addresses:
+                if sandbox.reach.must_withhold(sandbox.run, name, address):
+                    withheld.append(address)
+                elif sandbox.reach.admit(sandbox.run, name, address, now, ttl):
                     admitted.append(address)
                 else:
                     self._deny(self._why_not(name, address), name, sender, address)
-            except QuotaFull:
-                self._deny(refused(Reason.TABLE_FULL), name, sender)
-                return admitted or None
+            if withheld and not admitted:
+                return [sandbox.reach.admit_synthetic(sandbox.run, name, withheld[0], now, ttl)]
+        except QuotaFull:
+            self._deny(refused(Reason.TABLE_FULL), name, sender)
+            return admitted or None
         return admitted
+
+    def reset_shared_tunnels(self) -> None:
+        """Reset and log the kernel's connections to addresses that an inspected name has come to share.
+
+        Their clients could reuse them for that name. The broker resets the tunnels that it splices.
+        """
+        sandbox = self._sandbox
+        for address, port in sandbox.reset_flows_to(sandbox.reach.coalescing.shared):
+            hosts = sandbox.reach.grants.names_at(GrantTarget(address, port, socket.IPPROTO_TCP))
+            tunnels = (
+                h for h in hosts if not reach.is_inspected(sandbox.run.policy, h, port, sandbox.run.now())
+            )
+            to = EventDestination(next(tunnels, None), address, port)
+            self._count(
+                decision_event(refused(Reason.ADDRESS_SHARED), layer="tls", protocol="tcp", destination=to)
+            )
 
     async def locate(
         self, upstream: UpstreamDns, host: str, port: int, sender: Process | None
@@ -139,11 +163,16 @@ class SandboxDnsPolicy:
         address: str | None = None,
         domain: str | None = None,
     ) -> Reason:
-        run, event = self._sandbox.run, _event(decision, name, address, sender)
-        event.search_domain, run.unsaved = domain, True
-        if run.denials.count(event):
-            self._log(event)
+        event = _event(decision, name, address, sender)
+        event.search_domain = domain
+        self._count(event)
         return decision.reason
+
+    def _count(self, denial: DecisionEvent) -> None:
+        run = self._sandbox.run
+        run.unsaved = True
+        if run.denials.count(denial):
+            self._log(denial)
 
     def _log(self, event: DecisionEvent) -> None:
         run = self._sandbox.run

@@ -8,6 +8,7 @@ from ebpf_egress.kernel.events import KernelDecision
 from ebpf_egress.model.events import Charge, DecisionEvent, EventDestination, Remaining
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import TUNNEL
+from ebpf_egress.policy.decide.synthetic import is_synthetic
 from ebpf_egress.policy.decide.verdict import Decision, allowed_by, decide, refused
 from ebpf_egress.policy.names import normal_host
 from ebpf_egress.policy.request import RequestFacts
@@ -53,7 +54,7 @@ def from_kernel(run: Run, event: KernelDecision, remaining: Remaining) -> Decisi
         decision,
         layer=event.layer,
         protocol=protocol_name(event.protocol),
-        destination=EventDestination(host, event.address, event.port or None),
+        destination=true_destination(run, EventDestination(host, event.address, event.port or None)),
         process=event.process,
         debit=Charge(event.bytes_out, int(contact and not event.inbound)),
         remaining=remaining,
@@ -63,8 +64,26 @@ def from_kernel(run: Run, event: KernelDecision, remaining: Remaining) -> Decisi
     return run.own(described)
 
 
+def true_destination(run: Run, to: EventDestination) -> EventDestination:
+    """Replace a synthetic address by the real one, or by none if that is not known."""
+    if to.ip and is_synthetic(to.ip) and run.names and (last := run.names.name_at(to.ip)):
+        real = run.names.real_address(to.host or last, to.ip) or run.names.real_address(last, to.ip)
+        return EventDestination(to.host or last, real, to.port)
+    return to
+
+
 def explain(run: Run, reason: Reason, host: str | None, ip: str | None, port: int, protocol: int) -> Decision:
-    target = host or ip
+    if reason not in _EXPLAINED or not ip or not is_synthetic(ip):
+        return _explain(run, reason, host or ip, port, protocol)
+    # The kernel keeps the synthetic ranges in its list for `deny`, which is not why it refuses them.
+    decision = _explain(run, Reason.ADDRESS_NOT_RESOLVED, host or ip, port, protocol)
+    in_reach = decision.reason is Reason.ADDRESS_NOT_RESOLVED or run.record.observe
+    if host and in_reach and decision.reason is not Reason.HOST_DENIED:
+        return decision._replace(reason=Reason.ADDRESS_SHARED)
+    return decision
+
+
+def _explain(run: Run, reason: Reason, target: str | None, port: int, protocol: int) -> Decision:
     if reason not in _EXPLAINED or not target:
         return refused(reason)
     schemes = ("https", "http", "tcp") if protocol == socket.IPPROTO_TCP else ("udp",)

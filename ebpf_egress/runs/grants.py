@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ebpf_egress.kernel.tables import FlowPath, Grant, GrantTarget, MapContents, Tables
+from ebpf_egress.policy.decide.synthetic import is_synthetic
 
 NAME_QUOTA = 16384
 GRANT_QUOTA = 8192
@@ -23,7 +24,11 @@ class ResolvedAddress(NamedTuple):
 
 
 class Grants:
-    """Each grant is in the kernel twice: under its name, and, if it prevails there, under its address."""
+    """Each grant is in the kernel twice: under its name, and, if it prevails there, under its address.
+
+    A synthetic address has only the second entry. A release that has no synthetic addresses leaves that one
+    leading to the broker, whereas it would take the first for a real answer and let connections out to it.
+    """
 
     def __init__(self, tables: Tables, sandbox: int, held: MapContents, quota: int = GRANT_QUOTA) -> None:
         self.epoch = 0  # rises when an answer that was given may no longer be repeated
@@ -36,16 +41,19 @@ class Grants:
         self._by_name: dict[GrantTarget, dict[int, Grant]] = {}  # by name, the last resolved last
         self._by_address: dict[GrantTarget, Grant] = {}
         self._last_name: dict[str, int] = {}
+        self._real: dict[ResolvedAddress, str] = {}  # the address that a synthetic one last replaced
         self._count = 0
         for (name, to), grant in held.grants.items():
-            if name:
-                answer = ResolvedAddress(name, to.address)
+            if name or is_synthetic(to.address):
+                answer = ResolvedAddress(grant.name, to.address)
                 self._held[answer] = (0, (*self._held.get(answer, (0, ()))[1], to))
-                self._by_name.setdefault(to, {})[name] = grant
+                self._by_name.setdefault(to, {})[grant.name] = grant
                 self._count += 1
-            else:
+            if not name:
                 self._by_address[to] = grant
             self._last_name[to.address] = grant.name
+        # A tunnel outlives its grant. The maps keep no trace of an eviction, but that they are well filled.
+        self.may_have_evicted_tunnel = self._count > quota // 2
 
     def number(self, name: str) -> int:
         if name not in self._numbers:
@@ -66,6 +74,20 @@ class Grants:
         """Give the name that was last resolved to an address."""
         return self._names.get(self._last_name.get(address, 0))
 
+    def names_at(self, to: GrantTarget) -> list[str]:
+        """Give every name that has a grant to a target."""
+        return [self._names[number] for number in self._by_name.get(to, ())]
+
+    def real_address(self, name: str, synthetic: str) -> str | None:
+        """Give the address that a name's synthetic one replaced. A restart forgets it."""
+        return self._real.get(ResolvedAddress(self._numbers.get(name, 0), synthetic))
+
+    def note_real_address(self, answer: ResolvedAddress, real: str) -> None:
+        self._real[answer] = real
+
+    def targets(self) -> list[GrantTarget]:
+        return list(self._by_name)
+
     def answers(self) -> list[ResolvedAddress]:
         return list(self._held)
 
@@ -78,6 +100,8 @@ class Grants:
             stale = next((a for a, (until, _) in self._held.items() if until < now and a != answer), None)
             if stale is None:
                 raise QuotaFull
+            if any(self._by_name[to][stale.name].path != FlowPath.STEERED for to in self._held[stale][1]):
+                self.may_have_evicted_tunnel = True
             self.revise(stale, {})
             if self._last_name.get(stale.address) == stale.name:
                 del self._last_name[stale.address]
@@ -100,7 +124,8 @@ class Grants:
         try:
             for to, grant in grants.items():
                 if self._by_name.get(to, {}).get(answer.name) != grant:
-                    self._tables.put_grant(self._sandbox, answer.name, to, grant)
+                    if not is_synthetic(to.address):
+                        self._tables.put_grant(self._sandbox, answer.name, to, grant)
                     self._by_name.setdefault(to, {})[answer.name] = grant
                     held[to] = None
                 self._choose_for_address(to)
@@ -114,6 +139,7 @@ class Grants:
             self._held[answer] = (until, tuple(held))
             if not held:
                 del self._held[answer]
+                self._real.pop(answer, None)
 
     def clear(self) -> None:
         for to in self._by_address:

@@ -15,14 +15,14 @@ from ebpf_egress.kernel.tables import (
     Tables,
     network_keys,
 )
-from ebpf_egress.policy.decide import guard, reach
+from ebpf_egress.policy.decide import guard, reach, synthetic
 from ebpf_egress.policy.names import Network
 from ebpf_egress.policy.rules import Rule
+from ebpf_egress.runs.coalescing import OBSERVED_WEB_PORTS, CoalescingCheck
 from ebpf_egress.runs.grants import Grants, QuotaFull, ResolvedAddress
 from ebpf_egress.runs.run import Run
 
 NETWORK_QUOTA = 65536
-OBSERVED_WEB_PORTS = (80, 443)
 
 
 class KernelReach:
@@ -33,6 +33,7 @@ class KernelReach:
         tables: Tables,
         ledger: Ledger,
         sandbox: int,
+        run: Run,
         held: MapContents,
         *,
         own: Collection[str],
@@ -40,6 +41,7 @@ class KernelReach:
     ) -> None:
         """`own` holds the node's addresses."""
         self.grants = Grants(tables, sandbox, held, quota)
+        self.coalescing = CoalescingCheck(run, self.grants)
         self.has_network_rules = False
         self._tables, self._ledger, self._sandbox = tables, ledger, sandbox
         self._own = own
@@ -47,6 +49,8 @@ class KernelReach:
 
     def admit(self, run: Run, host: str, address: str, now: float, ttl: float) -> bool:
         """Grant what `host` at `address` may reach. Give False if that is nothing, or raise QuotaFull."""
+        if synthetic.is_synthetic(address):
+            return False
         answer = ResolvedAddress(self.grants.number(host), address)
         try:
             grants = self._grants_for(run, answer)
@@ -55,6 +59,18 @@ class KernelReach:
         if grants:
             self.grants.admit(answer, grants, now, ttl)
         return bool(grants)
+
+    def must_withhold(self, run: Run, host: str, address: str) -> bool:
+        """Say whether `host` may reach this address, but a client that knew so could go round the broker."""
+        ports = self.coalescing.clashing_ports(host, address)
+        return any(self.may_dial(run, host, address, port) for port in ports)
+
+    def admit_synthetic(self, run: Run, host: str, real: str, now: float, ttl: float) -> str:
+        """Grant a synthetic address in place of one that is withheld, and give it, or raise QuotaFull."""
+        answer = ResolvedAddress(self.grants.number(host), self.coalescing.synthetic_address(host, real))
+        self.grants.admit(answer, self._grants_for(run, answer), now, ttl)
+        self.grants.note_real_address(answer, real)
+        return answer.address
 
     def may_dial(self, run: Run, host: str, address: str, port: int) -> bool:
         routes = reach.routes(run.policy, host, address, run.now(), self._own)
@@ -66,6 +82,7 @@ class KernelReach:
         """Bring the kernel in line with the run's policy. Rules go last: an open flow whose rule is dropped
         then finds any other that permits it.
         """
+        self.coalescing = CoalescingCheck(run, self.grants)
         try:
             for rule in run.policy.rules:
                 if rule.bytes_out is not None:
@@ -92,6 +109,12 @@ class KernelReach:
     def _grants_for(self, run: Run, answer: ResolvedAddress) -> dict[GrantTarget, Grant]:
         name, address = answer
         host = self.grants.name(name) or ""
+        if synthetic.is_synthetic(address):
+            steered = Grant(name, path=FlowPath.STEERED)
+            return {
+                GrantTarget(address, port, socket.IPPROTO_TCP): steered
+                for port in self.coalescing.paths(host)
+            }
         grants = {}
         if self._allowed_in_observe_mode(run, host, address):
             grants[GrantTarget(address, 0, 0)] = Grant(name, path=FlowPath.DIRECT)
@@ -107,6 +130,7 @@ class KernelReach:
         return (
             run.record.observe
             and not guard.is_guarded(address)
+            and not synthetic.is_synthetic(address)
             and address not in self._own
             and not reach.is_denied(run.policy, host)
             and not reach.is_denied(run.policy, address)
@@ -144,6 +168,9 @@ class KernelReach:
         routes = reach.network_routes(run.policy, run.now())
         for network, route in routes:
             want(PROTOCOLS[route.protocol], route.port, network, self._grant(run, 0, route))
+        for pool in synthetic.NETWORKS:  # Neither a wide network nor --observe lets packets out to these.
+            if run.record.observe or any(pool.overlaps(network) for network, _ in routes):
+                want(NetworkList.DENY, 0, pool, Grant())
         if len(wanted) > NETWORK_QUOTA:
             raise QuotaFull
 

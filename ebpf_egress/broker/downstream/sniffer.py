@@ -36,7 +36,10 @@ class ProtocolSniffer:
         self._connection.set_timeout(limits.HEAD_SECONDS)
         sock.setblocking(False)
         set_tcp_options(sock)
-        self._watcher.reading(sock.fileno(), self._readable)
+        if destination.relayed_host:  # It may be any protocol, even one in which the server speaks first.
+            Tunnel(self._connection, sock, destination.relayed_host)
+        else:
+            self._watcher.reading(sock.fileno(), self._readable)
 
     def _readable(self) -> None:
         try:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.decide.guard import admits, forms, open_networks
+from ebpf_egress.policy.decide.synthetic import is_synthetic
 from ebpf_egress.policy.decide.verdict import Decision, allowed_by, denial, denied_by, refused
+from ebpf_egress.policy.destinations import DEFAULT_PORTS
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.limits import or_infinity
@@ -54,11 +56,33 @@ def name_decision(policy: Policy, host: str, now: float) -> Decision:
 
 def routes(policy: Policy, host: str, address: str, now: float, own: Container[str] = ()) -> list[Route]:
     """Return what `host`, resolved to `address`, may reach. `own` holds the node's addresses."""
-    if is_denied(policy, host) or is_denied(policy, address):
+    if is_denied(policy, host) or is_denied(policy, address) or is_synthetic(address):
         return []
     live = _live(policy, host, now)
     inspected = {entry.destination.port for entry in live if entry.rule.inspects(entry.destination)}
     return _routes((entry for entry in live if _admitted(entry, address, own)), inspected)
+
+
+def tcp_paths(policy: Policy, host: str, now: float) -> dict[int, RoutePath]:
+    """Return the path of each TCP port of a host. For a name, the address guard is left to the broker."""
+    live = _live(policy, host, now)
+    if not live or is_denied(policy, host):
+        return {}
+    if is_address(host):
+        live = [entry for entry in live if _admitted(entry, host, ())]
+    inspected = {entry.destination.port for entry in live if entry.rule.inspects(entry.destination)}
+    return {route.port: route.path for route in _routes(live, inspected) if route.protocol == "tcp"}
+
+
+def mixed_ports(policy: Policy, now: float, observe: bool) -> set[int]:
+    """Return the ports on which some TLS is inspected and some is not. --observe splices unlisted hosts."""
+    inspected: set[int] = set()
+    opaque = {DEFAULT_PORTS["https"]} if observe else set()
+    for rule in policy.rules:
+        if rule.live(now):
+            ports = opaque if rule.opaque else inspected
+            ports.update(to.port for to in rule.destinations if to.carries("https"))
+    return inspected & opaque
 
 
 def address_decision(
