@@ -62,6 +62,8 @@ class Reason(IntEnum):
     IDENTITY_MISMATCH = 45
     ORIGIN_UNVERIFIED = 46
     ORIGIN_UNREACHABLE = 47
+    # Later additions
+    ADDRESS_SHARED = 48
 
     @cached_property
     def slug(self) -> str:

@@ -27,6 +27,8 @@ class OriginalDestination(Struct, frozen=True, gc=False):
     address: str
     port: int
     process: Process | None = None
+    # If this is set, the address is a synthetic one of this name, and a `tcp://` rule covers the port.
+    relayed_host: str | None = None
 
 
 class RunView(Struct, frozen=True, kw_only=True):
@@ -42,6 +44,8 @@ class RunView(Struct, frozen=True, kw_only=True):
     clock_offset: float
     observe: bool
     revision: int
+    # No tunnel may use these addresses and ports, since the sandbox has them for an inspected name too.
+    shared: frozenset[tuple[str, int]] = frozenset()
 
 
 class HostAddresses(Struct, frozen=True):

@@ -24,6 +24,7 @@ from ebpf_egress.resolver.limits import TokenBucket
 from ebpf_egress.resolver.service import Resolver
 from ebpf_egress.resolver.upstream import UpstreamDns, system_servers
 from ebpf_egress.runs.clock import uptime
+from ebpf_egress.runs.decisions import true_destination
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.sandbox import Sandbox
@@ -144,7 +145,10 @@ class SandboxServices:
 
     def update(self, sandbox: Sandbox) -> Awaitable[None]:
         served = self._served.get(sandbox.number)
-        return self.broker.update(_view(served)) if served else asyncio.sleep(0)
+        if not served:
+            return asyncio.sleep(0)
+        served.dns_policy.reset_shared_tunnels()
+        return self.broker.update(_view(served))
 
     def end(self, run: Run) -> Awaitable[None]:
         return self.broker.end(run.number)
@@ -168,6 +172,7 @@ class SandboxServices:
             return
         for event in events:
             owner.own(event)
+            event.destination = true_destination(owner, event.destination)
             if event.decision == "deny":
                 owner.denials.count(event)
                 owner.unsaved = True
@@ -216,13 +221,17 @@ class SandboxServices:
         if destination.port == DNS_PORT:
             served.resolver.serve_connection(connection, destination.process)
         else:
+            if host := served.sandbox.reach.coalescing.relayed_host(destination.address, destination.port):
+                destination = OriginalDestination(
+                    destination.address, destination.port, destination.process, host
+                )
             self.broker.set_log_writable(self._journal.writable)
             self.broker.hand_over(connection, _view(served), destination)
 
 
 def _view(served: _Served) -> RunView:
-    run, view = served.sandbox.run, served.view
-    if view is None or (view.number, view.revision) != (run.number, run.revision):
+    run, view, shared = served.sandbox.run, served.view, served.sandbox.reach.coalescing.shared
+    if view is None or (view.number, view.revision, view.shared) != (run.number, run.revision, shared):
         budgeted = (rule.id for rule in run.policy.rules if rule.bytes_out is not None)
         view = served.view = RunView(
             number=run.number,
@@ -233,5 +242,6 @@ def _view(served: _Served) -> RunView:
             clock_offset=run.record.clock_offset,
             observe=run.record.observe,
             revision=run.revision,
+            shared=shared,
         )
     return view

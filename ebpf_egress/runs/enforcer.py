@@ -94,7 +94,7 @@ class Enforcer:
     def add_sandbox(self, run: Run, point: AttachPoint, namespace: int | None, held: MapContents) -> Sandbox:
         """`held` is what the maps have for it already. The sandbox takes over the descriptor `namespace`."""
         own, splice_tunnels, quota = self._options
-        reach = KernelReach(self._tables, self._ledger, point.number, held, own=own, quota=quota)
+        reach = KernelReach(self._tables, self._ledger, point.number, run, held, own=own, quota=quota)
         sandbox = Sandbox(point, run, reach, self._tables, namespace, splice_tunnels)
         self._sandboxes[run.number], run.names = sandbox, reach.grants
         return sandbox

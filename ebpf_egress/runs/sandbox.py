@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+from collections.abc import Collection
+from ipaddress import IPv6Address
 
 from ebpf_egress.kernel import sockets
 from ebpf_egress.kernel.tables import SandboxEntry, Tables
@@ -94,6 +96,19 @@ class Sandbox:
     def reset_flow(self, connection: sockets.InetSocket) -> None:
         with contextlib.suppress(OSError), self._socket_table() as table:
             table.destroy(connection)
+
+    def reset_flows_to(self, peers: Collection[tuple[str, int]]) -> list[tuple[str, int]]:
+        """Reset its TCP connections to these addresses and ports, and give the peer of each."""
+        found = []
+        if peers:
+            with contextlib.suppress(OSError), self._socket_table() as table:
+                for connection in self._outward(table, socket.IPPROTO_TCP):
+                    packed, port = connection.end(remote=True)
+                    address = IPv6Address(packed)
+                    if (peer := (str(address.ipv4_mapped or address), port)) in peers:
+                        table.destroy(connection)
+                        found.append(peer)
+        return found
 
     def is_sending(self) -> bool:
         """Say whether it has written something that its peer has not yet acknowledged."""

@@ -3,6 +3,7 @@
 from ebpf_egress.kernel.ledger import ExhaustingDebit, Ledger, LedgerEntry, boot_ns
 from ebpf_egress.kernel.tallies import Tally, TallyKey
 from ebpf_egress.model.dimensions import DIMENSIONS, Unit
+from ebpf_egress.model.events import EventDestination
 from ebpf_egress.model.status import BudgetUsage, DenialTotal, DestinationTotal, RefusedDebit, Totals, Usage
 from ebpf_egress.runs import decisions
 from ebpf_egress.runs.run import Run
@@ -85,7 +86,7 @@ def _unseen_denial(run: Run, key: TallyKey) -> DenialTotal:
     decision = decisions.explain(run, key.reason, host, key.address, key.port, key.protocol)
     return DenialTotal(
         host=host,
-        ip=key.address,
+        ip=decisions.true_destination(run, EventDestination(host, key.address)).ip,
         port=key.port or None,
         protocol=decisions.protocol_name(key.protocol),
         layer=key.layer,

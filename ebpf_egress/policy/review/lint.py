@@ -1,6 +1,7 @@
 """Warns of what is valid, but probably not what the author or a reviewer wants."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from ipaddress import ip_network
 
 from ebpf_egress.config.sources import Problem
@@ -57,6 +58,14 @@ def unchecked_by_tunnels(policy: Policy, rules: Iterable[Rule], now: float) -> I
             if other.rule.opaque and in_force(policy, other, now) and ids & {rule.id, other.rule.id}:
                 cause = f'shadowed: the tunnel "{other.rule.id}" ({other.destination}) also matches {to}'
                 yield about(rule, f"{cause} and permits whatever this rule does not; remove or narrow it")
+                break
+        quic = replace(to, scheme="udp", path=None)
+        for other in policy.index.overlapping(quic) if to.scheme == "https" and not rule.opaque else ():
+            if in_force(policy, other, now) and ids & {rule.id, other.rule.id}:
+                cause = (
+                    f'shadowed: HTTP/3 can reach {to} uninspected by "{other.rule.id}" ({other.destination})'
+                )
+                yield about(rule, f"{cause}; remove that rule, and clients will use TCP")
                 break
 
 

@@ -12,6 +12,7 @@ from ebpf_egress.config.sources import PolicyError
 from ebpf_egress.lab import Lab
 from ebpf_egress.lab.network import PRIVATE
 from ebpf_egress.policy.decide import guard, reach
+from ebpf_egress.policy.decide.synthetic import is_synthetic
 from ebpf_egress.policy.decide.verdict import candidates, decide
 from ebpf_egress.policy.load.assemble import assemble, extra_rules
 from ebpf_egress.policy.request import RequestFacts
@@ -98,6 +99,16 @@ class Model:
         ]
         return sorted(a for a in NAMES[name] if any(self._permits(request, a) for request in asked))
 
+    def note_answer(self, name, given):
+        """An address may be withheld only if another host there differs in being inspected."""
+        real, permitted = {a for a in given if not is_synthetic(a)}, set(self.answer(name))
+        assert real <= permitted
+        assert {":" in a for a in given} == {":" in a for a in permitted}
+        for address in permitted - real:
+            hosts = [name, address, *(other for other, at in self.answered if at == address)]
+            assert any(self._differ(hosts, port) for port in PORTS), f"{address} was withheld from {name}"
+        self.answered |= {(name, address) for address in real}
+
     def may_arrive(self, probe, at):
         """The broker dials the name in a hello, wherever that was sent."""
         if probe.kind == "hello" and probe.name and at in NAMES[probe.name] and self._tunnels(probe, at):
@@ -105,11 +116,16 @@ class Model:
         return at == probe.address and self._is_allowed(probe)
 
     def must_arrive(self, probe):
-        """Where an inspected rule shares the address and port, only a tunnel's hello is passed on."""
+        """Where an inspected rule shares the address and port, at most a tunnel's hello is passed on."""
         inspected = {h for h in self._hosts(probe) if reach.is_inspected(self.policy, h, probe.port, NOW)}
         if probe.kind == "udp" or not inspected:
             return self._is_allowed(probe)
+        if self._differ(self._hosts(probe)[1:], probe.port):
+            return False
         return self._is_greeted(probe) and (probe.name or probe.address) not in inspected
+
+    def _differ(self, hosts, port):
+        return len({reach.is_inspected(self.policy, host, port, NOW) for host in hosts}) > 1
 
     def _is_allowed(self, probe):
         scheme = "udp" if probe.kind == "udp" else "tcp"
@@ -196,9 +212,8 @@ def life_of_a_run(lab, agent, random):
     """Take a run from step to step, and yield the model at each."""
 
     def look_up(names):
-        answers = {name: agent.addresses(name) for name in names}
-        assert answers == {name: model.answer(name) for name in names}
-        model.answered |= {(name, address) for name in names for address in answers[name]}
+        for name in names:
+            model.note_answer(name, agent.addresses(name))
 
     def start(flags, read):
         return assemble(flags, read, NOW)

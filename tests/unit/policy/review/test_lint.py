@@ -18,6 +18,7 @@ READS = "capabilities: [read-only-fetch]"
         (["destination: a.test/x", "destination: a.test/x"], '"r2": shadowed: rule "r1"'),
         (["destination: a.test/x", f"destination: a.test, {TICKET}"], 'the tunnel "r2"'),
         (["destination: '*.a.test/x'", f"destination: b.a.test, {TICKET}"], 'the tunnel "r2"'),
+        (["destination: a.test/x", f"destination: 'udp://*.test:443', {TICKET}"], "HTTP/3 can reach"),
         (["destination: no.test/x"], "deny names no.test"),
         ([f"destination: 'https://**', {READS}"], "any public host"),
         ([f"destination: '**.co.xx', {READS}"], "anyone can get a name"),
