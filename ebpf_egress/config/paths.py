@@ -5,8 +5,10 @@ import os
 DEFAULT_CONFIG = "/etc/ebpf-egress/node.yaml"
 DEFAULT_STATE_DIR = "/var/lib/ebpf-egress"
 STATE_DIR_LINKS = "/run/ebpf-egress-nodes"
+SANDBOX_FILES = "/run/ebpf-egress"  # A sandbox finds the CA certificate and the trust bundles here.
 CONTROL_SOCKET = "control.sock"
 START_LOCK = "start.lock"
+RESTART_LOCK = "restart.lock"  # While it is held, nothing else restarts the daemon unasked.
 DAEMON_LOCK = "daemon.lock"
 RESTART_LOCK = "restart.lock"
 DAEMON_OUTPUT = "daemon.log"

@@ -7,12 +7,11 @@ import os
 import re
 import stat
 
+from ebpf_egress.config.paths import SANDBOX_FILES
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.launcher import syscalls
 from ebpf_egress.launcher.syscalls import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC
 from ebpf_egress.launcher.user import User
-
-FILES = "/run/ebpf-egress"
 
 _SERVICES_IN_RUN = {
     *("nscd", "avahi-daemon", "dbus", "systemd", "user", "cups", "screen", "tmux", "tailscale"),
@@ -94,7 +93,7 @@ def _rebuild_run(user: User) -> None:
         except FileNotFoundError:
             continue
     os.close(descriptor)
-    os.mkdir(FILES)
+    os.mkdir(SANDBOX_FILES)
     os.mkdir("/run/user")
     os.mkdir(f"/run/user/{user.uid}", 0o700)
     os.chown(f"/run/user/{user.uid}", user.uid, user.gid)
@@ -136,10 +135,10 @@ def _cover_file_systems() -> None:
 
 
 def _publish(contents: dict[str, bytes]) -> None:
-    _scratch(FILES, "mode=755")
+    _scratch(SANDBOX_FILES, "mode=755")
     for name, data in contents.items():
-        _write(f"{FILES}/{name}", data)
-    syscalls.make_read_only(FILES)
+        _write(f"{SANDBOX_FILES}/{name}", data)
+    syscalls.make_read_only(SANDBOX_FILES)
 
 
 def _fall_through_to_dns() -> None:

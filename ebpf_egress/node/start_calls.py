@@ -5,6 +5,7 @@ import functools
 
 from ebpf_egress.audit.journal import Journal
 from ebpf_egress.audit.log.writer import LogUnwritable
+from ebpf_egress.config.paths import SANDBOX_FILES
 from ebpf_egress.config.settings import Settings
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.launcher import seccomp
@@ -16,7 +17,7 @@ from ebpf_egress.node import run_requests
 from ebpf_egress.node.control import Caller
 from ebpf_egress.pki.trust import Trust
 from ebpf_egress.policy.load.assemble import budget_from
-from ebpf_egress.runs import admission, discovery
+from ebpf_egress.runs import admission, discovery, placement
 from ebpf_egress.runs.admission import RunRequest
 from ebpf_egress.runs.attach_points import process_cgroup
 from ebpf_egress.runs.clock import Clock
@@ -24,8 +25,6 @@ from ebpf_egress.runs.enforcer import Enforcer
 from ebpf_egress.runs.manager import RunManager
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.table import RunTable
-
-TRUST_FOLDER = "/run/ebpf-egress"
 
 
 class StartCalls:
@@ -61,11 +60,11 @@ class StartCalls:
         run = self._launched_before(caller)
         if run is None:
             run = self._admit(request, "kill")
-            with discovery.new_cgroup(self._settings.cgroup_parent, caller.pid) as point:
+            with placement.new_cgroup(self._settings.cgroup_parent, caller.pid) as point:
                 await self._manager.start(run, point, None, None)
         sandbox = self._enforcer.sandbox_of(run)
         assert sandbox and sandbox.cgroup
-        variables = {name: value.replace("{dir}", TRUST_FOLDER) for name, value in trust["env"].items()}
+        variables = {name: value.replace("{dir}", SANDBOX_FILES) for name, value in trust["env"].items()}
         return LaunchReply(
             id=run.id,
             cgroup=sandbox.cgroup.path,

@@ -1,62 +1,21 @@
-"""Finds, or makes, the place that a run is enforced on."""
+"""Finds the place that an attached run is enforced on."""
 
 import asyncio
 import contextlib
 import os
-import secrets
-from collections.abc import Iterator
 from typing import Self
 
 from ebpf_egress.errors import CannotEnforce, InvalidInput
 from ebpf_egress.kernel import mounts, namespaces
 from ebpf_egress.kernel.cgroups import Cgroup
 from ebpf_egress.kernel.links import devices
-from ebpf_egress.runs import processes
 from ebpf_egress.runs.attach_points import (
     AttachedCgroup,
     AttachedContainer,
     AttachedInterface,
     AttachPoint,
     CgroupId,
-    LaunchedCgroup,
 )
-
-
-def _default_parent() -> str:
-    return os.path.join(mounts.cgroup_root(), "ebpf-egress")
-
-
-def remove_default_parent(configured: str | None) -> None:
-    if configured is None:
-        with contextlib.suppress(OSError):  # Another node's runs may be in it.
-            os.rmdir(_default_parent())
-
-
-@contextlib.contextmanager
-def new_cgroup(parent: str | None, owner: int) -> Iterator[LaunchedCgroup]:
-    """Make a cgroup for the `run` command with pid `owner`. It is removed again if the run does not start."""
-    parent = parent or _default_parent()
-    there = parent
-    while not os.path.exists(there):
-        there = os.path.dirname(there)
-    if not os.path.exists(f"{there}/cgroup.controllers"):
-        raise CannotEnforce(
-            f"cgroup_parent {parent} is not in cgroup2; choose one under {mounts.cgroup_root()}"
-        )
-    path = os.path.join(parent, f"run-{secrets.token_hex(8)}")
-    try:
-        os.makedirs(path)
-    except OSError as error:
-        raise CannotEnforce(
-            f"cannot make a cgroup in {parent}: {error.strerror}; set cgroup_parent"
-        ) from None
-    cgroup = Cgroup(path)
-    try:
-        identified = processes.identify(owner) or processes.ProcessId(0, 0)
-        yield LaunchedCgroup(cgroup=CgroupId(os.path.realpath(path), cgroup.id), owner=identified)
-    except BaseException:
-        cgroup.remove()
-        raise
 
 
 class FoundSandbox:
