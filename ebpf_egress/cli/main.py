@@ -58,7 +58,12 @@ def main(argv: list[str] | None = None) -> int:
     )
     getattr(module, f"configure_{name}")(parser)
     try:
-        status: int = getattr(module, f"{name}_command")(parser.parse_args(words[1:]))
+        args = parser.parse_args(words[1:])
+        if _uses_state_directly(name, args):
+            from ebpf_egress.client.inside import refuse_inside_sandbox
+
+            refuse_inside_sandbox()
+        status: int = getattr(module, f"{name}_command")(args)
         sys.stdout.flush()
     except EgressError as error:
         for line in str(error).split("\n"):
@@ -70,6 +75,15 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return status
+
+
+def _uses_state_directly(name: str, args: argparse.Namespace) -> bool:
+    """Say whether a command uses the node other than through the client, which has its own check."""
+    if name == "log":
+        return args.dir is None
+    if name == "explain":
+        return args.run is not None
+    return name in ("report", "propose", "daemon", "ca", "doctor", "demo")
 
 
 def _overview() -> argparse.ArgumentParser:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 
 from ebpf_egress.client import calls as _calls
+from ebpf_egress.client import inside as _inside
 from ebpf_egress.errors import CannotEnforce, DaemonDown, EgressError, InvalidInput, UnknownRun
 
 TYPE_CHECKING = False
@@ -76,6 +77,7 @@ def attach(
     if container is not None:
         from ebpf_egress.client import containers
 
+        _inside.refuse_inside_sandbox(config)
         found = containers.find(container)
         folder, pid, labels = found.cgroup, found.pid, {**found.sandbox, **(sandbox or {})}
     flags: PolicyFlags = {
@@ -194,6 +196,7 @@ def events(
     from ebpf_egress.audit.log import query
     from ebpf_egress.config import settings
 
+    _inside.refuse_inside_sandbox(config)
     return query.records(
         settings.load(config).audit_dir,
         run=run,

@@ -7,6 +7,7 @@ import os
 
 from ebpf_egress import errors
 from ebpf_egress.client.connection import connect, find_state_dir
+from ebpf_egress.client.inside import refuse_inside_sandbox
 from ebpf_egress.config.files import read_sources
 from ebpf_egress.errors import DaemonDown, EgressError
 
@@ -28,6 +29,7 @@ def call(op: str, *, start: bool = False, config: str | None = None, **args: Any
     With `start`, a daemon is started if none is up. The files that it asks for are read and sent.
     Every attempt carries the same `call_id`, by which the daemon knows a call that it has already applied.
     """
+    refuse_inside_sandbox(config)
     state_dir = find_state_dir(config)
     # `call_id` is outside `args`, because older daemons refuse an argument that they do not know.
     request: dict[str, Any] = {

@@ -4,6 +4,7 @@ import os
 from typing import TypedDict
 
 from ebpf_egress.client import calls
+from ebpf_egress.client.inside import refuse_inside_sandbox
 from ebpf_egress.config import paths, settings, state_dir
 from ebpf_egress.errors import EgressError
 from ebpf_egress.kernel import mounts
@@ -20,6 +21,7 @@ class Uninstalled(TypedDict):
 
 def uninstall(force: bool, config: str | None = None) -> Uninstalled:
     """Have the daemon do the work, so that each run's end is logged. One is started if none is up."""
+    refuse_inside_sandbox(config)
     if os.geteuid():
         raise EgressError("uninstall needs root; use sudo")
     node = settings.load(config)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ctypes import c_uint32, c_uint64
 
 from ebpf_egress.errors import CannotEnforce
-from ebpf_egress.kernel import libbpf, mounts
+from ebpf_egress.kernel import libbpf, marks, mounts
 from ebpf_egress.kernel.programs import Program, Programs
 from ebpf_egress.kernel.rollback import Rollback
 
@@ -128,6 +128,7 @@ class CgroupHooks:
                     f"cannot attach to {cgroup.path}: {error.strerror}; another program may hold a hook "
                     "there, or above, for itself alone: see `ebpf-egress doctor`"
                 ) from None
+            _mark(target)
 
     def swap(self, cgroup: Cgroup, sandbox: int, undo: Rollback) -> bool:
         """Replace each of our hooks in one step, and push onto `undo` what restores the old ones.
@@ -142,6 +143,7 @@ class CgroupHooks:
                 libbpf.attach(program.fd, target, program.hook, libbpf.ALLOW_MULTI, old)
                 if old is not None:
                     undo.enter_context(_restored_on_failure(cgroup, program, undo.keep(old)))
+            _mark(target)
         number = self._numbers.get(c_uint64(cgroup.id))
         if number is None or number.value != sandbox:  # The maps are new.
             self._numbers.put(c_uint64(cgroup.id), c_uint32(sandbox))
@@ -160,6 +162,13 @@ class CgroupHooks:
                 if (fd := self._programs.ours_on(target, program.hook)) is not None:
                     libbpf.detach(fd, target, program.hook)
                     os.close(fd)
+            with contextlib.suppress(OSError):
+                os.removexattr(target, marks.ATTRIBUTE)
+
+
+def _mark(cgroup: int) -> None:
+    with contextlib.suppress(OSError):  # Its owner may have used up its attributes, which opens nothing.
+        os.setxattr(cgroup, marks.ATTRIBUTE, b"1")
 
 
 @contextlib.contextmanager
