@@ -9,6 +9,8 @@ import sys
 
 from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
 from ebpf_egress.client import calls
+from ebpf_egress.client.inside import refuse_inside_sandbox
+from ebpf_egress.client.watcher import DaemonWatcher
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
 from ebpf_egress.launcher.inheritance import check_streams
 from ebpf_egress.launcher.init import Launch
@@ -54,6 +56,7 @@ def _run(args: argparse.Namespace) -> int:
         command = args.command[1:] if args.command[:1] == ["--"] else args.command
         if not command:
             raise InvalidInput("there is no command to run; put it last, after --")
+        refuse_inside_sandbox()
         if os.geteuid() != 0:
             raise CannotEnforce(
                 "enforcing needs root; call this with sudo, and the command still runs as you"
@@ -62,6 +65,7 @@ def _run(args: argparse.Namespace) -> int:
         summarise = _summariser()
         user = User(args.user)
         result_file = None if args.result_file is None else ResultFile(args.result_file)
+        watcher = DaemonWatcher(_say)
         run = calls.launch(policy_flags(args))
     except (EgressError, OSError) as error:
         _explain(error)
@@ -72,7 +76,7 @@ def _run(args: argparse.Namespace) -> int:
     supervisor = Supervisor(Launch(command, user, run), _say)
     started = True
     try:
-        own_status = supervisor.run()
+        own_status = supervisor.run(on_started=watcher.start)
     except CannotEnforce as error:
         _explain(error)
         started, own_status = False, NEVER_STARTED

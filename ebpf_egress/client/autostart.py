@@ -2,55 +2,73 @@
 
 import _socket
 import os
+import site
 import subprocess
 import sys
-import time
 
 from ebpf_egress.client.connection import connect
+from ebpf_egress.client.inside import refuse_inside_sandbox
 from ebpf_egress.config import paths, settings
 from ebpf_egress.config.settings import Settings
-from ebpf_egress.config.state_dir import POLL_SECONDS, START_SECONDS, locked, prepare_state_dir
+from ebpf_egress.config.state_dir import START_SECONDS, locked, prepare_state_dir
 from ebpf_egress.errors import CannotEnforce, DaemonDown
 
 OUTPUT_LIMIT = 1 << 20
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Of the caller's variables, the daemon gets only the node's name and those that locate this installation.
+KEPT_VARIABLES = (
+    "EBPF_EGRESS_NODE_NAME",
+    "LD_LIBRARY_PATH",
+    "PYTHONDONTWRITEBYTECODE",
+    "PYTHONHOME",
+    "PYTHONPATH",
+    "PYTHONPYCACHEPREFIX",
+)
 
 
 def autostart(config: str | None) -> _socket.socket:
     """Connect to the node's daemon, starting it first if there is none."""
+    refuse_inside_sandbox(config)  # The daemon would leave the sandbox's cgroup for one of its own.
     node = settings.load(config)
     if os.geteuid():
         raise DaemonDown(f"no daemon is running for {node.state_dir}, and starting one needs root; use sudo")
     prepare_state_dir(node)
-    with locked(node, paths.START_LOCK, START_SECONDS):
-        return connect(node.state_dir) or _start(node)
+    with locked(node, paths.START_LOCK, START_SECONDS) as lock:
+        return connect(node.state_dir) or _start(node, lock)
 
 
-def _start(node: Settings) -> _socket.socket:
-    command = [sys.executable, "-P", "-m", "ebpf_egress", "daemon", "--on-demand"]
-    environment = os.environ | ({"EBPF_EGRESS_CONFIG": node.file} if node.file else {})
-    environment.pop("NOTIFY_SOCKET", None)
+def _start(node: Settings, lock: int) -> _socket.socket:
+    command = [sys.executable, "-P", "-m", "ebpf_egress.client.starter"]
     with open(os.path.join(node.state_dir, paths.DAEMON_OUTPUT), "a+", errors="replace") as output:
         if output.tell() > OUTPUT_LIMIT:
             output.truncate(0)
         begins = output.seek(0, os.SEEK_END)
-        daemon = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
+        status = subprocess.Popen(
+            [*command, node.state_dir, node.cgroup_parent or "", str(START_SECONDS)],
+            stdin=lock,
             stdout=output,
             stderr=output,
             cwd="/",
-            env=environment,
+            env=_environment(node),
             start_new_session=True,
             umask=0o022,
-        )
-        deadline = time.monotonic() + START_SECONDS
-        while time.monotonic() < deadline:
-            if link := connect(node.state_dir):
-                daemon.returncode = 0  # It is meant to outlive us, so Popen need not warn of that.
-                return link
-            if daemon.poll() is not None:
-                output.seek(begins)
-                said = output.read().strip() or f"the daemon exited with {daemon.returncode} as it started"
-                raise (DaemonDown if daemon.returncode < 0 else CannotEnforce)(said)
-            time.sleep(POLL_SECONDS)
-    raise CannotEnforce(f"the daemon did not start within {START_SECONDS} s; see {output.name}")
+        ).wait()
+        if link := connect(node.state_dir):
+            return link
+        output.seek(begins)
+        said = output.read().strip()
+    if status == 1:
+        raise CannotEnforce(said or "the daemon exited as it started")
+    raise DaemonDown(f"{said}\nthe daemon was killed as it started".lstrip())
+
+
+def _environment(node: Settings) -> dict[str, str]:
+    environment = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
+    environment["PATH"] = f"{SYSTEM_PATH}:{os.path.dirname(sys.executable)}"
+    environment["HOME"] = os.path.expanduser("~root")
+    environment["LANG"] = "C.UTF-8"
+    if site.ENABLE_USER_SITE:
+        environment["PYTHONUSERBASE"] = site.getuserbase()
+    if node.file:
+        environment["EBPF_EGRESS_CONFIG"] = node.file
+    return environment

@@ -41,8 +41,8 @@ def prepare_state_dir(node: Settings) -> None:
 
 
 @contextlib.contextmanager
-def locked(node: Settings, name: str, seconds: float) -> Iterator[None]:
-    """Hold the lock file `name` in state_dir, waiting up to `seconds` for it."""
+def locked(node: Settings, name: str, seconds: float) -> Iterator[int]:
+    """Hold the lock file `name` in state_dir, waiting up to `seconds` for it, and give its descriptor."""
     try:
         fd = os.open(os.path.join(node.state_dir, name), os.O_CREAT | os.O_RDWR, 0o600)
     except OSError as error:
@@ -53,7 +53,7 @@ def locked(node: Settings, name: str, seconds: float) -> Iterator[None]:
             if time.monotonic() > deadline:
                 raise CannotEnforce(f"another daemon is starting or running for {node.state_dir}")
             time.sleep(POLL_SECONDS)
-        yield
+        yield fd
     finally:
         os.close(fd)
 

@@ -16,9 +16,10 @@ _WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
 
 class Supervisor:
-    """This runs one command, and needs a process with one thread. `say` shows a message to the caller.
+    """This runs one command, and needs a process with one thread to start it.
 
-    The relayed signals stay blocked afterwards, so that a late one cannot cut short the run's closing.
+    `say` shows a message to the caller. The relayed signals stay blocked afterwards,
+    so that a late one cannot cut short the run's closing.
     """
 
     def __init__(self, launch: init.Launch, say: Callable[[str], None]) -> None:
@@ -30,10 +31,14 @@ class Supervisor:
         self._failure = ""
         self._unread = b""
 
-    def run(self) -> int:
-        """Run the command, and give its status as a shell does once no process of the run is left."""
+    def run(self, on_started: Callable[[], None]) -> int:
+        """Run the command, and give its status as a shell does once no process of the run is left.
+
+        `on_started` is called with the relayed signals blocked, and may start threads.
+        """
         self._start()
         try:
+            on_started()
             self._watch()
         finally:
             self._terminal.stop_forwarding_interrupts()

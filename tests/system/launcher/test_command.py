@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from tests.support.internals import forbid_restarts
 from tests.system.launcher.helpers import Screen, python, run, run_words, shell, start, unique
 
 NOBODY = pwd.getpwnam("nobody")
@@ -196,6 +197,7 @@ def test_the_result_can_go_down_a_pipe(shared):
 
 
 def test_a_daemon_that_died_meanwhile_is_brought_back_to_close_the_run(node):
+    forbid_restarts(node)
     process = start(node, *shell("echo ready; cat; exit 6"), flags=("--id", "orphan"))
     node.kill_daemon()
     _, summary = process.communicate("", 60)

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from ebpf_egress.lab import wait_for
+from tests.support.internals import forbid_restarts
 from tests.system.launcher.helpers import members, python, run, run_words, shell, start, state_of, unique
 
 # Reports each signal, in order of number. SIGWINCH is the highest, so it can mark the end of a batch.
@@ -69,6 +70,7 @@ def test_no_child_outlives_the_command(shared):
 
 
 def test_no_child_outlives_run_even_with_the_daemon_dead(node):
+    forbid_restarts(node)
     process = start(node, *shell("setsid sleep 1002 & echo ready; wait"))
     (child,) = wait_for(lambda: members(node, "sleep\x001002"))
     node.kill_daemon()
