@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 LOOK_AGAIN_SECONDS = 0.2
 BACK_OFF_SECONDS = (0.5, 1, 2, 4, 8)
 # Whoever started a daemon by hand gets this long to start the next, which saves a handover.
-AFTER_CRASH_SECONDS = 0.75
+AFTER_CRASH_SECONDS = 0.5
 AFTER_STOP_SECONDS = 3
 AT_ONCE_SECONDS = 0.005
 

@@ -114,7 +114,7 @@ class Lab(Host):
         """Start `ebpf-egress daemon`, and wait for its control socket. It writes to `daemon_log`."""
         with self.daemon_log.open("a") as log:
             daemon = self.egress_popen("daemon", *words, **{"stdout": log, "stderr": log, **options})
-        wait_for(lambda: daemon.poll() is not None or self.daemon_pid(), "the daemon", timeout=120)
+        wait_for(lambda: daemon.poll() is not None or self.daemon_pid() == daemon.pid, "the daemon", 120)
         if daemon.returncode is not None:
             raise CannotEnforce(f"the daemon exited {daemon.returncode}: {self.daemon_log.read_text()}")
         return daemon

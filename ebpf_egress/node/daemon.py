@@ -18,7 +18,7 @@ from ebpf_egress.config import paths
 from ebpf_egress.config.settings import Settings
 from ebpf_egress.config.state_dir import control_gid
 from ebpf_egress.errors import CannotEnforce, EgressError
-from ebpf_egress.kernel import mounts
+from ebpf_egress.kernel import cgroup_tree, mounts
 from ebpf_egress.kernel.cgroups import Cgroup
 from ebpf_egress.kernel.events import EventRing, Unlogged
 from ebpf_egress.kernel.ledger import Ledger
@@ -36,7 +36,7 @@ from ebpf_egress.node.run_calls import RunCalls
 from ebpf_egress.node.services import SandboxServices
 from ebpf_egress.node.start_calls import StartCalls
 from ebpf_egress.node.status import StatusCalls
-from ebpf_egress.runs import descriptors, discovery, recovery
+from ebpf_egress.runs import descriptors, recovery
 from ebpf_egress.runs.background import Background
 from ebpf_egress.runs.changes import RunChanges
 from ebpf_egress.runs.clock import Clock
@@ -176,7 +176,8 @@ class Daemon:
         self._store.close()
         if not self._runs.open and self._journal.writable:
             mounts.remove_pins(self._pin_root)
-            discovery.remove_default_parent(self._settings.cgroup_parent)
+            own = Cgroup.path_of(os.getpid(), self._cgroup_root)
+            cgroup_tree.clear_away(self._settings.cgroup_parent, own)
 
     async def _wind_down(self) -> None:
         """Take on nothing new, and let what is under way end. Kernel events now wait for the next daemon."""

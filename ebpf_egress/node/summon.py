@@ -1,7 +1,7 @@
-"""Keeps a command of the first release working after the package is upgraded underneath it.
+"""Keeps a waiting command able to start the daemon after another release is installed underneath it.
 
-A `run` or `wait` that was started before the upgrade imports `summon` from here if it finds no daemon.
-Nothing in this release imports this module.
+A `run` or `wait` of the first release imports `summon` from here if it finds no daemon. `client/watcher.py`
+calls it too, from a new process, because every release has it.
 """
 
 import _socket

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.tables import MapContents, Tables
 from ebpf_egress.model.dimensions import DIMENSIONS, END_REASONS, Unit
+from ebpf_egress.runs import placement
 from ebpf_egress.runs.attach_points import AttachPoint
 from ebpf_egress.runs.clock import wall_time
 from ebpf_egress.runs.grants import Grants
@@ -139,7 +140,7 @@ class Enforcer:
         if sandbox.cgroup and sandbox.launched:
             # Its hooks are never taken off: they go with the cgroup, after its last socket.
             deadline = time.monotonic() + EMPTYING_SECONDS
-            while not sandbox.cgroup.remove() and time.monotonic() < deadline:
+            while not placement.remove(sandbox.cgroup) and time.monotonic() < deadline:
                 sandbox.cgroup.kill()
                 await asyncio.sleep(POLL_SECONDS)
         else:

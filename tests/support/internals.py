@@ -5,6 +5,7 @@ verdicts with `decide()`.
 """
 
 import contextlib
+import fcntl
 import os
 import resource
 import signal
@@ -13,7 +14,7 @@ import time
 
 from ebpf_egress.broker import limits as broker_limits
 from ebpf_egress.client import transport
-from ebpf_egress.config.paths import DAEMON_LOCK, DAEMON_OUTPUT
+from ebpf_egress.config.paths import DAEMON_LOCK, DAEMON_OUTPUT, RESTART_LOCK
 from ebpf_egress.ipc.fd_store import peer_of
 from ebpf_egress.kernel import libbpf
 from ebpf_egress.kernel.programs import OBJECT as BPF_OBJECT
@@ -34,6 +35,7 @@ __all__ = [
     "broker_limits",
     "call_daemon",
     "fd_store_pid",
+    "forbid_restarts",
     "kill_fd_store",
     "out_of_descriptors",
     "pins",
@@ -72,6 +74,16 @@ def kill_fd_store(lab):
     pid = wait_for(lambda: fd_store_pid(lab), "the descriptor store")
     os.kill(pid, signal.SIGKILL)
     wait_for(lambda: has_exited(pid), "the descriptor store to exit")
+
+
+def forbid_restarts(lab):
+    """Keep a daemon that stops from being restarted unasked, until the lab or the returned file is closed.
+
+    This holds the lock that a waiting `run` takes first. `lab.start_daemon()` and commands still start one.
+    """
+    lock = lab.site.cleanup.enter_context((lab.state_dir / RESTART_LOCK).open("a"))
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    return lock
 
 
 def attached_programs(cgroup):

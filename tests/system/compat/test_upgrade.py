@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from ebpf_egress.lab import wait_for
+from tests.support.internals import forbid_restarts
 from tests.support.released import NEW, OLD
 from tests.support.runc import Container
 from tests.system.compat.compare import PROGRAMS, commands
@@ -97,6 +98,7 @@ def test_runs_of_every_kind_keep_their_counters_there_and_back(lab, first, secon
     witness = lab.world.witness()
     lab.program = first.program
     first.start_daemon(lab)
+    forbid_restarts(lab)
     lab.write("node-ca.pem", lab.egress("ca", check=True).stdout)
     kinds = [LiveRun(lab, kind, kind) for kind in ("run", "cgroup", "interface", "container")]
     leaving = LiveRun(lab, "leaving", "run")

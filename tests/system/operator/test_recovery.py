@@ -46,7 +46,7 @@ def test_a_frozen_agent_finishes_its_job_after_a_person_acts_on_the_webhook(lab,
     assert notice["refused"].items() >= {"host": "db.test", "port": 5432, "bytes_out": 1000}.items()
     assert notice["top_destinations"][0].items() >= {"host": "db.test", "bytes_out": 4000}.items()
     assert {decision["destination"]["host"] for decision in notice["last_decisions"]} == {"db.test"}
-    (cgroup,) = lab.cgroup_parent.glob("*/cgroup.events")
+    (cgroup,) = lab.cgroup_parent.glob("run-*/cgroup.events")
     wait_for(lambda: "frozen 1" in cgroup.read_text(), "the agent to be frozen")
     assert (run.poll(), far.db.received) == (None, 4000)
 

@@ -11,7 +11,7 @@ from dnslib import DNSRecord
 
 from ebpf_egress.lab import wait_for
 from tests.support.deadlines import before_deadline, let_pass
-from tests.support.internals import fd_store_pid, kill_fd_store
+from tests.support.internals import fd_store_pid, forbid_restarts, kill_fd_store
 from tests.support.processes import has_exited
 from tests.support.sandboxes import BehindVeth, InCgroup, Launched
 from tests.system.resilience.helpers import (
@@ -26,6 +26,7 @@ QUERY = bytes(DNSRecord.question("db.test").pack())
 
 
 def test_kernel_paths_carry_on_steered_ones_are_refused_and_all_resume(node, world, origins):
+    forbid_restarts(node)
     agent = Launched(node, *three_paths(node))
     assert all_paths_work(agent)
     flow = agent.connect("db.test", 7)
@@ -179,11 +180,12 @@ def test_a_run_that_ended_meanwhile_is_reported_exactly_once(lab, world, origins
 
 
 def test_a_command_that_exits_while_the_daemon_is_down_completes_its_run(node, origins):
+    forbid_restarts(node)
     agent = Launched(node, *three_paths(node))
     node.kill_daemon()
     assert agent.exit() == 0
     assert [event["state"] for event in node.events(event="run_ended")] == ["completed"]
-    assert list(node.cgroup_parent.glob("*/cgroup.procs")) == []
+    assert list(node.cgroup_parent.glob("run-*")) == []
 
 
 def test_a_port_that_we_no_longer_hold_gets_nothing(node, world, origins):

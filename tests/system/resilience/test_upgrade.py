@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.internals import attached_programs, pins
+from tests.support.internals import attached_programs, forbid_restarts, pins
 from tests.support.sandboxes import InCgroup, Launched
 from tests.system.resilience.faults import reboot
 from tests.system.resilience.helpers import (
@@ -95,6 +95,7 @@ def test_records_from_a_later_release_are_refused_before_anything_changes(node, 
 
 
 def test_after_a_reboot_active_runs_are_closed_as_interrupted(node, origins):
+    forbid_restarts(node)
     agents = [
         InCgroup(node, *three_paths(node), id="attached"),
         Launched(node, *three_paths(node), id="launched"),
@@ -120,6 +121,7 @@ def test_after_a_reboot_active_runs_are_closed_as_interrupted(node, origins):
 
 @pytest.mark.parametrize("start", [InCgroup, Launched], ids=["attached", "launched"])
 def test_a_sandbox_that_outlives_the_pins_is_closed_when_its_run_is_said_to_be(node, world, origins, start):
+    forbid_restarts(node)
     agent = start(node, *three_paths(node))
     assert all_paths_work(agent)
     node.kill_daemon()
@@ -138,6 +140,7 @@ def test_a_sandbox_that_outlives_the_pins_is_closed_when_its_run_is_said_to_be(n
 
 def test_a_daemon_that_a_departing_run_started_stops_when_asked(node, origins):
     """`run` blocks signals while it has a command, and the daemon must not inherit that."""
+    forbid_restarts(node)
     InCgroup(node, *three_paths(node), id="staying")
     leaving = Launched(node, *three_paths(node))
     node.kill_daemon()
