@@ -4,25 +4,28 @@ import asyncio
 import contextlib
 import os
 import re
-import shutil
 import tempfile
 import urllib.request
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from ebpf_egress import client
+from ebpf_egress.client import calls
 from ebpf_egress.config import settings
 from ebpf_egress.config.settings import Settings
-from ebpf_egress.errors import EgressError
+from ebpf_egress.errors import DaemonDown, EgressError, InvalidInput
 from ebpf_egress.kernel import libbpf, mounts, probes, programs
 from ebpf_egress.launcher import seccomp
+from ebpf_egress.model.status import HealthCheck, NodeHealth
+from ebpf_egress.node.health import resources
+from ebpf_egress.node.health.certificates import CA_OK, UPSTREAM_CA_OK, CertificateChecks
+from ebpf_egress.node.health.findings import summary, worst_first
 from ebpf_egress.resolver import upstream
 from ebpf_egress.resolver.wire import SERVFAIL
 
 OLDEST_KERNEL = (6, 1)
 BTF = "/sys/kernel/btf/vmlinux"
 PROBE_NAME = "doctor.ebpf-egress.test"  # It is reserved, so a server can answer without asking anyone.
-LOW_DISK = 256 << 20
 
 Level = Literal["ok", "warn", "fail"]
 
@@ -49,14 +52,19 @@ def examine(config: str | None = None) -> Iterator[tuple[str, CheckResult]]:
         yield "settings", CheckResult("fail", str(error), "mend the file; the other checks depend on it")
         return
     yield "settings", CheckResult("ok", node.file or "no file, so the defaults")
-    yield "upstream-dns", asyncio.run(_upstream_dns(node))
+    daemon, reported = _ask_daemon(node)
+    yield from reported.items()
+    if not reported:
+        yield "upstream-dns", asyncio.run(_upstream_dns(node))
     if root.level == "fail":
         return
+    if not reported:
+        yield from _certificates(node)
     yield "state", _tried(lambda: _state(node), "set state_dir to a folder of root's on a writable disk")
     yield "reset", _tried(_reset, "use a kernel with CONFIG_INET_DIAG_DESTROY, and load tcp_diag")
     if library.level == cgroups.level == "ok":
         yield from _programs_and_hooks(node)
-    yield "daemon", _tried(lambda: _daemon(node), "see the daemon's output: journalctl -u ebpf-egress")
+    yield "daemon", daemon
 
 
 def _tried(check: Callable[[], CheckResult], remedy: str, level: Level = "fail") -> CheckResult:
@@ -135,10 +143,20 @@ async def _upstream_dns(node: Settings) -> CheckResult:
 def _state(node: Settings) -> CheckResult:
     folder = _nearest(node.state_dir)
     tempfile.TemporaryFile(dir=folder).close()
-    if (free := shutil.disk_usage(folder).free) < LOW_DISK:
-        remedy = "free some space: while the log cannot be written, new grants are refused"
-        return CheckResult("warn", f"{folder} has {free >> 20} MiB free", remedy)
-    return CheckResult("ok", f"{node.state_dir} can be written")
+    return _result(summary("state", list(resources.disk(folder)), f"{node.state_dir} can be written"))
+
+
+def _certificates(node: Settings) -> Iterator[tuple[str, CheckResult]]:
+    checks = CertificateChecks(node.ca_dir, node.upstream_ca)
+    for name, check, when_ok in (
+        ("ca", checks.node_ca, CA_OK),
+        ("upstream-ca", checks.upstream_ca, UPSTREAM_CA_OK),
+    ):
+        yield name, _result(summary(name, worst_first(list(check())), when_ok))
+
+
+def _result(check: HealthCheck) -> CheckResult:
+    return CheckResult(check["level"], check["detail"], check["remedy"])
 
 
 def _reset() -> CheckResult:
@@ -198,14 +216,27 @@ def _link_hooks(loaded: programs.Programs) -> CheckResult:
     return CheckResult("ok", "clsact, with priority 1 free on every veth and tap")
 
 
-def _daemon(node: Settings) -> CheckResult:
-    health = client.status(config=node.file)["node"]
+def _ask_daemon(node: Settings) -> tuple[CheckResult, dict[str, CheckResult]]:
+    """Give the daemon's state, and its own checks if it is up. It may have other settings than the file."""
+    try:
+        try:
+            health = calls.examine(config=node.file)
+        except (DaemonDown, InvalidInput):  # A daemon of the first release does not know that call.
+            health = client.status(config=node.file)["node"]
+    except (EgressError, OSError) as error:
+        return CheckResult("fail", str(error), "see the daemon's output: journalctl -u ebpf-egress"), {}
+    return _daemon(health), {check["name"]: _result(check) for check in health.get("checks", [])}
+
+
+def _daemon(health: NodeHealth) -> CheckResult:
     if health["daemon"] == "down":
         detail = "; ".join(health["problems"]) or "down; `run` and `attach` start it, but containers do not"
         return CheckResult("ok" if health["healthy"] else "fail", detail, "systemctl start ebpf-egress")
     if health["problems"]:
         remedy = "mend that cause; the daemon recovers by itself"
-        return CheckResult("warn" if health["healthy"] else "fail", "; ".join(health["problems"]), remedy)
+        named = ", ".join(check["name"] for check in health.get("checks", []) if check["level"] != "ok")
+        detail = f"up, as pid {health['pid']}, but see {named}" if named else "; ".join(health["problems"])
+        return CheckResult("warn" if health["healthy"] else "fail", detail, remedy)
     return CheckResult("ok", f"up, as pid {health['pid']}")
 
 

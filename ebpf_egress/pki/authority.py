@@ -12,9 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from ebpf_egress.errors import EgressError
+from ebpf_egress.pki.files import CERTIFICATE_FILE, KEY_FILE
 
-KEY_FILE = "ca-key.pem"
-CERTIFICATE_FILE = "ca.pem"
 CA_LIFE = datetime.timedelta(days=3650)
 LEAF_LIFE = datetime.timedelta(days=30)
 CLOCK_SKEW = datetime.timedelta(days=2)

@@ -14,7 +14,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from ebpf_egress.errors import EgressError
-from ebpf_egress.pki.authority import CERTIFICATE_FILE, CertificateAuthority, write_atomically
+from ebpf_egress.pki.authority import CertificateAuthority, write_atomically
+from ebpf_egress.pki.files import CERTIFICATE_FILE
 from ebpf_egress.pki.trust import stamp
 
 JKS_TRUSTED = 2

@@ -7,6 +7,7 @@ import sys
 from typing import NamedTuple
 
 from ebpf_egress.errors import CannotEnforce, EgressError
+from ebpf_egress.pki.files import CERTIFICATE_FILE
 
 SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
@@ -56,7 +57,7 @@ class Trust:
         """Make the CA and the stores if they are missing, or older than what they were made from."""
         bundles, browsers = _existing(SYSTEM_BUNDLES), _existing(BROWSER_FOLDERS)
         roots = [*bundles[:1], *([self._upstream_ca] if self._upstream_ca else [])]
-        certificate = os.path.join(self._ca_dir, "ca.pem")
+        certificate = os.path.join(self._ca_dir, CERTIFICATE_FILE)
         policies = [os.path.join(folder, "policies", "managed") for folder in browsers]
         folder = os.path.join(self._ca_dir, "stores")
         if _read(os.path.join(folder, "stamp")) != stamp([certificate, *roots, *policies]):
@@ -84,7 +85,7 @@ class Trust:
 
 def certificate_pem(ca_dir: str) -> bytes:
     """Give the CA's certificate, making the CA first if this node has none yet."""
-    path = os.path.join(ca_dir, "ca.pem")
+    path = os.path.join(ca_dir, CERTIFICATE_FILE)
     try:
         if not os.path.exists(path):
             from ebpf_egress.pki.authority import CertificateAuthority

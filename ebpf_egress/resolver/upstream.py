@@ -1,9 +1,11 @@
 """Asks the upstream DNS servers for the whole node, with a cache, shared lookups and failover."""
 
 import asyncio
+import math
 import re
 import socket
 import time
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from ebpf_egress.config.servers import parse_server
@@ -20,6 +22,7 @@ LOOKUP_SECONDS = 4.0
 RETRY_SECONDS = 0.8
 DEMOTION_SECONDS = 30.0
 CROWDED_LOOKUPS = 1024
+FAILING_DOMAINS = 3  # `failing_domains` counts no further than this.
 
 _ENTRY_BYTES = 600
 _ADDRESS_BYTES = 100
@@ -29,6 +32,17 @@ class Lookup(NamedTuple):
     rcode: int
     addresses: list[str]
     ttl: float
+
+
+@dataclass(eq=False)
+class UpstreamServer:
+    """This is one server, with what real lookups have shown of it. The times are those of `clock`."""
+
+    text: str
+    address: DnsServerAddress
+    demoted_until: float = 0.0  # Until then it is tried last.
+    answered_at: float = -math.inf
+    missed_at: float = -math.inf  # It last failed a query then, or was too slow with one.
 
 
 def clock() -> float:
@@ -56,8 +70,7 @@ def _server(text: str) -> DnsServerAddress | None:
 
 class UpstreamDns:
     def __init__(self, servers: list[str]) -> None:
-        # Each server, in the order given, with the time until which it is tried last.
-        self._servers: dict[DnsServerAddress, float] = {}
+        listed: dict[DnsServerAddress, UpstreamServer] = {}
         for text in servers:
             server = _server(text.strip())
             if server is None:
@@ -65,16 +78,22 @@ class UpstreamDns:
                     f"upstream_dns: {text!r} is not an address; "
                     "write 203.0.113.53, 203.0.113.53:5353 or [2001:db8::53]:5353"
                 )
-            self._servers[server] = 0.0
-        if not self._servers:
+            listed.setdefault(server, UpstreamServer(text.strip(), server))
+        self.servers = list(listed.values())
+        if not self.servers:
             raise InvalidInput("upstream_dns: name at least one server, or leave the setting out")
         self._cache: Cache[tuple[str, int], Lookup] = Cache(CACHE_BYTES)
         self._pending: dict[tuple[str, int], asyncio.Task[Lookup]] = {}
+        self._failed: dict[str, float] = {}  # This has when each domain failed, since the last answer.
 
     @property
     def crowded(self) -> bool:
         """So many lookups hold sockets that a sandbox with several under way should start no more."""
         return len(self._pending) >= CROWDED_LOOKUPS
+
+    def failing_domains(self, seconds: float) -> int:
+        """Count the domains in which a lookup has failed, within this long and since any was answered."""
+        return sum(clock() - failed_at < seconds for failed_at in self._failed.values())
 
     def cached(self, name: str, family: int) -> Lookup | None:
         hit = self._cache.get((name, family), clock())
@@ -101,9 +120,18 @@ class UpstreamDns:
             lookup = Lookup(SERVFAIL, [], 0)
         finally:
             del self._pending[name, family]
+        self._note_outcome(name, lookup)
         size = _ENTRY_BYTES + _ADDRESS_BYTES * len(lookup.addresses)
         self._cache.put((name, family), lookup, size, clock(), lookup.ttl)
         return lookup
+
+    def _note_outcome(self, name: str, lookup: Lookup) -> None:
+        if lookup.rcode != SERVFAIL:
+            self._failed.clear()
+            return
+        self._failed[".".join(name.split(".")[-2:])] = clock()
+        if len(self._failed) > FAILING_DOMAINS:
+            del self._failed[min(self._failed, key=self._failed.__getitem__)]
 
     async def _follow_aliases(self, name: str, family: int) -> Lookup:
         aliases, ttl = 0, MAX_TTL
@@ -119,12 +147,12 @@ class UpstreamDns:
     async def _ask_servers(self, name: str, family: int) -> UpstreamReply | None:
         """Bring in the next server when one fails or is slow. A slow one may still win."""
         now = clock()
-        queue = sorted(self._servers, key=lambda server: self._servers[server] > now)
-        attempts: dict[asyncio.Task[UpstreamReply | None], DnsServerAddress] = {}
+        queue = sorted(self.servers, key=lambda server: server.demoted_until > now)
+        attempts: dict[asyncio.Task[UpstreamReply | None], UpstreamServer] = {}
         try:
             while queue:
                 server = queue.pop(0)
-                attempts[asyncio.create_task(exchange(server, name, family))] = server
+                attempts[asyncio.create_task(exchange(server.address, name, family))] = server
                 queue.append(server)  # In case its datagram is lost.
                 while attempts:
                     done, _ = await asyncio.wait(
@@ -135,21 +163,27 @@ class UpstreamDns:
                             self._demote_those_overtaken(attempts, task)
                             return found
                         failed = attempts.pop(task)
-                        queue = [other for other in queue if other != failed]
+                        failed.missed_at = clock()
+                        queue = [other for other in queue if other is not failed]
                     if queue:
                         break
             return None
+        except asyncio.CancelledError:  # The lookup's time is up.
+            for server in attempts.values():
+                server.missed_at = clock()
+            raise
         finally:
             for task in attempts:
                 task.cancel()
 
     def _demote_those_overtaken(
         self,
-        attempts: dict[asyncio.Task[UpstreamReply | None], DnsServerAddress],
+        attempts: dict[asyncio.Task[UpstreamReply | None], UpstreamServer],
         winner: asyncio.Task[UpstreamReply | None],
     ) -> None:
+        now = clock()
         for task, server in attempts.items():
             if task is winner:
                 break
-            self._servers[server] = clock() + DEMOTION_SECONDS
-        self._servers[attempts[winner]] = 0.0
+            server.demoted_until, server.missed_at = now + DEMOTION_SECONDS, now
+        attempts[winner].demoted_until, attempts[winner].answered_at = 0.0, now

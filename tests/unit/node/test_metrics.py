@@ -13,6 +13,7 @@ NODE = {
     "outbox_pending": 0,
     "events_lost": 0,
     "log": {"seq": 7, "hash": "fedcba987654" + "0" * 52, "writable": True},
+    "checks": [{"name": name, "level": name} for name in ("ok", "warn", "fail")],
 }
 
 
@@ -38,10 +39,15 @@ def test_the_head_survives_being_a_float():
     assert f"{int(head.value):012x}" == "fedcba987654"
 
 
+def test_each_check_has_a_gauge_that_rises_with_its_level():
+    found = {s.labels["check"]: s.value for s in samples(Metrics()) if s.name == "ebpf_egress_health_check"}
+    assert found == {"ok": 0, "warn": 1, "fail": 2}
+
+
 def test_each_example_rule_selects_a_series_that_exists_from_the_start():
     rules = yaml.safe_load((REPOSITORY / "configs/prometheus/alerts.yaml").read_text())
     expressions = " ".join(rule["expr"] for rule in rules["groups"][0]["rules"])
     selectors = re.findall(r'(ebpf_egress_\w+)(?:\{(\w+)=~?"([^"]*)"\})?', expressions)
-    series = {(s.name, *label) for s in samples(Metrics()) for label in s.labels.items() or [("", "")]}
+    series = {(s.name, *label) for s in samples(Metrics()) for label in [*s.labels.items(), ("", "")]}
     assert len(selectors) > 5
     assert {(name, key, value) for name, key, values in selectors for value in values.split("|")} <= series
