@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ebpf_egress.model.flags import PolicyFlags
     from ebpf_egress.model.reconciliation import Reconciliation
     from ebpf_egress.model.replies import LaunchReply, TrustReply, UninstallReply
-    from ebpf_egress.model.status import Labels, NodeStatus, RunStatus, WidenedStatus
+    from ebpf_egress.model.status import Labels, NodeHealth, NodeStatus, RunStatus, WidenedStatus
 
 
 def launch(flags: PolicyFlags) -> LaunchReply:
@@ -70,6 +70,12 @@ def node_status(run: str | None = None, all: bool = False, *, config: str | None
     """Ask the daemon for the node's health and its runs."""
     status: NodeStatus = call("status", config=config, run=run, all=all)
     return status
+
+
+def examine(*, config: str | None = None) -> NodeHealth:
+    """Have the daemon probe its upstream DNS servers, and then report its health."""
+    health: NodeHealth = call("examine", config=config)
+    return health
 
 
 def run_status(run: str) -> RunStatus:

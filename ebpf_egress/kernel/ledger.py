@@ -86,6 +86,7 @@ class LedgerEntry(NamedTuple):
     events_lost: int
     refused: ExhaustingDebit | None
     newest_tally: bytes  # `Ledger.tallies` starts from this key.
+    tally_count: int
 
     def is_due(self, now: int) -> bool:
         """Say whether the deadline has passed. The state shows it only after `Ledger.expire_if_due`."""
@@ -116,6 +117,7 @@ def read_entry(held: structs.CLedger) -> LedgerEntry:
         held.events_lost,
         refused,
         bytes(held.newest),
+        held.contact_tallies + held.denial_tallies,
     )
 
 

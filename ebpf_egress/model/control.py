@@ -52,6 +52,10 @@ class StatusCall(Call, frozen=True, tag="status"):
     all: bool = False
 
 
+class ExamineCall(Call, frozen=True, tag="examine"):
+    """`doctor` asks for the node's health, with the upstream DNS servers probed first."""
+
+
 class WaitCall(Call, frozen=True, tag="wait"):
     run: str
     follow: bool = False
@@ -114,6 +118,7 @@ AnyCall = (
     | AttachCall
     | TrustCall
     | StatusCall
+    | ExamineCall
     | WaitCall
     | FinishCall
     | RevokeCall

@@ -196,6 +196,9 @@ class Alert(Event, kw_only=True, tag="alert"):
     usual_rate: float | None = None
     # An alert of the kind `new-denied-destinations` has this.
     destinations: list[str] | None = None
+    # An alert of the kind `health` has these.
+    check: str | None = None
+    level: str | None = None
 
 
 class EventsLost(Event, kw_only=True, tag="events_lost"):

@@ -121,6 +121,15 @@ class LogHealth(TypedDict):
     writable: bool
 
 
+class HealthCheck(TypedDict):
+    """This is the result of one of the daemon's checks. Only `fail` makes the node unhealthy."""
+
+    name: str
+    level: Literal["ok", "warn", "fail"]
+    detail: str
+    remedy: str | None
+
+
 class NodeHealth(TypedDict):
     """The fields that only a daemon knows are None while it is down."""
 
@@ -135,6 +144,7 @@ class NodeHealth(TypedDict):
     events_lost: int | None
     runs: dict[State, int]
     broker_pids: list[int]
+    checks: NotRequired[list[HealthCheck]]  # A daemon that is down, or of the first release, gives none.
 
 
 class NodeStatus(TypedDict):

@@ -22,8 +22,10 @@ from ebpf_egress.config import paths
 from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.model.control import AnyCall, WaitCall
 from ebpf_egress.model.dimensions import DIMENSIONS
+from ebpf_egress.node.health.reserve import KEPT_FOR_FILES, DescriptorReserve, ReserveServer
 
 REQUEST_SECONDS = 10
+WAIT_AGAIN_SECONDS = 0.1
 MOST_CALLERS = 8192  # Each `wait` counts as one for as long as it waits.
 TEXT_LIMIT = 256
 _KINDS = (errors.UnknownRun, InvalidInput, errors.CannotEnforce, EgressError)
@@ -160,10 +162,13 @@ class ControlServer:
     """`perform` carries out a call. `inside_run` says whether a process is in a sandbox, and so refused."""
 
     def __init__(
-        self, perform: Callable[[Caller, AnyCall], Awaitable[object]], inside_run: Callable[[int], bool]
+        self,
+        perform: Callable[[Caller, AnyCall], Awaitable[object]],
+        inside_run: Callable[[int], bool],
+        reserve: DescriptorReserve,
     ) -> None:
         self.callers = 0
-        self._perform, self._inside_run = perform, inside_run
+        self._perform, self._inside_run, self._reserve = perform, inside_run, reserve
 
     async def open(self, state_dir: str, group: int | None) -> None:
         """Start listening. The socket's mode says who may call, so it gets its name only after its mode."""
@@ -177,9 +182,8 @@ class ControlServer:
             listener.bind(staged)
             os.chown(staged, 0, 0 if group is None else group)
             os.chmod(staged, 0o600 if group is None else 0o660)
-            self._server = await asyncio.start_unix_server(
-                self._serve, sock=listener, limit=MESSAGE_LIMIT, backlog=1024
-            )
+            listener.listen(1024)
+            self._server = ReserveServer(listener, self._serve, self._reserve, KEPT_FOR_FILES, MESSAGE_LIMIT)
             os.rename(staged, self._path)
         finally:
             os.close(folder)
@@ -189,10 +193,12 @@ class ControlServer:
             os.unlink(self._path)
         self._server.close()
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, reserved: bool
+    ) -> None:
         self.callers += 1
         try:
-            answer = await self._answer(reader, writer)
+            answer = await self._answer(reader, writer, reserved)
             async with asyncio.timeout(REQUEST_SECONDS):
                 writer.write(json.dumps(answer).encode() + b"\n")
                 writer.close()
@@ -202,15 +208,23 @@ class ControlServer:
         finally:
             self.callers -= 1
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> dict[str, object]:
+    async def _answer(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, reserved: bool
+    ) -> dict[str, object]:
         credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, uid, _ = struct.unpack("iII", credentials)
         try:
-            if self._inside_run(pid):
-                raise EgressError("the daemon takes no orders from inside a sandbox")
+            with self._reserve.lent():
+                if self._inside_run(pid):
+                    raise EgressError("the daemon takes no orders from inside a sandbox")
             if self.callers > MOST_CALLERS:
                 raise EgressError(f"the daemon has {MOST_CALLERS} callers, which is the limit")
             call, files, call_id = parse_request(await _read_line(reader))
+            if reserved and isinstance(call, WaitCall):
+                # It may not keep a descriptor of the reserve. A `wait` that gets no answer calls again.
+                await asyncio.sleep(WAIT_AGAIN_SECONDS)
+                writer.transport.abort()
+                return {}
             work = asyncio.ensure_future(self._perform(Caller(pid, uid, files, call_id), call))
             if isinstance(call, WaitCall):  # The other calls are short, and must not be left half done.
                 hung_up = asyncio.ensure_future(reader.read(1))

@@ -31,6 +31,10 @@ from ebpf_egress.node import listeners, run_requests, systemd
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.control import Caller, ControlServer
 from ebpf_egress.node.fd_store import FdStore
+from ebpf_egress.node.health.checks import node_checks
+from ebpf_egress.node.health.dns import DnsCheck
+from ebpf_egress.node.health.monitor import HealthMonitor
+from ebpf_egress.node.health.reserve import DescriptorReserve
 from ebpf_egress.node.metrics import Metrics
 from ebpf_egress.node.run_calls import RunCalls
 from ebpf_egress.node.services import SandboxServices
@@ -73,9 +77,10 @@ class Daemon:
         addresses: OwnAddresses,
         stopping: asyncio.Event,
         fd_store: FdStore,
+        reserve: DescriptorReserve,
     ) -> None:
         self._settings, self._autostarted, self._pin_root = settings, autostarted, pin_root
-        self._store, self._addresses, self._stopping = store, addresses, stopping
+        self._store, self._addresses, self._stopping, self._reserve = store, addresses, stopping, reserve
         self._cgroup_root, pins = mounts.cgroup_root(), programs.folder
 
         self._metrics, self._background = Metrics(), Background()
@@ -83,11 +88,11 @@ class Daemon:
             settings, control_gid(settings), self._metrics.observe, Unlogged(pins)
         )
         clock = self._clock = Clock(store)
-        self._reserve = EndReserve(os.path.join(settings.state_dir, paths.RESERVED_ENDS))
+        self._end_reserve = EndReserve(os.path.join(settings.state_dir, paths.RESERVED_ENDS))
         self._outages = Outages(os.path.join(settings.state_dir, paths.HEARTBEAT), clock)
         loader = RunLoader(store, journal.folder)
         runs = self._runs = RunTable(
-            store, loader, self._reserve, lambda: journal.log.head.seq, self._report_damage
+            store, loader, self._end_reserve, lambda: journal.log.head.seq, self._report_damage
         )
         ledger, self._tables = Ledger(pins), Tables(pins)
         self._ledger = ledger
@@ -108,15 +113,20 @@ class Daemon:
 
         self._starts = StartCalls(settings, pin_root, runs, manager, enforcer, journal, clock)
         self._calls = RunCalls(runs, manager, changes, log, clock, settings.require)
-        self._status = StatusCalls(settings.node_name, runs, ledger, journal, clock, services.broker)
-        self._control = ControlServer(self._perform, self._inside_run)
+        dns, broker = DnsCheck(services.upstream), services.broker
+        checks = node_checks(
+            settings, pins, runs, enforcer, journal, clock, broker, self._metrics.decisions_for, dns, reserve
+        )
+        self._health = HealthMonitor(settings.node_name, checks, dns, reserve, store, runs, journal, broker)
+        self._status = StatusCalls(runs, ledger, self._health)
+        self._control = ControlServer(self._perform, self._inside_run, reserve)
 
     async def recover(self) -> None:
         """Take over the runs that the last daemon left."""
         store, rebooted = self._store, self._clock.rebooted
         runs = self._runs.load_open()
         descriptors.require_room(len(runs))
-        folder, reserved = self._journal.folder, self._reserve.ends
+        folder, reserved = self._journal.folder, self._end_reserve.ends
         logged = {run: recovery.catch_up(run, folder, reserved.get(run.number)) for run in runs}
         displaced = await recovery.switch_programs(runs, self._hooks, rebooted)
         if store.fact("daemon") and runs:
@@ -146,8 +156,9 @@ class Daemon:
         settings, loop = self._settings, asyncio.get_running_loop()
         loop.add_reader(self._ring.fd, self._ring.drain)
         duties = [self._tick(), self._addresses.follow(self._guard_addresses), self._journal.outbox.deliver()]
+        duties.append(self._health.watch())
         if settings.metrics:
-            duties.append(self._metrics.serve(settings.metrics, self._status.health))
+            duties.append(self._metrics.serve(settings.metrics, self._health.report, self._reserve))
         running = [asyncio.create_task(duty) for duty in duties]
         sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()
@@ -199,7 +210,8 @@ class Daemon:
                 self._manager.save(run)
                 await asyncio.sleep(0)
             await self._monitor.look_at(self._enforcer.sandboxes)
-            journal.maintain()
+            with self._reserve.lent():  # The log must be able to record that descriptors have run out.
+                journal.maintain()
             self._outages.tick(self._runs.open.values(), journal.writable)
             self._services.store.maintain()
             self._services.broker.set_log_writable(journal.writable)
@@ -251,6 +263,8 @@ class Daemon:
                 return await self._starts.trust()
             case control.StatusCall():
                 return await self._status.status(call)
+            case control.ExamineCall():
+                return await self._health.examine()
             case control.WaitCall():
                 return status(await self._calls.wait(call))
             case control.FinishCall():

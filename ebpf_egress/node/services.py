@@ -75,7 +75,7 @@ class SandboxServices:
         self._addresses, self._narrow = addresses, narrow
         self._loop = asyncio.get_running_loop()
         self._ledger, self._orig_dst = Ledger(pins), OrigDstMaps(pins)
-        self._upstream = UpstreamDns(list(settings.upstream_dns) or system_servers())
+        self.upstream = UpstreamDns(list(settings.upstream_dns) or system_servers())
         self._served: dict[int, _Served] = {}  # by the sandbox's number
         workers = WorkerSettings(pins, settings.ca_dir, settings.credentials_dir, settings.upstream_ca)
         self.broker = BrokerPool(self, settings.broker_workers, workers)
@@ -83,7 +83,7 @@ class SandboxServices:
     def open(self, sandbox: Sandbox) -> None:
         orig_dst = OrigDstTable(self._orig_dst, sandbox.number)
         policy = SandboxDnsPolicy(sandbox, orig_dst, self._ledger, self._journal, self._addresses.current)
-        served = _Served(sandbox, orig_dst, policy, Resolver(self._upstream, policy))
+        served = _Served(sandbox, orig_dst, policy, Resolver(self.upstream, policy))
         self._served[sandbox.number] = served
         namespace, hosts = self._hooks.listening_place(sandbox)
         if sockets := listeners.claim_listeners(self.store, sandbox.number, namespace):
@@ -163,7 +163,7 @@ class SandboxServices:
         asking = self._runs.open.get(run)
         point = asking.record.attach_point if asking and asking.active else None
         if served := point and self._served.get(point.number):
-            return await served.dns_policy.locate(self._upstream, host, port, process)
+            return await served.dns_policy.locate(self.upstream, host, port, process)
         return HostAddresses(Reason.RUN_ENDED)
 
     def record(self, run: int, events: list[DecisionEvent]) -> None:

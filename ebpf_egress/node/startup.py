@@ -17,6 +17,7 @@ from ebpf_egress.kernel import libbpf, mounts, programs
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.daemon import STOP_SECONDS, Daemon
 from ebpf_egress.node.fd_store import FdStore
+from ebpf_egress.node.health.reserve import DescriptorReserve
 from ebpf_egress.runs.store import Store
 
 MOST_FILES = 1 << 18
@@ -33,6 +34,7 @@ def serve(settings: Settings, autostarted: bool) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, MOST_FILES), most))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The health checks read credentials and the CA's key.
 
     with contextlib.ExitStack() as starting:
         if not autostarted:  # Otherwise the command that started us holds this lock.
@@ -54,14 +56,14 @@ async def _run(
     starting: contextlib.ExitStack,
     afterwards: contextlib.ExitStack,
 ) -> None:
-    stopping = asyncio.Event()
+    stopping, reserve = asyncio.Event(), DescriptorReserve()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     addresses = OwnAddresses()
     pin_root = mounts.pin_root(settings.state_dir)
     store = Store(os.path.join(settings.state_dir, paths.RUN_RECORDS))
     loaded, _ = await asyncio.gather(asyncio.to_thread(_load, pin_root, settings), addresses.refresh())
-    daemon = Daemon(settings, autostarted, pin_root, loaded, store, addresses, stopping, fd_store)
+    daemon = Daemon(settings, autostarted, pin_root, loaded, store, addresses, stopping, fd_store, reserve)
     await daemon.recover()
     afterwards.callback(fd_store.close)
     afterwards.callback(daemon.close)

@@ -41,15 +41,20 @@ async def _receive_exactly(sock: socket.socket, count: int) -> bytes:
 async def exchange(server: DnsServerAddress, name: str, family: int) -> UpstreamReply | None:
     """Give None if the server cannot help. The caller sets the time limit."""
     try:
-        asked = UpstreamQuery(secrets.randbits(16), name, family)
-        reply = await _over_udp(server, asked)
-        if reply is Unusable.NO_EDNS:
-            asked = UpstreamQuery(secrets.randbits(16), name, family, edns=False)
-            reply = await _over_udp(server, asked)
-        if reply is Unusable.TRUNCATED:
-            reply = await _over_tcp(server, asked)
+        return await ask(server, name, family)
     except OSError:
         return None
+
+
+async def ask(server: DnsServerAddress, name: str, family: int) -> UpstreamReply | None:
+    """Give None if the server's reply is of no use, and raise OSError if it cannot be asked."""
+    asked = UpstreamQuery(secrets.randbits(16), name, family)
+    reply = await _over_udp(server, asked)
+    if reply is Unusable.NO_EDNS:
+        asked = UpstreamQuery(secrets.randbits(16), name, family, edns=False)
+        reply = await _over_udp(server, asked)
+    if reply is Unusable.TRUNCATED:
+        reply = await _over_tcp(server, asked)
     return reply if isinstance(reply, UpstreamReply) else None
 
 

@@ -55,6 +55,14 @@ class Grants:
         # A tunnel outlives its grant. The maps keep no trace of an eviction, but that they are well filled.
         self.may_have_evicted_tunnel = self._count > quota // 2
 
+    @property
+    def grant_entries(self) -> int:
+        return self._count + len(self._by_address)
+
+    @property
+    def name_entries(self) -> int:
+        return len(self._numbers)
+
     def number(self, name: str) -> int:
         if name not in self._numbers:
             if len(self._numbers) >= NAME_QUOTA:

@@ -57,6 +57,7 @@ class SandboxMonitor:
     def _look_at_run(self, sandbox: Sandbox) -> None:
         run = sandbox.run
         if entry := self._ledger.read(run.number):
+            run.tally_entries = entry.tally_count
             if entry.state != "active" or entry.is_due(boot_ns()):
                 self._manager.check(run)
             self._log.watch(run, entry)

@@ -47,6 +47,10 @@ class KernelReach:
         self._own = own
         self._networks = held.networks
 
+    @property
+    def network_entries(self) -> int:
+        return len(self._networks)
+
     def admit(self, run: Run, host: str, address: str, now: float, ttl: float) -> bool:
         """Grant what `host` at `address` may reach. Give False if that is nothing, or raise QuotaFull."""
         if synthetic.is_synthetic(address):

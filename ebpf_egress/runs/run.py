@@ -30,6 +30,7 @@ class Run:
         self.denials = Denials(record)
         self.revision = 0  # rises with each change of its policy
         self.rules_entered: set[int] = set()  # the numbers of those that are in the kernel
+        self.tally_entries = 0  # as its ledger last gave them
         self.next_expiry: float | None = None
         self.summarised = (uptime(), 0, 0)  # the time of its last summary, and the bytes and denials in it
         self.revoked_by: tuple[int, int | None] | None = None  # the operator's uid and sudo_uid

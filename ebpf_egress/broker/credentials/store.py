@@ -1,11 +1,8 @@
 """Reads the secrets of a run's credentials, and adds them to its requests."""
 
-import codecs
-import os
-
-from ebpf_egress.broker import limits
 from ebpf_egress.broker.credentials.kinds import injector_for
-from ebpf_egress.broker.http.messages import FIELD_VALUE, Refused, RequestHead
+from ebpf_egress.broker.http.messages import Refused, RequestHead
+from ebpf_egress.config.credential_files import UnusableCredential, read_credential
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.effective import Policy
@@ -15,9 +12,7 @@ class CredentialStore:
     """Files are read again each second, so a rotated credential needs no restart."""
 
     def __init__(self, folder: str, policy: Policy) -> None:
-        self._folders = [folder]
-        if policy.identity and not {"", ".", ".."} & set(policy.identity.split("/")):
-            self._folders.insert(0, os.path.join(folder, policy.identity))
+        self._folder, self._identity = folder, policy.identity
         named = (rule.credential.name for rule in policy.rules + policy.dropped if rule.credential)
         self._names = {*policy.budget.credentials, *filter(None, named)}
         self._secrets: dict[str, bytes] | None = None
@@ -48,16 +43,7 @@ class CredentialStore:
         return self._secrets
 
     def _read(self, name: str) -> bytes | None:
-        """Read one secret. An identity's own file that is unusable does not fall back to the shared one."""
-        for folder in self._folders:
-            try:
-                with open(os.path.join(folder, name), "rb") as file:
-                    value = file.read(limits.CREDENTIAL_BYTES + 1)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except (OSError, ValueError):
-                return None
-            fits = len(value) <= limits.CREDENTIAL_BYTES
-            value = value.removeprefix(codecs.BOM_UTF8).strip()
-            return value if fits and FIELD_VALUE.fullmatch(value) else None
-        return None
+        try:
+            return read_credential(self._folder, self._identity, name)
+        except UnusableCredential:
+            return None

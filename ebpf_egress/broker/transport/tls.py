@@ -7,20 +7,29 @@ from collections import OrderedDict
 
 from ebpf_egress.broker import limits
 from ebpf_egress.pki.authority import CertificateAuthority
+from ebpf_egress.pki.files import CERTIFICATE_FILE, FileVersion, file_version
 
 RENEW_SECONDS = 24 * 3600
 
 
 class TlsContexts:
+    """A CA or an `upstream_ca` file that is replaced is used from the next connection on."""
+
     def __init__(self, ca_dir: str, upstream_ca: str | None) -> None:
         self._ca_dir = ca_dir
         self._upstream_ca = upstream_ca
+        self._certificate = os.path.join(ca_dir, CERTIFICATE_FILE)
+        self._ca_version: FileVersion = None
+        self._upstream_ca_version: FileVersion = None
         self._authority: CertificateAuthority | None = None
         self._leaves: OrderedDict[str, tuple[float, ssl.SSLContext]] = OrderedDict()
         self._verifying: dict[bool, ssl.SSLContext] = {}
 
     def server_context(self, host: str) -> ssl.SSLContext:
         """Return a context that presents a certificate for `host`, signed by the node's CA."""
+        if (version := file_version(self._certificate)) != self._ca_version:
+            self._ca_version, self._authority = version, None
+            self._leaves.clear()
         made, context = self._leaves.pop(host, (0.0, None))
         if context is None or abs(time.time() - made) > RENEW_SECONDS:
             made, context = time.time(), self._leaf_context(host)
@@ -31,6 +40,10 @@ class TlsContexts:
 
     def client_context(self, http2: bool) -> ssl.SSLContext:
         """Return a context that verifies the origin, and offers HTTP/2 by ALPN if `http2` is set."""
+        version = file_version(self._upstream_ca) if self._upstream_ca else None
+        if version and version != self._upstream_ca_version:
+            self._upstream_ca_version = version
+            self._verifying.clear()
         if http2 not in self._verifying:
             context = ssl.create_default_context()
             context.hostname_checks_common_name = False

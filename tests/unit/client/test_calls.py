@@ -28,6 +28,7 @@ SENT = {
     ),
     control.TrustCall: (calls.trust, []),
     control.StatusCall: (lambda: client.status("r", all=True), ["r", True]),
+    control.ExamineCall: (calls.examine, []),
     control.WaitCall: (lambda: client.wait("r", 2), ["r", False, 2]),
     control.FinishCall: (lambda: calls.finish("r", exit_status=3, follow=True), ["r", 3, True]),
     control.RevokeCall: (lambda: client.revoke("r"), ["r"]),
