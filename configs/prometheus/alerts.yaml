@@ -27,6 +27,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: a run reached what it did not declare, or what its log lacks"
 
+      - alert: EgressSandboxNotEnforced
+        expr: increase(ebpf_egress_alerts_total{kind="sandbox-not-enforced"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}: a sandbox came back unenforced; see `ebpf-egress log --event alert`"
+
       - alert: EgressBudgetExhausted
         expr: increase(ebpf_egress_runs_ended_total{state="budget_exhausted"}[10m]) > 0
         labels: {severity: warning}

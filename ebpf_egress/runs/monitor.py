@@ -7,9 +7,10 @@ import time
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel.ledger import Ledger, boot_ns
 from ebpf_egress.runs import processes
-from ebpf_egress.runs.attach_points import LaunchedCgroup, hooked_links
+from ebpf_egress.runs.attach_points import AttachPoint, LaunchedCgroup, hooked_cgroup, hooked_links
 from ebpf_egress.runs.background import Background
 from ebpf_egress.runs.changes import RunChanges
+from ebpf_egress.runs.departures import Departures
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.lifecycle import ReleaseRequested
 from ebpf_egress.runs.manager import RunManager
@@ -30,22 +31,35 @@ class SandboxMonitor:
         ledger: Ledger,
         hooks: Hooks,
         background: Background,
+        departures: Departures,
     ) -> None:
         self._manager, self._changes, self._log = manager, changes, log
         self._ledger, self._hooks, self._background = ledger, hooks, background
+        self._departures = departures
 
     async def look_at(self, sandboxes: list[Sandbox]) -> None:
+        gone = []
         for count, sandbox in enumerate(sandboxes, 1):
             try:
                 if _settled(sandbox):
                     self._look_at_run(sandbox)
-                    self._look_at_place(sandbox)
+                    if self._is_gone(sandbox.point):
+                        gone.append(sandbox)
+                    elif self._hooks.has_new_devices(sandbox):
+                        self._background.start(self._hook_new_links(sandbox))
             except Exception:  # One run's failure is no reason to miss the others.
                 logger.exception("cannot watch run %s", sandbox.run.id)
             if not count % SANDBOXES_AT_A_TIME:
                 await asyncio.sleep(0)
+        self._release(gone)
+        self._departures.look()
         for sandbox in await self._hooks.displaced(list(filter(_settled, sandboxes))):
             self._manager.end(sandbox.run, "revoked", "displaced")
+
+    def release_predecessors(self, sandboxes: list[Sandbox], point: AttachPoint) -> None:
+        """End the runs of the sandboxes that `point` replaces, so that an exhausted one holds its task."""
+        names = _names(point)
+        self._release([s for s in sandboxes if names & _names(s.point) and self._is_gone(s.point)])
 
     def guard_addresses(self, sandboxes: list[Sandbox], added: set[str]) -> None:
         """Withdraw the grants to addresses that the node has just taken on."""
@@ -66,14 +80,20 @@ class SandboxMonitor:
         if not run.active and run.record.on_terminal == "kill":
             self._manager.apply_on_terminal(run)  # Something may have been started in it since.
 
-    def _look_at_place(self, sandbox: Sandbox) -> None:
-        point = sandbox.point
-        if self._hooks.is_gone(point) or (
+    def _is_gone(self, point: AttachPoint) -> bool:
+        return self._hooks.is_gone(point) or (
             isinstance(point, LaunchedCgroup) and not processes.is_alive(point.owner)
-        ):
-            self._manager.apply(sandbox.run, ReleaseRequested(time.time()))
-        elif self._hooks.has_new_devices(sandbox):
-            self._background.start(self._hook_new_links(sandbox))
+        )
+
+    def _release(self, gone: list[Sandbox]) -> None:
+        runs = [sandbox.run for sandbox in gone if _settled(sandbox)]
+        self._departures.add(runs)
+        for run in runs:
+            try:
+                self._manager.check(run)
+                self._manager.apply(run, ReleaseRequested(time.time()))
+            except Exception:
+                logger.exception("cannot release run %s", run.id)
 
     async def _hook_new_links(self, sandbox: Sandbox) -> None:
         before = len(hooked_links(sandbox.point))
@@ -86,6 +106,11 @@ class SandboxMonitor:
         if len(hooked_links(sandbox.point)) > before and _settled(sandbox):
             self._manager.save(sandbox.run)
             self._manager.sync(sandbox.run)
+
+
+def _names(point: AttachPoint) -> set[str]:
+    cgroup = hooked_cgroup(point)
+    return {cgroup.path} if cgroup else {link.name for link in hooked_links(point)}
 
 
 def _settled(sandbox: Sandbox) -> bool:
