@@ -13,12 +13,20 @@ def configure_attach(parser: argparse.ArgumentParser) -> None:
     place.add_argument("--cgroup", metavar="PATH", help="a cgroup2 folder")
     place.add_argument("--interface", metavar="NAME", help="the node's side of a veth or tap")
     place.add_argument("--container", metavar="ID", help="a running Docker, Podman or containerd container")
+    place.add_argument("--unit", metavar="NAME", help="a systemd unit that is starting or running")
     parser.add_argument("--json", action="store_true", help="print the run's status instead of its id")
     add_policy_flags(parser)
 
 
 def attach_command(args: argparse.Namespace) -> int:
-    flags: dict[str, Any] = {**policy_flags(args)}
-    status = client.attach(cgroup=args.cgroup, interface=args.interface, container=args.container, **flags)
+    if args.unit is not None:
+        from ebpf_egress.integrations import systemd
+
+        status = systemd.attach(args.unit, policy_flags(args))
+    else:
+        flags: dict[str, Any] = {**policy_flags(args)}
+        status = client.attach(
+            cgroup=args.cgroup, interface=args.interface, container=args.container, **flags
+        )
     print(json.dumps(status) if args.json else status["id"])
     return 0

@@ -153,6 +153,18 @@ def test_attach_to_a_running_container(guest, lab, engine):
     guest.check(f"ebpf-egress wait {run}")
 
 
+def test_a_restart_policy_raises_an_alert_after_a_plain_attach(guest):
+    guest.check("docker run -d --name web --restart always box sleep 3600")
+    try:
+        run = guest.check("ebpf-egress attach --container web -c /share/intake.yaml").strip()
+        guest.check("kill -KILL $(docker inspect --format '{{.State.Pid}}' web)")
+        alerts = f"ebpf-egress log --json --event alert --run {run}"
+        wait_for(lambda: "sandbox-not-enforced" in guest.check(alerts), "the alert", 300)
+        assert run_status(guest, run)["state"] == "completed"
+    finally:
+        guest.check("docker rm -f web")
+
+
 def test_a_stopped_agent_opens_nothing_and_stops_only_the_containers_that_opt_in(guest, lab):
     guest.check("docker run -d --name web --runtime intake box sleep 3600; systemctl stop ebpf-egress")
     try:
