@@ -12,7 +12,7 @@ from tests.support.vm.node import SOURCE, provisioned
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
 
 CURL = "curl -s -m 60"
-PATIENCE = 300
+PATIENCE = 120
 LOOPS = "Restart=always\nStartLimitInterval=0"
 
 
@@ -68,10 +68,7 @@ class Service:
         return self.guest.check(f"journalctl --no-pager -o cat -u {self.name}")
 
     def await_journal(self, text, times=1):
-        script = (
-            f"until [ $(journalctl -o cat -u {self.name} | grep -c '{text}') -ge {times} ]; do sleep 3; done"
-        )
-        self.guest.check(script, PATIENCE)
+        wait_for(lambda: self.journal().count(text) >= times, f'"{text}" in the journal', PATIENCE)
 
     def await_requests(self, more):
         wanted = len(self.api.requests) + more
@@ -236,4 +233,4 @@ def test_a_lookup_waits_out_a_crash_of_the_node_agent_and_a_stop_leaves_no_proce
     assert service.api.address in found
     guest.check("systemctl start ebpf-egress; systemctl stop ebpf-egress")
     procs = "cat /sys/fs/cgroup/system.slice/ebpf-egress.service/cgroup.procs 2>/dev/null"
-    guest.check(f'while [ -n "$({procs})" ]; do sleep 1; done', 120)
+    wait_for(lambda: not guest.run(procs).output, "the node agent's cgroup to empty", PATIENCE)
