@@ -10,6 +10,7 @@ Hook = Literal["run", "cgroup", "interface", "container"]
 OnTerminal = Literal["kill", "freeze", "isolate"]
 # The caller of `attach` says in these what the sandbox is, such as a container's id or a pod's name.
 Labels = dict[str, object]
+INVOCATION_LABEL = "systemd_invocation_id"  # The run of a unit that has our drop-in carries this label.
 
 
 class Usage(TypedDict):

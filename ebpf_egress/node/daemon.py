@@ -44,6 +44,7 @@ from ebpf_egress.runs import descriptors, recovery
 from ebpf_egress.runs.background import Background
 from ebpf_egress.runs.changes import RunChanges
 from ebpf_egress.runs.clock import Clock
+from ebpf_egress.runs.departures import Departures
 from ebpf_egress.runs.enforcer import Enforcer, SandboxOptions
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.kernel_events import KernelEventHandler
@@ -108,10 +109,13 @@ class Daemon:
         log = self._log = RunLog(journal, ledger, self._drain_kernel_events)
         manager = self._manager = RunManager(runs, enforcer, log, self._background)
         changes = self._changes = RunChanges(runs, manager, enforcer, log, clock)
-        self._monitor = SandboxMonitor(manager, changes, log, ledger, hooks, self._background)
+        departures = self._departures = Departures(store, journal, enforcer, clock)
+        self._monitor = SandboxMonitor(manager, changes, log, ledger, hooks, self._background, departures)
         self._ring = EventRing(pins, KernelEventHandler(runs, enforcer, ledger, journal, manager.check))
 
-        self._starts = StartCalls(settings, pin_root, runs, manager, enforcer, journal, clock)
+        self._starts = StartCalls(
+            settings, pin_root, runs, manager, enforcer, journal, clock, self._monitor, departures
+        )
         self._calls = RunCalls(runs, manager, changes, log, clock, settings.require)
         dns, broker = DnsCheck(services.upstream), services.broker
         checks = node_checks(
@@ -128,6 +132,8 @@ class Daemon:
         descriptors.require_room(len(runs))
         folder, reserved = self._journal.folder, self._end_reserve.ends
         logged = {run: recovery.catch_up(run, folder, reserved.get(run.number)) for run in runs}
+        if rebooted:
+            self._departures.add(run for run in runs if run.life.has_sandbox and run.life.start_logged)
         displaced = await recovery.switch_programs(runs, self._hooks, rebooted)
         if store.fact("daemon") and runs:
             self._journal.emit(DaemonRecovered(runs=len(runs), rebooted=rebooted))
@@ -227,6 +233,7 @@ class Daemon:
                 or not self._background.idle
                 or self._control.callers
                 or journal.outbox.pending
+                or self._departures.recent
             ):
                 busy_at = now
             elif self._autostarted and now - busy_at > IDLE_SECONDS:
@@ -272,7 +279,9 @@ class Daemon:
             case control.RevokeCall():
                 return status(await self._calls.revoke(caller, call))
             case control.DetachCall():
-                return status(await self._calls.detach(caller, call))
+                run = await self._calls.detach(caller, call)
+                self._departures.detached(run)
+                return status(run)
             case control.NarrowCall():
                 return status(await self._calls.narrow(caller, call))
             case control.WidenCall():
@@ -309,6 +318,7 @@ class Daemon:
             run.revoked_by = run_requests.operator(caller)
             self._manager.end(run, "revoked", "uninstalled")
         await asyncio.gather(*map(self._manager.release, runs))
+        self._departures.clear()
         asyncio.get_running_loop().call_later(0.05, self._stopping.set)  # This answer goes out first.
         return UninstallReply(revoked=active, detached=[run.id for run in runs], pid=os.getpid())
 

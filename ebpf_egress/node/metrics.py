@@ -36,7 +36,15 @@ MAX_CONNECTIONS = 16
 _REQUEST_BYTES = 8192
 _REQUEST_SECONDS = 5
 _END_STATES = tuple(state for state in get_args(State) if state != "active")
-_ALERT_KINDS = "budget", "reconcile", "denial-rate", "new-denied-destinations", "health"
+_ALERT_KINDS = (
+    "budget",
+    "reconcile",
+    "denial-rate",
+    "new-denied-destinations",
+    "health",
+    "sandbox-not-enforced",
+    "record-damaged",
+)
 _LEVELS = {"ok": 0, "warn": 1, "fail": 2}
 _COUNTERS = {
     "decisions": ("Logged decisions.", ("agent", "decision", "layer", "reason")),

@@ -21,8 +21,10 @@ from ebpf_egress.runs import admission, discovery, placement
 from ebpf_egress.runs.admission import RunRequest
 from ebpf_egress.runs.attach_points import process_cgroup
 from ebpf_egress.runs.clock import Clock
+from ebpf_egress.runs.departures import Departures
 from ebpf_egress.runs.enforcer import Enforcer
 from ebpf_egress.runs.manager import RunManager
+from ebpf_egress.runs.monitor import SandboxMonitor
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.table import RunTable
 
@@ -37,7 +39,10 @@ class StartCalls:
         enforcer: Enforcer,
         journal: Journal,
         clock: Clock,
+        monitor: SandboxMonitor,
+        departures: Departures,
     ) -> None:
+        self._monitor, self._departures = monitor, departures
         self._settings, self._runs, self._manager = settings, runs, manager
         self._enforcer, self._journal, self._clock = enforcer, journal, clock
         private = (
@@ -93,6 +98,7 @@ class StartCalls:
         )
         async with self._attaching:
             with await discovery.existing(call.cgroup, call.interface, call.pid, call.processes) as found:
+                self._monitor.release_predecessors(self._enforcer.sandboxes, found.point)
                 if run := admission.repeated_attach(self._enforcer.sandboxes, found.point, request):
                     return run
                 if request.on_terminal not in (None, "isolate") and not process_cgroup(found.point):
@@ -101,6 +107,7 @@ class StartCalls:
                     )
                 run = self._admit(request, "isolate")
                 await self._manager.start(run, found.point, found.take_namespace(), approval)
+                self._departures.attached(run)
         return run
 
     async def trust(self) -> TrustReply:
