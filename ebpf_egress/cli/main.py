@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 
+from ebpf_egress import __version__
 from ebpf_egress.errors import EgressError
 from ebpf_egress.text import printable
 
@@ -88,12 +89,10 @@ def _uses_state_directly(name: str, args: argparse.Namespace) -> bool:
 
 def _overview() -> argparse.ArgumentParser:
     """Build the parser for all that is not a command. It prints help, the version or an error, and exits."""
-    from importlib.metadata import version
-
     parser = argparse.ArgumentParser(
         prog="ebpf-egress", description="Limit where an agent's sandbox reaches, and how much it sends."
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('ebpf-egress')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)

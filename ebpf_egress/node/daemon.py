@@ -119,7 +119,17 @@ class Daemon:
         self._calls = RunCalls(runs, manager, changes, log, clock, settings.require)
         dns, broker = DnsCheck(services.upstream), services.broker
         checks = node_checks(
-            settings, pins, runs, enforcer, journal, clock, broker, self._metrics.decisions_for, dns, reserve
+            settings,
+            pins,
+            runs,
+            enforcer,
+            journal,
+            clock,
+            broker,
+            fd_store,
+            self._metrics.decisions_for,
+            dns,
+            reserve,
         )
         self._health = HealthMonitor(settings.node_name, checks, dns, reserve, store, runs, journal, broker)
         self._status = StatusCalls(runs, ledger, self._health)
@@ -215,7 +225,9 @@ class Daemon:
             for run in self._runs.unsaved():
                 self._manager.save(run)
                 await asyncio.sleep(0)
-            await self._monitor.look_at(self._enforcer.sandboxes)
+            await self._monitor.look_at(
+                self._enforcer.sandboxes, can_open_files=not self._reserve.exhausted()
+            )
             with self._reserve.lent():  # The log must be able to record that descriptors have run out.
                 journal.maintain()
             self._outages.tick(self._runs.open.values(), journal.writable)

@@ -37,12 +37,14 @@ class SandboxMonitor:
         self._ledger, self._hooks, self._background = ledger, hooks, background
         self._departures = departures
 
-    async def look_at(self, sandboxes: list[Sandbox]) -> None:
+    async def look_at(self, sandboxes: list[Sandbox], can_open_files: bool) -> None:
+        """A daemon that has no descriptor left can read the ledgers, but cannot look at the sandboxes."""
         gone = []
         for count, sandbox in enumerate(sandboxes, 1):
             try:
                 if _settled(sandbox):
                     self._look_at_run(sandbox)
+                if _settled(sandbox) and can_open_files:
                     if self._is_gone(sandbox.point):
                         gone.append(sandbox)
                     elif self._hooks.has_new_devices(sandbox):
@@ -51,6 +53,8 @@ class SandboxMonitor:
                 logger.exception("cannot watch run %s", sandbox.run.id)
             if not count % SANDBOXES_AT_A_TIME:
                 await asyncio.sleep(0)
+        if not can_open_files:
+            return
         self._release(gone)
         self._departures.look()
         for sandbox in await self._hooks.displaced(list(filter(_settled, sandboxes))):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ebpf_egress.audit.journal import Journal
 from ebpf_egress.config.settings import Settings
 from ebpf_egress.model.reasons import Reason
+from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.health import resources
 from ebpf_egress.node.health.certificates import CA_OK, UPSTREAM_CA_OK, CertificateChecks
 from ebpf_egress.node.health.credentials import CredentialCheck
@@ -42,6 +43,7 @@ def node_checks(
     journal: Journal,
     clock: Clock,
     broker: BrokerPool,
+    fd_store: FdStore,
     decisions_for: Callable[[Reason], int],
     dns: DnsCheck,
     reserve: DescriptorReserve,
@@ -57,7 +59,14 @@ def node_checks(
         NamedCheck(
             "workers",
             "no broker worker is failing",
-            lambda: _failure(None, "inspected requests fail until one stays up; see the daemon's output"),
+            lambda: _failure(
+                broker.problem, "inspected requests fail until one stays up; see the daemon's output"
+            ),
+        ),
+        NamedCheck(
+            "descriptor-store",
+            "listeners would be kept through a restart",
+            lambda: _warnings([fd_store.problem], "until it starts, a restart refuses lookups for a moment"),
         ),
         NamedCheck(
             "credentials",

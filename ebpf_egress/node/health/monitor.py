@@ -5,8 +5,8 @@ import collections
 import os
 import time
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from ebpf_egress import __version__
 from ebpf_egress.audit.journal import Journal
 from ebpf_egress.model.status import LogHealth, NodeHealth
 from ebpf_egress.node.health.alerts import HealthAlerts
@@ -36,7 +36,7 @@ class HealthMonitor:
         journal: Journal,
         broker: BrokerPool,
     ) -> None:
-        self._name, self._version = node_name, version("ebpf-egress")
+        self._name, self._version = node_name, __version__
         self._checks, self._dns, self._reserve = checks, dns, reserve
         self._runs, self._journal, self._broker = runs, journal, broker
         self._poller = CheckPoller(checks, reserve)
