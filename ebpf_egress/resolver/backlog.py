@@ -7,8 +7,12 @@ import struct
 FLOOD_FILL = 0.7
 FLOOD_RATE = 20_000
 RATE_SECONDS = 0.025
-# A query at the back of a queue this full would outlast its client, if the sandbox is held to its share.
-LONG_FILL = 0.2
+# A queue that stays this full for this long while we read it gets more than we can answer. The kernel may
+# count up to a quarter of the limit for datagrams that were read already, so a lower mark would mean nothing.
+LONG_FILL = 0.25
+OVERLOAD_SECONDS = 2.0
+# After a gap this long we were not reading, and the queue has its time again.
+AWAY_SECONDS = 1.0
 
 _SO_MEMINFO = 55
 _MEMINFO = struct.Struct("II24xI")  # These are the bytes queued, the limit, and the datagrams dropped.
@@ -21,16 +25,15 @@ class Backlog:
     So the datagrams that are read or dropped are counted too, and a flood ends when the sandbox slows down.
     """
 
-    __slots__ = ("_dropped", "_fill", "_rate", "_read", "_since", "sock")
-
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self._fill = self._rate = self._since = 0.0
         self._read = self._dropped = 0
+        self._long_since = self._measured_at = 0.0
 
     @property
-    def is_long(self) -> bool:
-        return self._fill > LONG_FILL
+    def is_overloaded(self) -> bool:
+        return self._measured_at - self._long_since > OVERLOAD_SECONDS
 
     @property
     def is_flood(self) -> bool:
@@ -42,6 +45,9 @@ class Backlog:
             self.sock.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO.size)
         )
         self._fill = queued / room
+        if self._fill <= LONG_FILL or now - self._measured_at > AWAY_SECONDS:
+            self._long_since = now
+        self._measured_at = now
         self._read += read
         if now - self._since >= RATE_SECONDS:
             self._rate = (self._read + (dropped - self._dropped) % (1 << 32)) / (now - self._since)

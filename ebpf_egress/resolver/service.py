@@ -187,9 +187,9 @@ class Resolver:
         delay = self._loop_time.delay(now)
         if backlog.is_flood:
             return max(delay, PAUSE_SECONDS)
-        if delay and backlog.is_long:
-            # If they all waited, the whole share would go to queries whose clients have given up.
-            self._refuse_until = now + delay
+        if backlog.is_overloaded:
+            # If they all waited, we would answer only clients that have given up.
+            self._refuse_until = now + PAUSE_SECONDS
             return 0.0
         return delay or (self._pause_for_room() if self._waiting >= NEARLY_FULL * MAX_WAITING else 0.0)
 

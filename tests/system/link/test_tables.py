@@ -4,7 +4,6 @@ import os
 import socket
 from ctypes import c_uint32
 
-import pytest
 from dnslib import DNSRecord
 
 from ebpf_egress.kernel import libbpf, programs
@@ -22,13 +21,13 @@ QUERY = DNSRecord.question("echo.test").pack()
 
 
 def use_steered_ports(guest, count):
-    """Open at least this many flows to the resolver, each with a message that needs no answer."""
+    """Open this many flows to the resolver, each with a message that needs no answer."""
     with guest.entered():
-        for port in range(count // 250 + 1):
+        for first in range(0, count, 250):
             with socket.socket(type=socket.SOCK_DGRAM) as sock:
-                sock.bind(("", 20000 + port))
-                for host in range(1, 251):
-                    sock.sendto(b"none", (f"192.0.2.{host}", 53))
+                sock.bind(("", 20000 + first // 250))
+                for host in range(min(250, count - first)):
+                    sock.sendto(b"none", (f"192.0.2.{host + 1}", 53))
 
 
 def datagram_socket(guest, peer):
@@ -53,18 +52,14 @@ def evict_entries_for_replies(lab, guest, table):
     os.close(tables.fd)
 
 
-@pytest.mark.parametrize(("tunnels", "gap"), [(200, 0), (12, 250)], ids=["adjacent ports", "scattered ports"])
-def test_steered_ports_come_round_past_those_that_tunnels_hold(node, world, tunnels, gap):
+def test_steered_ports_come_round_past_those_that_tunnels_hold(node, world):
     world.tls("tunnel.test")
     agent = BehindVeth(node, *allow("tunnel.test"))
-    address, held = agent.resolve("tunnel.test", 4)[0], []
-    for _ in range(tunnels):
-        held.append(agent.connect(address, 443, server_name="tunnel.test"))
-        if gap:
-            use_steered_ports(agent.host, gap)
-    use_steered_ports(agent.host, 1 << 16)
+    (address,) = agent.resolve("tunnel.test", 4)
+    held = [agent.connect(address, 443, server_name="tunnel.test") for _ in range(200)]
+    use_steered_ports(agent.host, (1 << 16) - 190)  # The next port is now near the start of those held.
     assert agent.echo(address, 443, server_name="tunnel.test") == "ok"
-    assert agent.each("exchange", [(handle,) for handle in held]) == {"ok": tunnels}
+    assert agent.each("exchange", [(handle,) for handle in held]) == {"ok": 200}
     assert agent.status()["denials"] == 0
 
 

@@ -305,16 +305,11 @@ async def test_a_flood_is_paused_and_a_neighbour_is_not(monkeypatch):
 
 @pytest.mark.usefixtures("endless_pauses")
 @on_loop
-async def test_past_its_share_a_long_queue_is_refused_but_for_repeats():
+async def test_an_overloaded_queue_is_refused_but_for_repeats(monkeypatch):
     async with served() as (sandbox, _):
         await sandbox.ask(NAME)
-
-        def spend_the_share(name, sender):
-            sandbox.resolver._loop_time.spend(service.BURST_SECONDS, service.clock())
-            return service.NameVerdict.NXDOMAIN
-
-        sandbox.policy.ask = spend_the_share
-        for name in ["one.test", "two.test", NAME] + ["portal.test"] * 60:
+        monkeypatch.setattr(backlog, "OVERLOAD_SECONDS", -1)
+        for name in ["one.test", "two.test", NAME]:
             sandbox.send(name)
         answers = [await sandbox.receive() for _ in range(3)]
         assert [(str(answer.q.qname), answer.header.rcode, len(answer.rr)) for answer in answers] == [
