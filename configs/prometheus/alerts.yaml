@@ -64,3 +64,17 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.instance }}: runs have been under --observe for a week"
+
+      - alert: EgressNodeUnhealthy
+        expr: ebpf_egress_health_check == 2
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}: the check {{ $labels.check }} fails; `ebpf-egress status` gives the cause and remedy"
+
+      - alert: EgressNodeNeedsAttention
+        expr: ebpf_egress_health_check == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: the check {{ $labels.check }} warns; `ebpf-egress status` gives the cause and remedy"

@@ -21,8 +21,8 @@ SYSTEMCTL_SECONDS = 30
 DAEMON_SECONDS = 5
 POLL_SECONDS = 0.1
 _NAME = re.compile(r"[\w:.\\@-]{1,251}", re.ASCII)
-_LATER_COMMANDS = ("ExecReload", "ExecStop", "ExecStopPost")
-_PROPERTIES = ("Id", "ControlGroup", "InvocationID", "RemainAfterExit", "ExecCondition", *_LATER_COMMANDS)
+_LATER_COMMANDS = ("ExecReload", "ExecStop")
+_PROPERTIES = ("Id", "ControlGroup", "InvocationID", "RemainAfterExit", "ExecCondition", "ExecStopPost")
 
 # A property that is a list of commands has one value for each.
 UnitProperties = Mapping[str, list[str]]
@@ -56,7 +56,7 @@ def attach(name: str, flags: PolicyFlags) -> RunStatus:
 def _show(name: str) -> UnitProperties:
     if not _NAME.fullmatch(name):
         raise InvalidInput(f'"{name}" is not the name of a systemd unit')
-    command = ["systemctl", "show", f"--property={','.join(_PROPERTIES)}", "--", name]
+    command = ["systemctl", "show", f"--property={','.join(_PROPERTIES + _LATER_COMMANDS)}", "--", name]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=SYSTEMCTL_SECONDS
@@ -86,7 +86,12 @@ def _refuse_unenforced_commands(name: str, unit: UnitProperties) -> None:
             f"{name} has an ExecCondition= that runs before ours, and so unenforced; "
             "in the drop-in, clear the list with an empty ExecCondition= and repeat that command after ours"
         )
-    later = [key for key in _LATER_COMMANDS if any(UNITS_FOLDER not in command for command in unit[key])]
+    if any(UNITS_FOLDER not in command for command in unit["ExecStopPost"]):
+        raise CannotEnforce(
+            f"{name} has an ExecStopPost=, which systemd runs unenforced after a start that is refused; "
+            "use ExecStop="
+        )
+    later = [key for key in _LATER_COMMANDS if unit[key]]
     if later and unit["RemainAfterExit"] == ["yes"]:
         raise CannotEnforce(
             f"{name} has RemainAfterExit=yes, so systemd would run its {later[0]}= in a new cgroup, "

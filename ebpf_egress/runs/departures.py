@@ -43,7 +43,7 @@ FACT = "departures"
 logger = logging.getLogger(__name__)
 
 
-class Place(NamedTuple):
+class SandboxName(NamedTuple):
     """This is the name under which a sandbox would come back."""
 
     kind: Literal["cgroup", "interface"]
@@ -58,7 +58,7 @@ class Place(NamedTuple):
 
 
 class Departure(msgspec.Struct):
-    place: Place
+    place: SandboxName
     sandbox: int
     run_id: str
     agent: str
@@ -66,16 +66,16 @@ class Departure(msgspec.Struct):
     at: float
 
 
-def watched_place(record: RunRecord) -> Place | None:
+def watched_place(record: RunRecord) -> SandboxName | None:
     """Give None for `run`, the OCI hook, the systemd drop-in and Kubernetes, which enforce on each start."""
     labels = record.labels or {}
     match record.attach_point:
         case AttachedCgroup(cgroup=cgroup) if cgroup and INVOCATION_LABEL not in labels:
-            return Place("cgroup", cgroup.path)
+            return SandboxName("cgroup", cgroup.path)
         case AttachedContainer(cgroup=cgroup) if cgroup and "engine" in labels:  # The hook knows no engine.
-            return Place("cgroup", cgroup.path)
+            return SandboxName("cgroup", cgroup.path)
         case AttachedInterface(links=[link]) if not record.reauthorize_command:  # Only a pod has its own.
-            return Place("interface", link.name)
+            return SandboxName("interface", link.name)
     return None
 
 
@@ -87,7 +87,9 @@ class Departures:
         self._cgroups, self._links = CgroupMonitor(mounts.cgroup_root()), LinkMonitor()
         self._gone = {departure.place: departure for departure in _stored(store)}  # The oldest is first.
         self._made: set[str] = set()  # These cgroups were made again, and may have run something.
-        self._present: dict[Place, float | None] = {}  # Each is back, and since when it has been starting.
+        self._present: dict[
+            SandboxName, float | None
+        ] = {}  # Each is back, and since when it has been starting.
         self._added: weakref.WeakSet[Run] = weakref.WeakSet()  # A release that fails is tried again.
         self._changed, self._unsaved = True, False
 
@@ -156,7 +158,7 @@ class Departures:
             self._made |= made
             self._changed = True
 
-    def _is_back(self, place: Place, now: float) -> bool:
+    def _is_back(self, place: SandboxName, now: float) -> bool:
         starting_since = self._present.pop(place, None)
         match (activity.of_cgroup if place.kind == "cgroup" else activity.of_link)(place.name):
             case Activity.ABSENT:
@@ -173,7 +175,7 @@ class Departures:
                 self._present[place] = None
                 return True
 
-    def _is_enforced(self, place: Place) -> bool:
+    def _is_enforced(self, place: SandboxName) -> bool:
         """An `attach` may be under way."""
         return any(place.is_within(s.point) for s in self._enforcer.sandboxes if s.run.life.keeps_sandbox)
 
@@ -189,7 +191,7 @@ class Departures:
             )
         )
 
-    def _drop(self, places: Iterable[Place]) -> None:
+    def _drop(self, places: Iterable[SandboxName]) -> None:
         """Forget these departures, and store the rest if they have changed or the last write failed."""
         for place in list(places):
             del self._gone[place]

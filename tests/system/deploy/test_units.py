@@ -79,6 +79,7 @@ def test_without_the_drop_in_a_restart_raises_the_alert(node):
     [
         ("agent", ["ExecCondition={ path=/bin/true }", OURS], "runs before ours"),
         ("agent", [OURS, "RemainAfterExit=yes", "ExecStop={ path=/bin/true }"], "ExecStop= in a new cgroup"),
+        ("agent", [OURS, "ExecStopPost={ path=/bin/true }"], "after a start that is refused"),
         ("agent*", [], "not the name of a systemd unit"),
         ("../agent", [], "not the name of a systemd unit"),
         ("agent", [OURS], "no daemon is running"),

@@ -96,9 +96,10 @@ def service(lab, guest):
 
 def test_a_unit_that_exits_in_a_loop_never_reaches_an_unlisted_host(lab, guest, service, unlisted):
     probe, witness = f"/usr/bin/{CURL} {unlisted.address}", lab.world.witness()
+    others = "\n".join(f"{key}=-{probe}" for key in ("ExecStartPre", "ExecStop", "ExecStopPost"))
     service.install(
         f"{probe}; {CURL} {service.url}$EBPF_EGRESS_RUN_ID; exit 1",
-        f"{LOOPS}\nUser=nobody\nSuccessExitStatus=1 2 255\nExecStartPre=-{probe}\nExecStopPost=-{probe}",
+        f"{LOOPS}\nUser=nobody\nSuccessExitStatus=1 2 255\n{others}",
     )
     service.systemctl("start --no-block")
     service.await_requests(3)
