@@ -29,6 +29,7 @@ SERVER = """
         add_header Access-Control-Allow-Origin * always;
         location /to-api { return 302 https://api.%(domain)s/pub/page.html; }
         location /pub/to-www { return 302 https://www.%(domain)s/to-api; }
+        location /pub/to-page { return 302 https://www.%(domain)s/pub/page.html; }
         location /pub/record { return 200 "record"; }
     }
 """
@@ -158,13 +159,15 @@ def test_chromium_cannot_go_round_an_inspected_rule(lab, sites, served, browse, 
     assert sorted(row["host"] for row in totals if row["port"] == 443) == [api, www]
 
 
-@pytest.mark.parametrize("kind", ["ipv4", "private"])
-def test_a_page_may_still_fetch_from_a_host_that_was_given_a_synthetic_address(lab, sites, served, kind):
+@pytest.mark.parametrize(
+    ("kind", "url"),
+    [("ipv4", "https://www.{}/pub/page.html"), ("private", "http://api.{}/pub/to-page")],
+    ids=["to-a-synthetic-address", "from-a-synthetic-address"],
+)
+def test_a_page_may_still_fetch_from_its_neighbour(lab, sites, served, kind, url):
     """Chromium stops a public page from fetching from a private address, so the two must stay alike."""
     site = sites[kind]
-    done = browse_under_run(
-        lab, f"fetch-{kind}", flags_for(lab, site), f"https://www.{site.domain}/pub/page.html"
-    )
+    done = browse_under_run(lab, f"fetch-{kind}", flags_for(lab, site), url.format(site.domain))
     # The page cannot read the broker's 403, which has no CORS header.
     assert "TypeError 200</body>" in done.stdout, done.stderr
     assert wait_for(lambda: served("/pub/record"))[0].startswith("GET ")
