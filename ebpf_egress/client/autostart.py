@@ -15,7 +15,8 @@ from ebpf_egress.errors import CannotEnforce, DaemonDown
 
 OUTPUT_LIMIT = 1 << 20
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Of the caller's variables, the daemon gets only the node's name and those that locate this installation.
+# Of the caller's variables, the daemon gets only the node's name and those that locate this installation
+# and the system's CAs.
 KEPT_VARIABLES = (
     "EBPF_EGRESS_NODE_NAME",
     "LD_LIBRARY_PATH",
@@ -23,6 +24,8 @@ KEPT_VARIABLES = (
     "PYTHONHOME",
     "PYTHONPATH",
     "PYTHONPYCACHEPREFIX",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
 )
 
 

@@ -40,7 +40,7 @@ from ebpf_egress.node.run_calls import RunCalls
 from ebpf_egress.node.services import SandboxServices
 from ebpf_egress.node.start_calls import StartCalls
 from ebpf_egress.node.status import StatusCalls
-from ebpf_egress.runs import descriptors, recovery
+from ebpf_egress.runs import recovery
 from ebpf_egress.runs.background import Background
 from ebpf_egress.runs.changes import RunChanges
 from ebpf_egress.runs.clock import Clock
@@ -139,7 +139,6 @@ class Daemon:
         """Take over the runs that the last daemon left."""
         store, rebooted = self._store, self._clock.rebooted
         runs = self._runs.load_open()
-        descriptors.require_room(len(runs))
         folder, reserved = self._journal.folder, self._end_reserve.ends
         logged = {run: recovery.catch_up(run, folder, reserved.get(run.number)) for run in runs}
         if rebooted:

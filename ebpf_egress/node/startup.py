@@ -18,6 +18,7 @@ from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.daemon import STOP_SECONDS, Daemon
 from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.health.reserve import DescriptorReserve
+from ebpf_egress.runs import descriptors
 from ebpf_egress.runs.store import Store
 
 MOST_FILES = 1 << 18
@@ -45,13 +46,16 @@ def serve(settings: Settings, autostarted: bool) -> None:
             state_dir.locked(settings, paths.DAEMON_LOCK, 2 * STOP_SECONDS),
             contextlib.ExitStack() as afterwards,
         ):
+            store = Store(os.path.join(settings.state_dir, paths.RUN_RECORDS))
+            descriptors.require_room(store.count_open())  # The last daemon's listeners need that room.
             fd_store.inherit()
-            uvloop.run(_run(settings, autostarted, fd_store, starting, afterwards))
+            uvloop.run(_run(settings, autostarted, store, fd_store, starting, afterwards))
 
 
 async def _run(
     settings: Settings,
     autostarted: bool,
+    store: Store,
     fd_store: FdStore,
     starting: contextlib.ExitStack,
     afterwards: contextlib.ExitStack,
@@ -61,7 +65,6 @@ async def _run(
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     addresses = OwnAddresses()
     pin_root = mounts.pin_root(settings.state_dir)
-    store = Store(os.path.join(settings.state_dir, paths.RUN_RECORDS))
     loaded, _ = await asyncio.gather(asyncio.to_thread(_load, pin_root, settings), addresses.refresh())
     daemon = Daemon(settings, autostarted, pin_root, loaded, store, addresses, stopping, fd_store, reserve)
     await daemon.recover()

@@ -93,6 +93,10 @@ class Store:
     def open_runs(self) -> list[StoredRun]:
         return self._select("open ORDER BY number")
 
+    def count_open(self) -> int:
+        with self._failures():
+            return int(self._db.execute("SELECT count(*) FROM runs WHERE open").fetchone()[0])
+
     def latest_ids(self) -> list[str]:
         with self._failures():
             rows = self._db.execute("SELECT id FROM runs ORDER BY number DESC LIMIT ?", (LISTED,)).fetchall()

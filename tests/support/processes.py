@@ -1,5 +1,8 @@
 """Looks at processes that are not the test's own children."""
 
+import contextlib
+import os
+import signal
 from pathlib import Path
 
 
@@ -9,3 +12,14 @@ def has_exited(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
     except (FileNotFoundError, ProcessLookupError):
         return True
+
+
+@contextlib.contextmanager
+def stalled(lab):
+    """Within the block the daemon lives and holds its sockets, but does nothing."""
+    pid = lab.daemon_pid()
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)

@@ -161,7 +161,7 @@ class Scenario:
         self.start_daemon(self.daemon)
         lab.kill_daemon()
         self.do(["status", "unlucky", "--json"])
-        lab.run("bash", "-c", "for port in {1..200}; do : > /dev/tcp/192.0.2.1/$port; done", cgroup=cgroup)
+        lab.run("bash", "-c", "for port in {101..300}; do : > /dev/tcp/192.0.2.1/$port; done", cgroup=cgroup)
         with max(lab.state_dir.glob("audit/*.jsonl")).open("a") as log:
             log.write('{"v":1,"seq"')
         self.start_daemon(self.daemon)

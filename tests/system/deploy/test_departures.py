@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import signal
 import sqlite3
 
 import pytest
@@ -11,6 +9,7 @@ import pytest
 from ebpf_egress.lab.host import wait_for
 from ebpf_egress.runs.departures import ALERT_KIND, FACT, LINGER_SECONDS, MOST_DEPARTURES, WATCH_SECONDS
 from tests.support.internals import call_daemon
+from tests.support.processes import stalled
 from tests.support.runc import Container
 
 
@@ -41,17 +40,6 @@ def alerted(lab):
     return [alert["run_id"] for alert in lab.events(event="alert", kind=ALERT_KIND)][:-1]
 
 
-@contextlib.contextmanager
-def unseen(lab):
-    """The daemon looks at nothing within this block."""
-    pid = lab.daemon_pid()
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 def edit_departures(lab, edit):
     with contextlib.closing(sqlite3.connect(lab.state_dir / "runs.db")) as records, records:
         (stored,) = records.execute("SELECT value FROM facts WHERE name = ?", (FACT,)).fetchone()
@@ -78,7 +66,7 @@ def test_the_run_completes_and_the_return_is_logged_notified_and_counted(lab):
 @pytest.mark.parametrize("fate", ["stays", "exits", "is removed"])
 def test_a_return_between_two_looks_is_found(node, fate):
     cgroup, run = attached_cgroup(node)
-    with unseen(node):
+    with stalled(node):
         cgroup.rmdir()
         cgroup.mkdir()
         if fate == "stays":

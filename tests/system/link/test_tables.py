@@ -13,6 +13,7 @@ from ebpf_egress.resolver.service import MAX_CONNECTIONS
 from tests.support.contracts import allow
 from tests.support.dns import framed
 from tests.support.internals import pins
+from tests.support.processes import stalled
 from tests.support.sandboxes import BehindVeth
 from tests.system.link.helpers import ECHO, PORT, TIMEOUT, Run, assert_reset
 from tests.system.resilience.helpers import stalled

@@ -18,10 +18,11 @@ from ebpf_egress.errors import EgressError, UnknownRun
 from ebpf_egress.lab import Lab, wait_for
 from ebpf_egress.lab.witness import Witness
 from tests.support.internals import BPF_OBJECT, attached_programs, out_of_descriptors
+from tests.support.processes import stalled
 from tests.system.resilience import load
 from tests.system.resilience.daemon import WatchedDaemon
 from tests.system.resilience.faults import SmallDisk, damage
-from tests.system.resilience.helpers import chain_verifies, next_release, stalled
+from tests.system.resilience.helpers import chain_verifies, next_release
 from tests.system.resilience.workloads import TIMEOUT, Workload, ask, insist
 
 HOOKS = ("run", "cgroup", "interface")

@@ -1,11 +1,8 @@
 """These helpers stop, stall and rebuild a lab's daemon, and check that its runs still work."""
 
-import contextlib
-import os
 import re
 import runpy
 import shutil
-import signal
 from pathlib import Path
 
 from tests.support.contracts import contract_flags
@@ -21,17 +18,6 @@ def chain_verifies(lab):
 def restart(lab):
     lab.kill_daemon()
     return lab.start_daemon()
-
-
-@contextlib.contextmanager
-def stalled(lab):
-    """Within the block the daemon lives and holds its sockets, but does nothing."""
-    pid = lab.daemon_pid()
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def listening_ports(lab, protocol):

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from ebpf_egress.lab import wait_for
+from tests.support.processes import stalled
 from tests.support.sandboxes import InCgroup
 from tests.system.resilience.faults import SmallDisk
-from tests.system.resilience.helpers import all_paths_work, chain_verifies, restart, stalled, three_paths
+from tests.system.resilience.helpers import all_paths_work, chain_verifies, restart, three_paths
 
 
 def deny_many(agent, count):

@@ -2,8 +2,9 @@
 
 import time
 
+from tests.support.processes import stalled
 from tests.support.sandboxes import Launched
-from tests.system.resilience.helpers import all_paths_work, restart, stalled, three_paths
+from tests.system.resilience.helpers import all_paths_work, restart, three_paths
 
 
 def test_a_run_that_outlived_its_daemon_says_so_and_a_later_one_does_not(node, origins):

@@ -7,8 +7,9 @@ from benchmarks import neighbours
 from tests.support.agent import PYTHON, install
 from tests.support.contracts import allow
 from tests.support.internals import DENIAL_QUOTA, broker_limits
+from tests.support.processes import stalled
 from tests.support.sandboxes import InCgroup
-from tests.system.resilience.helpers import build_release, stalled
+from tests.system.resilience.helpers import build_release
 
 ROOMY = ("--max-bytes", "100GiB")
 

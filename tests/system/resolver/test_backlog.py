@@ -5,6 +5,7 @@ from dnslib import DNSRecord
 
 from tests.support.contracts import allow
 from tests.support.dns import framed
+from tests.support.processes import stalled
 from tests.support.sandboxes import KINDS
 from tests.system.resilience.helpers import stalled
 
