@@ -16,7 +16,6 @@ from tests.support.internals import pins
 from tests.support.processes import stalled
 from tests.support.sandboxes import BehindVeth
 from tests.system.link.helpers import ECHO, PORT, TIMEOUT, Run, assert_reset
-from tests.system.resilience.helpers import stalled
 
 QUERY = DNSRecord.question("echo.test").pack()
 

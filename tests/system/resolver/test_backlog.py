@@ -7,7 +7,6 @@ from tests.support.contracts import allow
 from tests.support.dns import framed
 from tests.support.processes import stalled
 from tests.support.sandboxes import KINDS
-from tests.system.resilience.helpers import stalled
 
 QUERY = DNSRecord.question("db.example.test").pack()
 pytestmark = pytest.mark.parametrize("kind", ["run", "veth"])
