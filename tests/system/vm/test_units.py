@@ -210,7 +210,7 @@ def test_a_restart_of_the_node_agent_costs_a_run_nothing(guest, service):
 
     service.api.app = lambda request: Reply(slowly())
     script = f"curl -sS {service.url} > /run/{service.name}.out; echo $? >> /run/{service.name}.out"
-    service.install(f"exec ebpf-egress run -c {service.contract} --user nobody -- {script}", drop_in=False)
+    service.install(f"ebpf-egress run -c {service.contract} --user nobody -- {script}", drop_in=False)
     service.systemctl("start")
     service.await_requests(1)
     guest.check("systemctl restart ebpf-egress")
