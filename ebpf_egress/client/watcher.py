@@ -22,6 +22,8 @@ BACK_OFF_SECONDS = (0.5, 1, 2, 4, 8)
 # Whoever started a daemon by hand gets this long to start the next, which saves a handover.
 AFTER_CRASH_SECONDS = 0.5
 AFTER_STOP_SECONDS = 3
+# On a slow node, a rival would delay systemd's own start. This is within the descriptor store's 30 s.
+UNDER_SYSTEMD_SECONDS = 20
 AT_ONCE_SECONDS = 0.005
 
 # Another release may have been installed since `run` started, so a new process calls what every release has.
@@ -80,16 +82,18 @@ class DaemonWatcher:
             return None
         process = os.pidfd_open(pid)
         try:
-            with open(f"/proc/{pid}/cmdline", "rb") as file:
-                autostarted = b"--on-demand" in file.read().split(b"\0")
+            autostarted = b"--on-demand" in _words(f"/proc/{pid}/cmdline")
+            supervised = any(word.startswith(b"NOTIFY_SOCKET=") for word in _words(f"/proc/{pid}/environ"))
         except OSError:
-            autostarted = True  # It has gone already, or is hidden from us.
+            autostarted, supervised = True, False  # It has gone already, or is hidden from us.
         exited = select.poll()
         exited.register(process, select.POLLIN)
         exited.poll()
         os.close(process)
         if autostarted:
             return AT_ONCE_SECONDS
+        if supervised:
+            return UNDER_SYSTEMD_SECONDS
         crashed = os.path.exists(os.path.join(self._state_dir, paths.CONTROL_SOCKET))
         return AFTER_CRASH_SECONDS if crashed else AFTER_STOP_SECONDS
 
@@ -126,3 +130,8 @@ class DaemonWatcher:
         if not self._failures:
             self._say(f"lookups and inspected requests are down until the daemon can be restarted: {cause}")
         self._failures += 1
+
+
+def _words(path: str) -> list[bytes]:
+    with open(path, "rb") as file:
+        return file.read().split(b"\0")
