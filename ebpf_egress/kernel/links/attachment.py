@@ -37,6 +37,9 @@ class Attachment(Protocol):
     def put(self, link: int, side: Side, program: int) -> int | None:
         """Put a program first, in one step and in place of any of ours. Return the old one's descriptor."""
 
+    def put_alone(self, link: int, side: Side, program: int) -> None:
+        """Make a program the only one on a link that we made, whichever daemon's programs were on it."""
+
     def remove(self, link: int, side: Side) -> None: ...
 
     def first(self, link: int, side: Side) -> int | None:
@@ -77,6 +80,16 @@ class Tcx:
             libbpf.detach(old, link, hook)
             libbpf.attach(program, link, hook, 0, guard)
         return old
+
+    def put_alone(self, link: int, side: Side, program: int) -> None:
+        hook = side.value[0]
+        earlier = libbpf.attached(link, hook)
+        libbpf.attach(program, link, hook, BEFORE)
+        for old in map(libbpf.open_program, earlier):
+            try:
+                libbpf.detach(old, link, hook)
+            finally:
+                os.close(old)
 
     def remove(self, link: int, side: Side) -> None:
         while (old := self._programs.ours_on(link, side.value[0])) is not None:
@@ -125,6 +138,10 @@ class Clsact:
                     _delete(route, link, side, ours[0])
                 on_failure.pop_all()
         return old
+
+    def put_alone(self, link: int, side: Side, program: int) -> None:
+        if (old := self.put(link, side, program)) is not None:  # Our filters are known by their name.
+            os.close(old)
 
     def remove(self, link: int, side: Side) -> None:
         with netlink() as route:

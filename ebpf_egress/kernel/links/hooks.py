@@ -43,8 +43,7 @@ class LinkHooks:
     def start_steering(self) -> None:
         if self.steering is None:
             made = self._take_inherited() or steering.create()
-            if (old := self._attachment.put(made.link, Side.FROM_GUEST, self._from_listeners)) is not None:
-                os.close(old)
+            self._attachment.put_alone(made.link, Side.FROM_GUEST, self._from_listeners)
             self._steering.put(c_uint32(0), c_uint32(made.link))
             self.steering = made
 

@@ -9,6 +9,8 @@ import time
 import pytest
 from dnslib import DNSRecord
 
+from ebpf_egress.kernel import libbpf
+from ebpf_egress.kernel.links.attachment import TCX_INGRESS
 from ebpf_egress.lab import wait_for
 from tests.support.deadlines import before_deadline, let_pass
 from tests.support.internals import fd_store_pid, forbid_restarts, kill_fd_store
@@ -92,6 +94,17 @@ def test_an_interface_is_adopted_too(node, origins):
     assert agent.exchange(flow) == "ok"
     assert all_paths_work(agent)
     assert origins.portal.connections == []
+
+
+def test_restarts_leave_one_program_on_the_link_to_the_listeners(node, origins):
+    """A hook takes only 64 programs, so one more for each restart would in time stop every daemon."""
+    agent = BehindVeth(node, *three_paths(node))
+    for _ in range(2):
+        restart(node)
+    with node.entered():
+        (link,) = (index for index, name in socket.if_nameindex() if name.startswith("egress"))
+        assert len(libbpf.attached(link, TCX_INGRESS)) == 1
+    assert all_paths_work(agent)
 
 
 def test_counters_are_adopted_and_nothing_is_debited_twice(node, origins):

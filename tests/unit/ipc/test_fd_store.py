@@ -45,6 +45,7 @@ def test_it_exits_when_a_daemon_that_did_not_call_holds_the_lock(outlive, lock, 
 def test_it_tries_to_start_a_daemon_until_its_time_is_up(outlive, tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr(fd_store, "HOLD_SECONDS", 1)
+    monkeypatch.setattr(fd_store, "RESTART_SECONDS", 3600)
     monkeypatch.setattr(os, "posix_spawn", lambda path, words, env: started.append(words))
     outlive(b"sandbox 1\n", b"restart\n%b\0-V" % os.fsencode(sys.executable))
     assert started == [[os.fsencode(sys.executable), b"-V"]]
