@@ -31,5 +31,8 @@ class Background:
 
     def _reap(self, done: asyncio.Task[None]) -> None:
         self._under_way.discard(done)
-        if not done.cancelled() and done.exception():
-            logger.error("background work failed", exc_info=done.exception())
+        error = None if done.cancelled() else done.exception()
+        if isinstance(error, OSError):  # The node lacks something, such as descriptors.
+            logger.error("background work failed: %s", error)
+        elif error:
+            logger.error("background work failed", exc_info=error)
