@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import socket
 
 import pytest
 
@@ -35,13 +37,24 @@ print(json.dumps({"pins": sorted(pins), **entries}))
 """
 
 
+def network(node):
+    """List routes, rules and qdiscs, less what the kernel changes in its own time with a link's carrier."""
+    commands = "ip -o route show table all; ip -o -6 route show table all; ip rule; ip -6 rule; tc qdisc"
+    lines = node.run("sh", "-ec", commands, check=True).stdout.replace(" linkdown", "").splitlines()
+    return sorted(line for line in lines if not ("proto kernel" in line and re.search("fe80::|ff00::", line)))
+
+
+def guests_links(node):
+    with node.entered():
+        return [name for _, name in socket.if_nameindex() if not re.fullmatch("lo|eth0|br0|egress.*", name)]
+
+
 def census(node):
     pid = node.daemon_pid()
     held = [pid, *node.status()["node"]["broker_pids"]]
-    network = "ip -o route show table all; ip -o -6 route show table all; ip rule; ip -6 rule; tc qdisc"
     return json.loads(node.run(node.program[0], "-c", CENSUS, node.state_dir, check=True).stdout) | {
         "cgroups": sorted(folder for folder, _, _ in os.walk(node.site.cgroup)),
-        "network": sorted(node.run("sh", "-ec", network, check=True).stdout.splitlines()),
+        "network": network(node),
         "descriptors": [len(os.listdir(f"/proc/{process}/fd")) for process in held],
     }
 
@@ -89,6 +102,7 @@ def test_200_sandboxes_leave_nothing_behind(make_lab):
 
     def settle():
         wait_for(lambda: not node.status()["node"]["runs"], "every run to be released", 120)
+        wait_for(lambda: not guests_links(node), "the kernel to clear the guests' namespaces away", 120)
 
     # The first round starts the broker and makes the lab's bridge.
     busy = round_(lambda: census(node))
@@ -101,6 +115,7 @@ def test_200_sandboxes_leave_nothing_behind(make_lab):
 
     assert all(busy[name] > 0 for name in ("sandboxes", "ledgers", "grants", "names", "tallies"))
     assert busy["descriptors"] > before["descriptors"]
+    assert after.pop("network") == before.pop("network")
     assert after == before
     assert {name: count for name, count in after.items() if isinstance(count, int) and count} == {}
     ended = [event["state"] for event in node.events(event="run_ended")]
