@@ -49,6 +49,8 @@ def admit(runs: RunTable, request: RunRequest, default_action: OnTerminal) -> Ru
     """Give the run that a request stands for. The caller must start it before it awaits anything."""
     if len(runs.open) >= MOST_RUNS:
         raise CannotEnforce(f"this node has {MOST_RUNS} runs, which is the limit; finish or detach some")
+    if runs.problem:  # Until every record is saved, the store may lack a task's hold or a sandbox's release.
+        raise CannotEnforce(f"{runs.problem}; no run starts until they can be written")
     descriptors.require_room(len(runs.open) + 1)
     run = _pending_reauthorization(runs, request)
     if run is None:

@@ -144,6 +144,9 @@ class Enforcer:
                 sandbox.cgroup.kill()
                 await asyncio.sleep(POLL_SECONDS)
         else:
+            if sandbox.run.life.stated_end:
+                # A flow that could not be reset at the end still holds what was refused, and would send it.
+                sandbox.reset_flows()
             await self._hooks.detach(sandbox.point)
             sandbox.thaw()
         self._remove(sandbox)

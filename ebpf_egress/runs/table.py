@@ -51,9 +51,6 @@ class RunTable:
         return run
 
     def holding_task(self, agent: str, task: str) -> list[Run]:
-        """A hold that is not yet in the store must not be missed, so this raises until it is."""
-        if any(run.record.task == task and not run.active for run in self.unsaved()) and self.problem:
-            raise StoreFailure(self.problem)
         return [self._load(record) for record in self._store.holding_task(agent, task)]
 
     def unsaved(self) -> list[Run]:

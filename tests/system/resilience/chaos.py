@@ -109,7 +109,7 @@ class Chaos:
             try:
                 for number, fault in enumerate(faults, 1):
                     fault()
-                    assert self.witness.strays(self.listed) == []
+                    assert not (strays := self.witness.strays(self.listed)), (fault.__name__, strays)
                     for future in filter(lambda future: future.done(), churn):
                         future.result()
                     if not number % 20:

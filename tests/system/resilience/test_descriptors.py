@@ -3,7 +3,9 @@
 import pytest
 
 from ebpf_egress.errors import CannotEnforce
-from tests.support.internals import call_daemon
+from ebpf_egress.lab import wait_for
+from tests.support.agent import refused
+from tests.support.internals import call_daemon, out_of_descriptors
 from tests.support.sandboxes import BehindVeth, InCgroup
 from tests.system.resilience.helpers import all_paths_work, three_paths
 
@@ -32,6 +34,20 @@ def test_a_daemon_restarts_with_all_the_runs_that_it_admitted(lab, origins):
 
     lab.stop_daemon()
     limit_descriptors(lab, program, 512)
-    refused = lab.egress("daemon")
-    assert (refused.returncode, "raise LimitNOFILE" in refused.stderr) == (1, True), refused.stderr
+    done = lab.egress("daemon")
+    assert (done.returncode, "raise LimitNOFILE" in done.stderr) == (1, True), done.stderr
     assert not agents[0].reaches(origins.portal.address, 7)
+
+
+def test_what_was_refused_without_descriptors_does_not_leave_after_detach(node, world, origins):
+    """A cgroup hook can only drop, so TCP keeps trying until the daemon destroys the socket."""
+    agent = InCgroup(node, *three_paths(node, budget={"bytes_out": 1000}))
+    flow = agent.connect("db.test", 7)
+    node.wait_event(layer="connect", decision="allow")
+    with out_of_descriptors(node):
+        agent.send(flow, "x" * 2000)
+    assert agent.exit_status() == 123
+    wait_for(lambda: node.status()["node"]["healthy"], "the daemon to recover")
+    node.egress("detach", agent.id, check=True)
+    assert refused(agent.attempt("exchange", flow, timeout=30))
+    assert origins.db.received == 0
