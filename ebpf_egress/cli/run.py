@@ -118,15 +118,10 @@ def _summariser() -> Callable[[RunStatus], Iterable[str]]:
     Call this before waiting: by the run's end, an upgrade may have replaced the module that it imports.
     """
     if not os.isatty(2):
-        return _headline
+        return lambda status: [f"ebpf-egress: run {status['id']} {status['state']}"]
     from ebpf_egress.cli import summary
 
     return summary.lines
-
-
-def _headline(status: RunStatus) -> list[str]:
-    lost = ", and lost service for a time" if status.get("service_lost") else ""
-    return [f"ebpf-egress: run {status['id']} {status['state']}{lost}"]
 
 
 def _explain(error: Exception) -> None:

@@ -162,6 +162,7 @@ class Daemon:
             if run.damage:
                 self._report_damage(run)
         self._drain_kernel_events()
+        self._outages.beat()
         with contextlib.suppress(StoreFailure):
             self._clock.settle()
             store.set_fact("signature", self._hooks.signature)

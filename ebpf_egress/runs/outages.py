@@ -58,5 +58,5 @@ def _note(run: Run, cause: OutageCause, seconds: float, times: int) -> None:
         losses.append(loss := ServiceLoss(cause=cause, times=1, seconds=0))
     else:
         loss["times"] += times
-    loss["seconds"] = round(loss["seconds"] + min(seconds, max(time.time() - run.record.started_at, 0)), 1)
+    loss["seconds"] = round(loss["seconds"] + seconds, 1)
     run.unsaved = True

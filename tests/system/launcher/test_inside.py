@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from ebpf_egress.cli.main import COMMANDS
 from tests.support.cgroup_root import in_cgroup_namespace, make_cgroup
 from tests.support.contracts import contract_flags
+from tests.support.paths import REPOSITORY
 from tests.support.released import OLD
 from tests.system.launcher import inside
 from tests.system.launcher.helpers import run, run_words
@@ -38,7 +40,22 @@ def lab(lab):
     lab.run("mount", "-t", "tmpfs", "none", "/var/lib", check=True)
     lab.write("other.yaml", f"state_dir: /var/lib/other\ncgroup_parent: {lab.cgroup_parent}\n")
     lab.write("own.yaml", OWN_CONTRACT)
+    expose_checkout(lab)
     return lab
+
+
+def expose_checkout(lab):
+    """The command of a `run` cannot enter another user's private home, so the node gets an open one."""
+    for folder in reversed(REPOSITORY.parents):
+        if folder.stat().st_uid and not folder.stat().st_mode & stat.S_IXOTH:
+            (staged := lab.dir / "home").mkdir()
+            lab.run("mount", "--rbind", folder, staged, check=True)
+            lab.run("mount", "-t", "tmpfs", "-o", "mode=755", "none", folder, check=True)
+            lab.run(
+                "mount", "--mkdir", "--rbind", staged / REPOSITORY.relative_to(folder), REPOSITORY, check=True
+            )
+            lab.run("umount", "--lazy", staged, check=True)
+            return
 
 
 def attached(lab):
