@@ -235,6 +235,8 @@ class ControlServer:
             return {"need": need.args[0]}
         except EgressError as error:
             return {"error": next(k for k in _KINDS if isinstance(error, k)).__name__, "message": str(error)}
+        except OSError as error:  # The node lacks something, such as descriptors.
+            return {"error": EgressError.__name__, "message": f"the daemon cannot do this now: {error}"}
         except Exception as error:
             logger.exception("a request failed")
             return {"error": EgressError.__name__, "message": f"the daemon failed at this: {error!r}"}

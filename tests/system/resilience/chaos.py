@@ -9,6 +9,7 @@ import collections
 import contextlib
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -31,6 +32,8 @@ SMALL_BUDGET = 40_000
 WHILE_STARTING = 0.3
 WORKER_FIRST = 0.15
 DISK_MEBIBYTES = 256
+# A traceback may name the fault that we cause. The second is from an event loop that could not be made.
+NO_DESCRIPTORS = "Too many open files|no attribute '_ssock'"
 
 
 class StrayWitness(Witness):
@@ -307,7 +310,8 @@ class Chaos:
                 self.counts["runs that do not reconcile"] += not ask(lab, "reconcile", run=run)["ok"]
         assert self.counts["runs budget_exhausted"]
         assert self.witness.strays(self.listed) == []
-        assert "Traceback" not in self.daemon.output(), self.daemon.output()
+        tracebacks = self.daemon.output().split("Traceback")[1:]
+        assert [text for text in tracebacks if not re.search(NO_DESCRIPTORS, text)] == []
         assert chain_verifies(lab)
         self.counts["audit events"] = len(events)
         for kind in (*load.WORK, "probe"):
