@@ -154,6 +154,7 @@ class Scenario:
         wait_for(lambda: not json.loads(self.scrape("healthz"))["healthy"], "the log to fail")
         resource.prlimit(lab.daemon_pid(), resource.RLIMIT_FSIZE, limits)
         lab.wait_event(event="log_resumed")
+        wait_for(lambda: json.loads(self.scrape("healthz"))["healthy"], "the records to be saved too")
         self.seen["metrics"] = self.metrics()
         self.seen["healthz"] = json.loads(self.scrape("healthz"))
 
