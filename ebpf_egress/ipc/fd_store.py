@@ -4,9 +4,10 @@ It does what systemd's file descriptor store does, for a daemon that is started 
 the sockets, so queries and connections wait in the kernel's queues. It runs as a script, to stay small.
 
 Standard input is a link to the daemon that started it, and standard output is the socket on which the next
-daemon calls. Each message is a key, a newline and a value, with descriptors attached. A key by itself drops
-that entry. The next daemon connects before it takes the daemon's lock, and sends `TAKE` once it has it. It
-gets a copy of each entry and then `END`, and kills this process when its own store holds them.
+daemon calls. The store says `LISTENING` once a call would succeed. Each message to it is a key, a newline
+and a value, with descriptors attached. A key by itself drops that entry. The next daemon connects before it
+takes the daemon's lock, and sends `TAKE` once it has it. It gets a copy of each entry and then `END`, and
+kills this process when its own store holds them.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ import time
 # The number is the protocol's version. A store that is sent anything else exits.
 TAKE = b"take 1"
 END = b"end"
+LISTENING = b"listening"
 # The store outlives its daemon only if it has an entry whose key begins with this.
 SANDBOX = b"sandbox "
 # The value of this entry is a command, with NUL between its words, that starts another daemon.
@@ -74,6 +76,8 @@ class FdStoreProcess:
         self._restarting: int | None = None
         self._next_restart = 0.0
         listener.listen()
+        with contextlib.suppress(BrokenPipeError):
+            daemon.send(LISTENING)
 
     def serve(self) -> None:
         """Follow the daemon for as long as it lives, and then wait for the next one."""

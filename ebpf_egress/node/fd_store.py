@@ -15,6 +15,7 @@ from ebpf_egress.ipc import fd_store
 from ebpf_egress.ipc.fd_store import Entry
 
 SOCKET = "store.sock"
+START_SECONDS = 10
 TAKE_SECONDS = 5
 # This runs whichever release is installed by then, so it imports a name that every release has.
 _RESTART = """
@@ -94,6 +95,10 @@ class FdStore:
             self._fail(f"it exited with {exit_code}")
         try:
             self._running = self._spawn()
+            # A daemon that is waiting to take over calls at once, and would get nothing if refused.
+            self._running[1].settimeout(START_SECONDS)
+            self._running[1].recv(len(fd_store.LISTENING))
+            self._running[1].settimeout(fd_store.REPLY_SECONDS)
         except OSError as error:
             self._fail(error.strerror or str(error))
         for key in self._entries:
@@ -120,7 +125,6 @@ class FdStore:
             self._socket_path() as path,
         ):
             on_failure.enter_context(ours)
-            ours.settimeout(fd_store.REPLY_SECONDS)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
             listener.bind(path)  # The store calls listen(), so that the next daemon learns its pid.

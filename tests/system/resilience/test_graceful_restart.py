@@ -10,9 +10,11 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from ebpf_egress.config.paths import START_LOCK
 from ebpf_egress.lab import Reply, wait_for
 from ebpf_egress.lab.origins import echo
 from tests.support.contracts import contract_flags
@@ -30,6 +32,10 @@ PAUSE_SECONDS = 0.02  # This is the pace of the stream's events and of the new r
 def graceful_restart(lab):
     lab.stop_daemon()
     lab.start_daemon()
+
+
+def is_locked(path):
+    return f":{path.stat().st_ino} " in Path("/proc/locks").read_text()
 
 
 def websocket_echo(sock, connection):
@@ -274,6 +280,19 @@ def test_past_the_limit_of_draining_workers_one_with_only_idle_connections_goes(
         agent.ask("GET", "http://web.test/", on=idle)
     assert echoes(chat)
     assert [event["count"] for event in lab.events(reason="service-down")] == [1]
+
+
+def test_a_daemon_that_takes_over_from_one_that_has_just_started_loses_nothing(node, world):
+    world.tcp("chat.test", 80, handler=websocket_echo)
+    agent = Client(node, [{"destination": "http://chat.test"}])
+    sock = open_websocket(agent.connect("chat.test"), "chat.test")
+    for _ in range(3):
+        node.stop_daemon()
+        autostarting = node.egress_popen("run", "--allow", "chat.test", "--", "true")
+        wait_for(lambda: is_locked(node.state_dir / START_LOCK) or node.daemon_pid(), "an autostart")
+        node.start_daemon()
+        autostarting.communicate()
+        assert echoes(sock)
 
 
 def test_a_daemon_that_fails_to_start_loses_nothing(node, world):
