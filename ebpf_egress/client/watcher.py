@@ -55,12 +55,12 @@ class DaemonWatcher:
             self._say(f"warning: this run will not restart the daemon if that dies: {error}")
 
     def _watch(self) -> None:
-        pause: float | None = LOOK_AGAIN_SECONDS  # A short command is over by then, and pays nothing.
+        time.sleep(LOOK_AGAIN_SECONDS)  # A short command is over by then, and pays nothing.
+        pause: float | None = 0
         while pause is not None:
-            time.sleep(pause)
-            pause = LOOK_AGAIN_SECONDS
+            wait, pause = pause, LOOK_AGAIN_SECONDS
             try:
-                if link := connect(self._state_dir):
+                if link := self._await_daemon(wait):
                     self._failures = 0
                     pause = self._await_exit(link)
                 else:
@@ -70,6 +70,14 @@ class DaemonWatcher:
             except (EgressError, OSError) as error:
                 pause = self._back_off()
                 self._failed(str(error))
+
+    def _await_daemon(self, seconds: float) -> _socket.socket | None:
+        """Look for a daemon throughout the pause, so that each of its exits gets a pause of its own."""
+        deadline = time.monotonic() + seconds
+        while True:
+            time.sleep(min(seconds, LOOK_AGAIN_SECONDS))
+            if (link := connect(self._state_dir)) or (seconds := deadline - time.monotonic()) <= 0:
+                return link
 
     def _await_exit(self, link: _socket.socket) -> float | None:
         """Wait until the daemon exits, and give the seconds to leave before restarting it.
