@@ -2,17 +2,25 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Callable
 
-from ebpf_egress.kernel.netlink import Changes, dump, netlink
+import psutil
+
+from ebpf_egress.kernel.netlink import Changes
 
 RTMGRP_IPV4_IFADDR, RTMGRP_IPV6_IFADDR = 0x10, 0x100
 PAUSE_SECONDS = 0.05
 
 
 def _list_addresses() -> set[str]:
-    with netlink() as route:
-        return {entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS") for entry in dump(route.get_addr)}
+    """This avoids pyroute2, which would add 10 MB to every daemon."""
+    return {
+        entry.address.partition("%")[0]
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    }
 
 
 class OwnAddresses:
@@ -23,6 +31,8 @@ class OwnAddresses:
     async def refresh(self) -> set[str]:
         """Read the addresses again, and give those that are new."""
         found = await asyncio.to_thread(_list_addresses)
+        if found != self.current:  # The kernel may skip an address if the list changes while it is read.
+            found |= await asyncio.to_thread(_list_addresses)
         added = found - self.current
         self.current &= found
         self.current |= found

@@ -1,4 +1,4 @@
-"""The daemon follows the node's own addresses, with pyroute2 beside its own event loop."""
+"""The daemon follows the node's own addresses."""
 
 from ebpf_egress.lab import wait_for
 from tests.support.sandboxes import InCgroup
