@@ -24,12 +24,16 @@ class Destination:
     # If `--allow` kept only part of a destination, this is what the contract said. Narrowing must not make
     # a rule outrank another, or earn it the trust that goes with naming a host exactly.
     part_of: "Destination | None" = None
+    # These come from the rule's `exact`, `ignore_case` and `except`, so all its destinations share them.
+    exact: bool = False
+    ignore_case: bool = False
+    excepted: tuple[paths.Segments, ...] = ()
 
     def __str__(self) -> str:
         base, slash, length = self.host.partition("/")
         host = f"[{base}]{slash}{length}" if ":" in base else self.host
         port = "" if self.port == DEFAULT_PORTS.get(self.scheme) else f":{self.port}"
-        path = "" if self.path is None else "/" + "/".join(self.path)
+        path = "" if self.path is None else paths.spell(self.path)
         if names.is_address(self.host) and _PREFIX_LENGTH.fullmatch(path):
             path += "/"
         return f"{self.scheme}://{host}{port}{path}"
@@ -51,7 +55,36 @@ class Destination:
         """This key sorts the most specific first: by host, then by path length and literal segments."""
         path = self.written.path or ()
         host = names.specificity(self.written.host)
-        return tuple(-n for n in (*host, len(path), len(path) - path.count("*")))
+        literal = sum("*" not in segment for segment in path)
+        return tuple(-n for n in (*host, len(path), literal, self.exact))
+
+    @property
+    def limits_paths(self) -> bool:
+        return bool(self.path or self.exact or self.excepted)
+
+    def names_path(self, resolved: paths.Segments) -> bool:
+        """Say whether a path with no dot or empty segments is this destination's, taken at face value."""
+        prefix = self.path or ()
+        if self.exact and len(resolved) != len(prefix):
+            return False
+        if self.ignore_case:
+            return paths.starts_with(paths.folded(resolved), paths.folded(prefix))
+        return paths.starts_with(resolved, prefix)
+
+    def holds_path(self, segments: paths.Segments) -> bool:
+        """Say whether a path stays within this destination's however an origin reads it, `except` aside."""
+        prefix = self.path or ()
+        if self.ignore_case:
+            segments, prefix = paths.folded(segments), paths.folded(prefix)
+        return paths.stays_within(segments, prefix, exact=self.exact)
+
+    def excepts(self, segments: paths.Segments) -> bool:
+        return any(paths.may_enter(segments, prefix) for prefix in self.excepted)
+
+    def may_reach(self, prefix: paths.Segments) -> bool:
+        """Say whether an origin could read one of this destination's paths as inside a prefix."""
+        is_excepted = any(paths.folded(prefix[: len(own)]) == paths.folded(own) for own in self.excepted)
+        return not is_excepted and paths.may_share(self.path or (), prefix, exact=self.exact)
 
     def carries(self, scheme: str) -> bool:
         return scheme == self.scheme or (self.scheme == "tcp" and scheme != "udp")
@@ -61,16 +94,30 @@ class Destination:
             self.port == other.port
             and self.carries(other.scheme)
             and names.covers(self.host, other.host)
-            and paths.stays_within(other.path or (), self.path or ())
+            and self.holds_path(other.path or ())
+            and (other.exact or not self.exact)
+            and (self.ignore_case or not other.ignore_case or not self._has_letters)
+            and not any(map(other.may_reach, self.excepted))
         )
+
+    @property
+    def _has_letters(self) -> bool:
+        return any(segment.lower() != segment.upper() for segment in self.path or ())
 
     def overlaps(self, other: "Destination") -> bool:
         """Say whether one request could match both. When that is unsure, the answer is yes."""
-        pairs = zip(self.path or (), other.path or (), strict=False)
+        mine, theirs = self.path or (), other.path or ()
+        if (self.exact and len(theirs) > len(mine)) or (other.exact and len(mine) > len(theirs)):
+            return False
+        if self.ignore_case or other.ignore_case:
+            mine, theirs = paths.folded(mine), paths.folded(theirs)
+        if self.excepts(theirs) or other.excepts(mine):
+            return False
+        pairs = zip(mine, theirs, strict=False)
         return (
             self.port == other.port
             and (self.carries(other.scheme) or other.carries(self.scheme))
-            and all(a == b or "*" in (a, b) for a, b in pairs)
+            and all(a == b or "*" in a + b for a, b in pairs)
             and names.overlap(self.host, other.host)
         )
 
@@ -85,9 +132,11 @@ class Destination:
             scheme=other.scheme if self.scheme == "tcp" else self.scheme,
             host=other.host if names.covers(self.host, other.host) else self.host,
             path=other.path if self.path is None else max(self.path, other.path or (), key=_path_detail),
-            part_of=self.written,
+            ignore_case=self.ignore_case and not other._has_letters,
         )
-        if part.is_web and "/" in part.host:
+        if str(part) != str(self):
+            part = replace(part, part_of=parse_destination(str(self.written)))
+        if (part.is_web and "/" in part.host) or part.excepts(part.path or ()):
             return None
         return part if self.covers(part) and other.covers(part) else None
 

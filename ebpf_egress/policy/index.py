@@ -111,17 +111,17 @@ class PathTree:
 
     def add(self, entry: IndexEntry) -> None:
         node = self
-        for segment in entry.destination.path or ():
+        for segment in _keys(entry.destination.path or ()):
             if segment not in node.children:
                 node.children[segment] = PathTree(entry)
             node = node.children[segment]
         node.entries.append(entry)
 
     def walk(self, segments: Segments) -> tuple[list[IndexEntry], tuple[int, IndexEntry]]:
-        """Return the entries whose prefix starts the path, then the deepest match and an entry there."""
+        """Return the entries whose prefix may start the path, then the deepest match and an entry there."""
         found, level, depth = list(self.entries), [self], 0
         for segment in segments:
-            keys = (segment, "*") if segment != "*" else ("*",)
+            keys = (segment.lower(), "*") if segment != "*" else ("*",)
             below = [node.children[key] for node in level for key in keys if key in node.children]
             if not below:
                 break
@@ -132,7 +132,7 @@ class PathTree:
 
     def touching(self, prefix: Segments) -> Iterator[IndexEntry]:
         """Yield the entries whose prefix agrees with this one as far as both go."""
-        pending = [(self, 0)]
+        pending, prefix = [(self, 0)], _keys(prefix)
         while pending:
             node, depth = pending.pop()
             yield from node.entries
@@ -213,6 +213,11 @@ class RuleIndex:
             for domain in domains:
                 below.setdefault(domain, []).append(host)
         return at, below
+
+
+def _keys(prefix: Segments) -> Segments:
+    """Return the keys of a prefix in a tree. They ignore case, and each wildcard segment is "*"."""
+    return tuple("*" if "*" in segment else segment.lower() for segment in prefix)
 
 
 def _domains_of(pattern: str) -> list[str]:

@@ -21,7 +21,7 @@ PATTERNS = ["a.test", "x.a.test", "x.a.test", "*.a.test", "**.a.test", "x*.a.tes
 HOSTS = ["a.test", "x.a.test", "xy.a.test", "y.x.a.test", "b.test"]
 NETWORKS = ["203.0.113.9", "203.0.113.0/24", "0.0.0.0/0", "10.0.0.0/8", "10.1.0.9"]
 ADDRESSES = ["203.0.113.9", "203.0.113.10", "10.1.0.9", "10.2.0.9"]
-PREFIXES = ["", "", "", "/", "/p", "/p/q", "/*/q", "/p/*", "/p%2Fr/q"]
+PREFIXES = ["", "", "", "/", "/p", "/p/q", "/*/q", "/p/*", "/p%2Fr/q", "/*%2F*/q", "/P"]
 PATHS = [
     "/",
     "/p",
@@ -29,6 +29,11 @@ PATHS = [
     "/r/q",
     "/p/r",
     "/p/q/..",
+    "/P/q",
+    "/p/%51",
+    "/p/r/../q",
+    "/p/r/s/../t",
+    "/p/q/",
     "/p%2Fr/q",
     "/p/q/git-upload-pack",
     "/p/q?s",
@@ -45,7 +50,13 @@ BODIES = [
 ]
 MINE = Presented("authorization", "mine")
 CLASSES = {"small": {"max_bytes": 10}, "json": {"content_types": ["application/json"]}}
-CHOICES = {
+# Few rules get each of these, since most of them suit only some destinations.
+RARE = {
+    "exact": [True],
+    "ignore_case": [True],
+    "except": [["/p/q"], ["/*/r"], ["/p/q/git-upload-pack", "/r"]],
+}
+CHOICES = RARE | {
     "class": ["one", "two"],
     "methods": [["GET"], ["GET", "HEAD"], ["GET", "POST"], ["POST"], ["PUT", "DELETE"]],
     "capabilities": [[c] for c in CAPABILITIES] + [list(CAPABILITIES[:n]) for n in range(1, 6)],
@@ -65,7 +76,8 @@ def some_destination(random):
 
 def some_rule(random, id):
     rule = {"id": id, "justification": "T", "destination": some_destination(random)}
-    return rule | {key: random.choice(values) for key, values in CHOICES.items() if random.random() < 0.3}
+    keys = [key for key in CHOICES if random.random() < (0.1 if key in RARE else 0.3)]
+    return rule | {key: random.choice(CHOICES[key]) for key in keys}
 
 
 def valid(contract, **flags):

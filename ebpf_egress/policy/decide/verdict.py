@@ -20,6 +20,7 @@ _OVERRIDES = METHOD_OVERRIDES | PATH_OVERRIDES
 # A rule's checks run in this order. The nearest rule of a denial is the one that passed the most.
 _CHECK_ORDER = (
     Reason.ADDRESS_GUARD,
+    Reason.PATH_NOT_ALLOWED,
     Reason.PATH_AMBIGUOUS,
     Reason.METHOD_NOT_ALLOWED,
     Reason.CAPABILITY_NOT_ALLOWED,
@@ -160,7 +161,7 @@ def _entries(
                 misses.append((1, tree.example, reason))
                 continue
             entries, (depth, nearest) = tree.walk(resolved)
-            found += entries
+            found += [entry for entry in entries if entry.destination.names_path(resolved)]
             reason = Reason.PATH_NOT_ALLOWED if request.method else Reason.CAPABILITY_NOT_ALLOWED
             misses.append((-depth, nearest, reason))
     if found or not misses:
@@ -182,7 +183,9 @@ def _objection(
         address = names.parse_address(request.host)
         if not any(address in network for network in guard.open_networks(destination, rule.networks)):
             return Reason.ADDRESS_GUARD
-    if destination.path and not paths.stays_within(segments, destination.path):
+    if destination.excepted and destination.excepts(segments):
+        return Reason.PATH_NOT_ALLOWED
+    if (destination.path or destination.exact) and not destination.holds_path(segments):
         return Reason.PATH_AMBIGUOUS
     if request.method is None:
         if rule.inspects(destination):
@@ -222,7 +225,7 @@ def _indirect_refusal(policy: Policy, rule: Rule, request: RequestFacts, now: fl
             overridden = request._replace(method=value.strip().upper(), capabilities=frozenset())
             if rule not in face_value_candidates(policy, overridden, now):
                 return Reason.METHOD_NOT_ALLOWED
-        elif any(destination.path for destination in rule.destinations):
+        elif any(destination.limits_paths for destination in rule.destinations):
             return Reason.PATH_AMBIGUOUS
     return None
 

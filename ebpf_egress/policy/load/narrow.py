@@ -69,5 +69,8 @@ def _keep_reach(policy: Policy, asked: Sequence[StatedReach], problems: list[Pro
 
 def _cut(rule: Rule, allowed: Sequence[Destination]) -> Rule | None:
     parts = (destination.cut_to(limit) for destination in rule.destinations for limit in allowed)
-    left = tuple(dict.fromkeys(filter(None, parts)))
+    kept = list(filter(None, parts))
+    # A flag's path has one letter case, and a rule's destinations share `ignore_case`.
+    ignore_case = all(part.ignore_case for part in kept)
+    left = tuple(dict.fromkeys(replace(part, ignore_case=ignore_case) for part in kept))
     return replace(rule, destinations=left) if left else None

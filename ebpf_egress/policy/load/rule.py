@@ -1,10 +1,11 @@
 """Reads one rule, and works out what its fields together permit."""
 
 import re
+from dataclasses import replace
 
 from ebpf_egress.config import scalars
 from ebpf_egress.config.fields import Fields
-from ebpf_egress.policy import names
+from ebpf_egress.policy import names, paths
 from ebpf_egress.policy.capabilities import CAPABILITIES, EVERYTHING, READ_METHODS, TUNNEL, WRITING, given_by
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination, parse_destination
@@ -13,6 +14,9 @@ from ebpf_egress.policy.rules import Rule
 
 RULE_KEYS = (
     "destination",
+    "exact",
+    "except",
+    "ignore_case",
     "class",
     "methods",
     "capabilities",
@@ -40,7 +44,7 @@ capability = scalars.one_of(CAPABILITIES)
 def read_rule(fields: Fields, id: str) -> Rule:
     """Read a rule. A payload class that is not built in has only its name, as another file may define it."""
     fields.need("destination")
-    destinations = fields.each("destination", parse_destination)
+    destinations = _destinations(fields)
     methods, capabilities = _permissions(fields, destinations)
     payload = fields.get("payload_class", scalars.lower_slug) or "any"
     return Rule(
@@ -76,12 +80,45 @@ def credential_name(text: str) -> str:
     return scalars.slug(text)
 
 
+def _destinations(fields: Fields) -> tuple[Destination, ...]:
+    written = fields.each("destination", parse_destination)
+    exact, ignore_case = (bool(fields.get(key, _boolean)) for key in ("exact", "ignore_case"))
+    excepted = tuple(sorted(fields.each("except", _excepted_prefix, may_be_empty=True)))
+    if ignore_case and not excepted and not any(to.path for to in written):
+        fields.complain(
+            "ignore_case is about a path, and no destination has one", fields.at("ignore_case").line
+        )
+    if exact or excepted:
+        written = tuple(replace(to, path=to.path or ()) for to in written)
+    for prefix in excepted if written else ():
+        spelt, line = paths.spell(prefix), fields.at("except").line
+        if whole := next((to for to in written if paths.may_enter(to.path or (), prefix)), None):
+            fields.complain(f"except: {spelt} leaves nothing of {whole}", line)
+        elif not any(paths.may_share(to.path or (), prefix, exact=exact) for to in written):
+            fields.complain(f"except: {spelt} is not under {written[0]}; write the path from its root", line)
+    return tuple(replace(to, exact=exact, ignore_case=ignore_case, excepted=excepted) for to in written)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "yes", "no"):
+        raise ValueError("write true or false")
+    return text.lower() in ("true", "yes")
+
+
+def _excepted_prefix(text: str) -> paths.Segments:
+    if not text.startswith("/") or re.search(r"[\s?#]", text):
+        raise ValueError("write a path that starts with a slash, with no host or query")
+    return paths.parse_prefix(text)
+
+
 def _permissions(
     fields: Fields, destinations: tuple[Destination, ...]
 ) -> tuple[frozenset[str] | None, frozenset[str]]:
     methods = frozenset(fields.each("methods", _method))
     stated = frozenset(fields.each("capabilities", capability))
     finer = [key for key in ("methods", "payload_class", "credential") if key in fields]
+    finer += ["exact"] if any(to.exact for to in destinations) else []
+    finer += ["except"] if any(to.excepted for to in destinations) else []
     finer += ["a path"] if any(to.path is not None for to in destinations) else []
     if "capabilities" not in fields and any(to.host == names.ANY_HOST for to in destinations):
         message = "a rule for any host must state its capabilities, such as [read-only-fetch]"

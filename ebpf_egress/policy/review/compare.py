@@ -7,7 +7,7 @@ from ipaddress import collapse_addresses
 from typing import NamedTuple
 
 from ebpf_egress.config import scalars
-from ebpf_egress.policy import names
+from ebpf_egress.policy import names, paths
 from ebpf_egress.policy.capabilities import CAPABILITIES, READ, READ_METHODS, TUNNEL, WRITE, WRITING
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.decide import guard
@@ -45,6 +45,10 @@ def permits(rule: Rule) -> str:
     if rule.opaque:
         return "any traffic"
     words = [_methods(rule)] if rule.methods else [_capabilities(rule)]
+    for to in rule.destinations[:1]:
+        words += ["this exact path"] if to.exact else []
+        words += ["in any letter case"] if to.ignore_case else []
+        words += [f"except {', '.join(map(paths.spell, to.excepted))}"] if to.excepted else []
     words += [f"payload {rule.payload_class}"] if rule.payload_class != "any" else []
     words += [f"credential {rule.credential}"] if rule.credential else []
     return "; ".join(words)
