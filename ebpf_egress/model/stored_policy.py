@@ -44,6 +44,9 @@ class StoredRule(_Strict, frozen=True, kw_only=True):
     id: str
     destination: tuple[str, ...]
     part_of: tuple[str, ...] | None = None
+    exact: bool = False
+    except_: tuple[str, ...] = field(name="except", default=())
+    ignore_case: bool = False
     class_: str = field(name="class")
     capabilities: tuple[str, ...]
     methods: tuple[str, ...] | None = None

@@ -16,6 +16,7 @@ from ebpf_egress.model.stored_policy import (
     StoredRule,
     StoredRuleBudget,
 )
+from ebpf_egress.policy import paths
 from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination, parse_destination
@@ -65,6 +66,9 @@ def encode_rule(rule: Rule) -> StoredRule:
         id=rule.id,
         destination=tuple(map(str, destinations)),
         part_of=tuple(str(destination.written) for destination in destinations) if is_narrowed else None,
+        exact=any(destination.exact for destination in destinations),
+        except_=tuple(paths.spell(prefix) for to in destinations[:1] for prefix in to.excepted),
+        ignore_case=any(destination.ignore_case for destination in destinations),
         class_=rule.class_,
         capabilities=tuple(capability for capability in CAPABILITIES if capability in rule.capabilities),
         methods=None if rule.methods is None else tuple(sorted(rule.methods)),
@@ -88,7 +92,7 @@ def decode_rule(rule: StoredRule) -> Rule:
     _check_known("capabilities", rule.capabilities, CAPABILITIES)
     return Rule(
         id=rule.id,
-        destinations=tuple(_decode_destination(*pair) for pair in written),
+        destinations=tuple(_decode_destination(rule, *pair) for pair in written),
         class_=rule.class_,
         capabilities=frozenset(rule.capabilities),
         methods=None if rule.methods is None else frozenset(rule.methods),
@@ -116,8 +120,11 @@ def decode_payload_class(name: str, payload: StoredPayloadClass) -> PayloadClass
     return PayloadClass(name, payload.max_bytes, payload.content_types, payload.json_schema, payload.forbid)
 
 
-def _decode_destination(text: str, written: str) -> Destination:
+def _decode_destination(rule: StoredRule, text: str, written: str) -> Destination:
     destination = parse_destination(text)
+    if rule.exact or rule.ignore_case or rule.except_:
+        excepted = tuple(map(paths.parse_prefix, rule.except_))
+        destination = replace(destination, exact=rule.exact, ignore_case=rule.ignore_case, excepted=excepted)
     return destination if written == text else replace(destination, part_of=parse_destination(written))
 
 

@@ -88,6 +88,12 @@ class _RuleTraffic:
         if self.rule.opaque:
             return replace(self.rule, destinations=destinations)
         methods = frozenset(self.methods) if self.methods <= set(METHODS) else None
+        excepted = tuple(
+            prefix
+            for prefix in destinations[0].excepted
+            if any(paths.may_share(to.path or (), prefix, exact=to.exact) for to in destinations)
+        )
+        destinations = tuple(replace(to, excepted=excepted) for to in destinations)
         return replace(
             self.rule, destinations=destinations, methods=methods, capabilities=frozenset(self.capabilities)
         )
@@ -99,7 +105,8 @@ class _RuleTraffic:
         found = []
         for (_, host, port), folder in sorted(origins.items()):
             longer = not self.rule.opaque and len(folder) > len(declared.path or ())
-            found.append(Destination(declared.scheme, host, port, folder if longer else declared.path))
+            path = folder if longer else declared.path
+            found.append(replace(declared, host=host, port=port, path=path, part_of=None))
         return found
 
 
@@ -167,7 +174,8 @@ class _RunSurvey:
             # The kernel's events do not say which of a rule's TCP schemes was spoken.
             fitting = (to for to in rule.destinations if to.protocol == seen.protocol)
             for declared in fitting:
-                if declared.covers(seen if event.scheme else replace(seen, scheme=declared.scheme)):
+                scheme = seen.scheme if event.scheme else declared.scheme
+                if declared.covers(replace(seen, scheme=scheme, exact=True)):
                     key = rule.id, rule.opaque, rule.credential, rule.payload_class, rule.networks
                     use = self._declared.setdefault(key, _RuleTraffic(rule))
                     use.rule = rule

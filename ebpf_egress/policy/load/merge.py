@@ -5,6 +5,7 @@ from dataclasses import replace
 from hashlib import sha256
 
 from ebpf_egress.config.sources import Problem, Source, quoted, suggestion
+from ebpf_egress.policy import paths
 from ebpf_egress.policy.capabilities import READ, READ_METHODS, WRITING
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.budget import tightest
@@ -35,6 +36,7 @@ def merge(contracts: Sequence[Contract], now: float, problems: list[Problem]) ->
         sources=tuple(pin(contract.source) for contract in contracts),
     )
     problems += ties(policy, now)
+    problems += bypasses(policy, now)
     return policy
 
 
@@ -98,6 +100,27 @@ def ties(policy: Policy, now: float) -> Iterator[Problem]:
                 message = f"it ties with rule {quoted(other.rule.id)} on {destination} but has another"
                 yield about(rule, f"{message} credential; give one a longer path or other methods")
                 break
+
+
+def bypasses(policy: Policy, now: float) -> Iterator[Problem]:
+    """Report each excepted path that a tunnel, or a rule with the same credential, still permits."""
+    for _, rule, to in policy.index.entries:
+        for prefix in to.excepted if rule.live(now) else ():
+            if not paths.may_share(to.path or (), prefix, exact=to.exact):
+                continue
+            inside = replace(to, path=prefix, exact=False, ignore_case=True, excepted=())
+            for _, other, reach in policy.index.overlapping(inside):
+                has_same_access = other.opaque or _credential_names(other) == _credential_names(rule)
+                if other is not rule and other.live(now) and has_same_access and reach.may_reach(prefix):
+                    kind = "the tunnel" if other.opaque else "rule"
+                    cause = f"except: {kind} {quoted(other.id)} still permits {paths.spell(prefix)}"
+                    yield about(rule, f"{cause}; narrow that rule, or give it the same except")
+                    break
+
+
+def _credential_names(rule: Rule) -> tuple[bool, tuple[str, ...]]:
+    """Identify a rule's credential, whichever way it is presented."""
+    return rule.credential is not None, named_credentials([rule])
 
 
 def share_requests(one: Rule, other: Rule) -> bool:
