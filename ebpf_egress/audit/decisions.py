@@ -23,6 +23,7 @@ def decision_event(
     return DecisionEvent(
         decision="allow" if decision.allowed or allowed_in_observe_mode else "deny",
         reason=decision.reason.slug,
+        detail=decision.detail,
         would_deny=allowed_in_observe_mode,
         class_=decision.class_,
         capability=decision.capability,

@@ -22,6 +22,7 @@ from ebpf_egress.broker.http.messages import (
 )
 from ebpf_egress.broker.inspect.body import BodyInspector
 from ebpf_egress.broker.inspect.judge import BufferMode, Verdict
+from ebpf_egress.broker.refusals import PendingRefusal
 from ebpf_egress.broker.upstream.destination import LedgerDestination
 from ebpf_egress.broker.upstream.pool import UpstreamConnection
 from ebpf_egress.model.reasons import Reason
@@ -47,6 +48,7 @@ class Exchange:
     _head: bytes
     _upstream: UpstreamSide | None = None
     _task: asyncio.Task[None] | None = None
+    _refusal: PendingRefusal | None = None
     _body_bytes = _interims = 0
     _responding = _responded = _downloads = _retried = _downstream_congested = False
 
@@ -88,6 +90,8 @@ class Exchange:
         request = self._request
         self._body_bytes += len(piece)
         if self._stage is OVER:
+            if self._refusal:
+                self._refusal.add(piece)
             return
         if request.length is not None and self._body_bytes > request.length and not request.websocket:
             self.request_broken()
@@ -101,6 +105,9 @@ class Exchange:
             self._downstream.set_paused(True)
 
     def request_end(self, trailers: Headers) -> None:
+        if self._refusal:
+            self._refusal.end()
+            return
         if not check_trailers(trailers) or self._request.length not in (None, 0, self._body_bytes):
             self.request_broken()
             return
@@ -350,15 +357,24 @@ class Exchange:
         if self._stage is OVER:
             return
         self._accounting.deny(reason)
+        inspector = self._inspector
+        if self._connection.address:  # A caller of /v1/fetch reads JSON, whatever it fetched.
+            self._refusal = PendingRefusal(self._request, inspector.pieces, inspector.trailers is not None)
         self._finish()
+        if self._refusal and self._refusal.wants_body:
+            self._downstream.set_paused(False)
         self._run.schedule_refusal(reason, partial(self._send_refusal, reason))
 
     def _send_refusal(self, reason: Reason) -> None:
         self._connection.refused_at = self._run.tick
+        decision = self._accounting.decision
+        reply = refusal(reason, self._run.view.id, decision.detail if decision.reason is reason else None)
         if self._responding:
             self._downstream.abort()
+        elif self._refusal:
+            self._refusal.send(reply, self._downstream.send_local_reply)
         else:
-            self._downstream.send_local_reply(*refusal(reason, self._run.view.id))
+            self._downstream.send_local_reply(*reply)
 
     def _finish(self) -> None:
         if self._stage is OVER:

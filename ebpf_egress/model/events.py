@@ -68,6 +68,7 @@ Remaining = dict[str, int | None]  # The key is the dimension's name, and None i
 class DecisionEvent(Event, kw_only=True, tag="decision"):
     decision: Literal["allow", "deny"]
     reason: str
+    detail: str | None = None
     would_deny: bool = False
     class_: str | UnsetType = field(default=UNSET, name="class")
     capability: str | UnsetType | None = UNSET

@@ -82,7 +82,7 @@ class DownstreamHttp2Stream(Http2Stream):
         # The rest of the request is read and dropped. Some clients lose the reply if the stream is reset.
         self.listener = None
         self.set_paused(False)
-        response.bodyless = self.method == "HEAD"
+        response.bodyless |= self.method == "HEAD"
         self.send_response(response)
         if not response.bodyless:
             self.send_body(body)

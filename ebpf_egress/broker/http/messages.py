@@ -7,6 +7,7 @@ from functools import lru_cache
 import orjson
 
 from ebpf_egress.model.reasons import Reason
+from ebpf_egress.model.refusal_messages import failure_message, refusal_message
 from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
 from ebpf_egress.policy.names import normal_host
 from ebpf_egress.policy.request import HOP_BY_HOP, METHOD_OVERRIDES, PATH_OVERRIDES
@@ -168,13 +169,13 @@ def json_response(status: int, phrase: bytes, document: Mapping[str, object]) ->
     return response, body
 
 
-def refusal(reason: Reason, run_id: str) -> tuple[ResponseHead, bytes]:
+def refusal(reason: Reason, run_id: str, detail: str | None = None) -> tuple[ResponseHead, bytes]:
     """Build the reply to a refused request. It says nothing of the budget's size or remainder."""
     if reason is Reason.ORIGIN_UNREACHABLE:
         failure = {"error": "origin_unreachable", "reason": reason.slug, "retryable": True, "run_id": run_id}
-        return json_response(502, b"Bad Gateway", failure)
+        return json_response(502, b"Bad Gateway", failure | {"message": failure_message(reason)})
     denial = {"error": "egress_denied", "reason": reason.slug, "retryable": False, "run_id": run_id}
-    return json_response(403, b"Forbidden", denial)
+    return json_response(403, b"Forbidden", denial | {"message": refusal_message(reason, detail)})
 
 
 def check_headers(headers: Headers) -> Headers:

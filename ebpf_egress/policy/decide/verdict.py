@@ -44,6 +44,8 @@ class Decision(NamedTuple):
     deny_id: str | None = None
     passed_over: tuple[Reason, Rule] | None = None
     """If the most specific rule permits the request only at face value, this is why, and that rule."""
+    detail: str | None = None
+    """This names the header, field or kind of secret that caused a denial, and never holds its value."""
 
 
 def allowed_by(rule: Rule, capability: str | None = None) -> Decision:

@@ -143,6 +143,7 @@ class Client:
         assert answer.status == 403, answer
         document = json.loads(answer.body)
         reason = document.pop("reason")
+        assert reason in document.pop("message")
         assert document == {"error": "egress_denied", "retryable": False, "run_id": self.id}
         return reason
 

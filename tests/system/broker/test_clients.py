@@ -229,7 +229,7 @@ def test_git_clones_on_a_read_only_rule_but_cannot_push(site, run, host):
     done = run(
         [{"destination": f"https://{host}/repo", "capabilities": ["read-only-fetch"]}], "sh", "-c", script
     )
-    assert (done.home / "repo/.git/HEAD").exists() and "403" in done.stderr, done.stderr
+    assert (done.home / "repo/.git/HEAD").exists() and "(capability-not-allowed)" in done.stderr, done.stderr
     assert not any(request.path.endswith("/git-receive-pack") for request in origin.requests)
     assert not (site.dir / "repo/.git/refs/heads/mine").exists()
 
