@@ -1,10 +1,12 @@
 """Presents a credential in a request header."""
 
 import base64
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from ebpf_egress.broker.http.messages import RequestHead
+from ebpf_egress.policy.credentials import Presented
 
 
 class HeaderInjector(Struct, frozen=True, gc=False):
@@ -28,8 +30,20 @@ class BasicInjector(Struct, frozen=True, gc=False):
         _replace_header(request, self.header.encode(), b"Basic " + token)
 
 
+def without_placeholders(request: RequestHead, presented: Sequence[Presented]) -> RequestHead:
+    """Return the request without the credential headers that hold our placeholder."""
+    names = frozenset(each.header.replace("_", "-").encode() for each in presented if each.is_placeholder)
+    if names:
+        request = request.copy()
+        remove_headers(request, names)
+    return request
+
+
+def remove_headers(request: RequestHead, names: frozenset[bytes]) -> None:
+    """CGI-style servers read X_Api_Key as X-Api-Key, so `names` are in lower case and have no "_"."""
+    request.headers = [each for each in request.headers if each[0].lower().replace(b"_", b"-") not in names]
+
+
 def _replace_header(request: RequestHead, name: bytes, value: bytes) -> None:
-    # CGI-style servers read X_Api_Key as X-Api-Key, so the agent's header is removed in either spelling.
-    replaced = name.lower().replace(b"_", b"-")
-    kept = [header for header in request.headers if header[0].lower().replace(b"_", b"-") != replaced]
-    request.headers = [*kept, (name, value)]
+    remove_headers(request, frozenset((name.lower().replace(b"_", b"-"),)))
+    request.headers.append((name, value))

@@ -1,5 +1,6 @@
 """Reads the secrets of a run's credentials, and adds them to its requests."""
 
+from ebpf_egress.broker.credentials.header import remove_headers
 from ebpf_egress.broker.credentials.kinds import injector_for
 from ebpf_egress.broker.http.messages import Refused, RequestHead
 from ebpf_egress.config.credential_files import UnusableCredential, read_credential
@@ -13,7 +14,9 @@ class CredentialStore:
 
     def __init__(self, folder: str, policy: Policy) -> None:
         self._folder, self._identity = folder, policy.identity
-        named = (rule.credential.name for rule in policy.rules + policy.dropped if rule.credential)
+        named = (
+            n for rule in policy.rules + policy.dropped if rule.credential for n in rule.credential.names
+        )
         self._names = {*policy.budget.credentials, *filter(None, named)}
         self._secrets: dict[str, bytes] | None = None
 
@@ -30,11 +33,13 @@ class CredentialStore:
             return request  # The agent presents its own.
         if request.scheme != "https":
             raise Refused(Reason.CREDENTIAL_NOT_ALLOWED)
-        secret = self._read_all().get(credential.name)
-        if secret is None:
-            raise Refused(Reason.CREDENTIAL_UNAVAILABLE)
         outbound = request.copy()
-        injector_for(credential).inject(outbound, secret)
+        remove_headers(outbound, frozenset(name.encode() for name in credential.removed_headers))
+        for part in credential.injected:
+            secret = self._read_all().get(part.name or "")
+            if secret is None:
+                raise Refused(Reason.CREDENTIAL_UNAVAILABLE)
+            injector_for(part).inject(outbound, secret)
         return outbound
 
     def _read_all(self) -> dict[str, bytes]:

@@ -47,5 +47,7 @@ class CredentialCheck:
         if known and known.version == version:
             return known
         policy, now = run.policy, run.now()
-        named = {rule.credential.name for rule in policy.rules if rule.credential and rule.live(now)}
+        named = {
+            n for rule in policy.rules if rule.credential and rule.live(now) for n in rule.credential.names
+        }
         return _NeededCredentials(version, frozenset(policy.budget.credentials) & named)
