@@ -39,10 +39,12 @@ def read_credential(rule: Fields) -> Credential | None:
 
 
 def unmarked(text: str, credential: Credential | None) -> str:
-    """Put "*" for the segment that `{credential}` marks, since the agent may send anything there."""
-    if credential is None or credential.path_slot is None:
+    """Put "*" in a URL's or a path's segment that `{credential}` marks, as the agent may send any text."""
+    if credential is None or (slot := credential.path_slot) is None:
         return text
-    return "/".join("*" if PATH_MARK in segment else segment for segment in text.split("/"))
+    pieces = text.split("/")
+    at = slot.position + (3 if "://" in text else 1)
+    return "/".join("*" if index == at else piece for index, piece in enumerate(pieces))
 
 
 def credential_name(text: str) -> str:

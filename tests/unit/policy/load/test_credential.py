@@ -100,6 +100,14 @@ def test_the_marked_segment_takes_any_placeholder_and_is_written_back_as_it_was(
     assert yaml.safe_load(yaml.safe_dump(written_path_fields(stored))) == rule
 
 
+@pytest.mark.parametrize("excepted", ["/bot{credential}/delete", "/botx/delete"])
+def test_another_placeholder_does_not_get_past_except(excepted):
+    stated = "credential: {name: t, path: true}"
+    loaded = policy(f"destination: 'a.test/bot{{credential}}', except: ['{excepted}'], {stated}")
+    assert reason(loaded, "GET https://a.test/boty/send") == "allowed"
+    assert reason(loaded, "GET https://a.test/boty/delete") == "path-not-allowed"
+
+
 @pytest.mark.parametrize(
     ("destination", "target", "source", "allowed"),
     [
