@@ -8,6 +8,7 @@ from functools import partial
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.accounting import FlowAccounting
 from ebpf_egress.broker.connection import DownstreamConnection
+from ebpf_egress.broker.credentials.header import without_placeholders
 from ebpf_egress.broker.http import http1
 from ebpf_egress.broker.http.interfaces import DownstreamSide, UpstreamSide
 from ebpf_egress.broker.http.messages import (
@@ -267,6 +268,8 @@ class Exchange:
     def _prepare(self) -> bool:
         """Build the outbound head. If its credential cannot be added, refuse and return False."""
         request, rule = self._request, self._verdict.decision.rule
+        if presented := self._verdict.facts.credentials:
+            request = without_placeholders(request, presented)
         if rule and rule.credential:
             try:
                 request = self._run.credentials.inject(request, rule.credential)

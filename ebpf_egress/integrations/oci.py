@@ -12,6 +12,7 @@ from ebpf_egress.client import calls, containers
 from ebpf_egress.config import settings
 from ebpf_egress.errors import CannotEnforce, InvalidInput
 from ebpf_egress.integrations.annotations import attach_flags, opts_in
+from ebpf_egress.integrations.placeholders import with_placeholders
 from ebpf_egress.model.flags import PolicyFlags
 
 # An OCI configuration or state stays as JSON, so that the fields which we do not know are passed on.
@@ -63,8 +64,9 @@ def is_ours(spec: Document) -> bool:
 
 def prepare(spec: Document, bundle: str, config: str | None) -> Document:
     """Make the container trust the node's CA and know its run."""
-    run_id = _flags(spec, config).get("id") or f"r-{os.urandom(6).hex()}"
-    trust = calls.trust(config=config)
+    flags = _flags(spec, config)
+    run_id = flags.get("id") or f"r-{os.urandom(6).hex()}"
+    trust = with_placeholders(calls.trust(config=config), flags)
     variables = {name: value.replace("{dir}", TRUST_FOLDER) for name, value in trust["env"].items()}
     variables["EBPF_EGRESS_RUN_ID"] = run_id
     image = os.path.join(bundle, spec["root"]["path"])

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from ebpf_egress.client import calls
 from ebpf_egress.errors import CannotEnforce, DaemonDown, EgressError, InvalidInput
 from ebpf_egress.integrations.kubernetes import files
+from ebpf_egress.integrations.placeholders import with_placeholders
 from ebpf_egress.kernel import mounts
 from ebpf_egress.model.flags import PolicyFlags
 from ebpf_egress.model.replies import TrustReply
@@ -47,7 +48,7 @@ def attach(name: str, flags: PolicyFlags) -> RunStatus:
             "`reauthorize` it, or end the processes that are left in the cgroup"
         )
     try:
-        _share_trust(name, trust, status["id"])
+        _share_trust(name, with_placeholders(trust, flags), status["id"])
     except OSError as error:
         raise CannotEnforce(f"cannot give {name} the node's CA: {error}") from None
     return status

@@ -64,6 +64,8 @@ class Reason(IntEnum):
     ORIGIN_UNREACHABLE = 47
     # Later additions
     ADDRESS_SHARED = 48
+    RESOURCE_NOT_ALLOWED = 82
+    RESPONSE_UNREADABLE = 83
 
     @cached_property
     def slug(self) -> str:

@@ -28,12 +28,23 @@ class StoredPayloadClass(_Strict, frozen=True):
     forbid: tuple[str, ...]
 
 
+class StoredSigningScope(_Strict, frozen=True):
+    service: str
+    region: str
+
+
 class StoredCredential(_Strict, frozen=True):
     name: str | None = None
     header: str | None = None
     prefix: str | None = None
     basic_user: str | None = None
     own_sha256: tuple[str, ...] | None = None
+    query: str | None = None
+    path: str | None = None  # It is like "/*/bot{credential}", and the destinations have "*" in that segment.
+    sigv4: StoredSigningScope | None = None
+    client_cert: bool = False
+    env: tuple[str, ...] = ()
+    replaces: tuple[str, ...] = ()
 
 
 class StoredRuleBudget(_Strict, frozen=True):
@@ -52,7 +63,7 @@ class StoredRule(_Strict, frozen=True, kw_only=True):
     methods: tuple[str, ...] | None = None
     payload_class: str
     payload: StoredPayloadClass | None = None
-    credential: StoredCredential | str | None = None
+    credential: StoredCredential | tuple[StoredCredential, ...] | str | None = None
     networks: tuple[str, ...] = ()
     budget: StoredRuleBudget | None = None
     expires_at: str | None = None

@@ -73,7 +73,7 @@ class StartCalls:
         return LaunchReply(
             id=run.id,
             cgroup=sandbox.cgroup.path,
-            env={**variables, "EBPF_EGRESS_RUN_ID": run.id},
+            env={**run.policy.placeholders, **variables, "EBPF_EGRESS_RUN_ID": run.id},
             files=trust["files"],
             mounts=trust["mounts"],
             hide=self._hidden,

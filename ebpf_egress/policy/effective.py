@@ -20,6 +20,7 @@ from ebpf_egress.model.stored_policy import (
 )
 from ebpf_egress.policy import stored
 from ebpf_egress.policy.capabilities import CAPABILITIES, EVERYTHING, TUNNEL
+from ebpf_egress.policy.credentials import PLACEHOLDER
 from ebpf_egress.policy.index import HostTable, RuleIndex
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Budget, Deny, Inbound, Rule
@@ -40,6 +41,12 @@ class Policy:
     """Narrowing took these rules away. They allow nothing, and are kept so that a denial can say why."""
     capped: tuple[str, ...] = ()
     """These keys of the budget were stated. A run may ask for more than a default, but not than these."""
+
+    @property
+    def placeholders(self) -> dict[str, str]:
+        """The sandbox gets these variables. A dropped rule's count too, or the caller's value would enter."""
+        credentials = (rule.credential for rule in self.rules + self.dropped if rule.credential)
+        return {name: PLACEHOLDER for each in credentials for part in each.injected for name in part.env}
 
     def to_stored(self) -> StoredPolicy:
         return self._stored

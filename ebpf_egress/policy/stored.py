@@ -10,7 +10,6 @@ import msgspec
 from ebpf_egress.config.sources import PolicyError, quoted, refusal
 from ebpf_egress.model.stored_policy import (
     VERSION,
-    StoredCredential,
     StoredPayloadClass,
     StoredPolicy,
     StoredRule,
@@ -18,10 +17,10 @@ from ebpf_egress.model.stored_policy import (
 )
 from ebpf_egress.policy import paths
 from ebpf_egress.policy.capabilities import CAPABILITIES
-from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination, parse_destination
 from ebpf_egress.policy.payloads import BUILT_IN, FORBIDDABLE, PayloadClass
 from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.stored_credential import decode_credential, encode_credential
 
 
 class _FormatVersion(msgspec.Struct):
@@ -74,7 +73,7 @@ def encode_rule(rule: Rule) -> StoredRule:
         methods=None if rule.methods is None else tuple(sorted(rule.methods)),
         payload_class=rule.payload_class,
         payload=None if rule.payload_class in BUILT_IN else encode_payload_class(rule.payload),
-        credential=None if rule.credential is None else _encode_credential(rule.credential),
+        credential=None if rule.credential is None else encode_credential(rule.credential),
         networks=tuple(map(str, rule.networks)),
         budget=None if rule.bytes_out is None else StoredRuleBudget(rule.bytes_out),
         expires_at=None if rule.expires_at is None else timestamp(rule.expires_at),
@@ -101,7 +100,7 @@ def decode_rule(rule: StoredRule) -> Rule:
             if rule.payload is None
             else decode_payload_class(rule.payload_class, rule.payload)
         ),
-        credential=None if rule.credential is None else _decode_credential(rule.credential),
+        credential=None if rule.credential is None else decode_credential(rule.credential),
         networks=tuple(map(ip_network, rule.networks)),
         bytes_out=None if rule.budget is None else rule.budget.bytes_out,
         expires_at=None if rule.expires_at is None else datetime.fromisoformat(rule.expires_at).timestamp(),
@@ -126,29 +125,6 @@ def _decode_destination(rule: StoredRule, text: str, written: str) -> Destinatio
         excepted = tuple(map(paths.parse_prefix, rule.except_))
         destination = replace(destination, exact=rule.exact, ignore_case=rule.ignore_case, excepted=excepted)
     return destination if written == text else replace(destination, part_of=parse_destination(written))
-
-
-def _encode_credential(credential: Credential) -> StoredCredential | str:
-    if credential.basic_user is not None:
-        return StoredCredential(credential.name, basic_user=credential.basic_user)
-    if credential.name:
-        return StoredCredential(credential.name, credential.header, credential.prefix)
-    if credential.own_sha256 is None:
-        return "own"
-    return StoredCredential(own_sha256=tuple(sorted(credential.own_sha256)))
-
-
-def _decode_credential(credential: StoredCredential | str) -> Credential:
-    match credential:
-        case "own":
-            return Credential()
-        case StoredCredential(None, None, None, None, tuple(digests)):
-            return Credential(own_sha256=frozenset(digests))
-        case StoredCredential(str(name), None, None, str(user), None):
-            return Credential(name, basic_user=user)
-        case StoredCredential(str(name), str(header), str(prefix), None, None):
-            return Credential(name, header, prefix)
-    raise ValueError(f"unknown kind of `credential`: {msgspec.json.encode(credential).decode()}")
 
 
 def _check_known(field: str, values: Iterable[str], known: Collection[str]) -> None:

@@ -21,6 +21,7 @@ from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.rule import METHODS
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.stored import encode_rule
+from ebpf_egress.policy.stored_credential import written_path_fields
 from ebpf_egress.text import duration, printable
 
 HEADROOM = 2
@@ -309,7 +310,7 @@ def _written(rule: Rule) -> dict[str, object]:
         fields.setdefault("justification", f"{REVIEW}: say why this agent may write here")
     if len(stored.destination) == 1:
         fields["destination"] = stored.destination[0]
-    return fields
+    return fields | written_path_fields(rule)
 
 
 def _plain(stored: msgspec.Struct) -> dict[str, object]:

@@ -16,6 +16,7 @@ from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
 from ebpf_egress.integrations.kubernetes.objects import EgressRunStatus
 from ebpf_egress.integrations.kubernetes.pods import Pod, check_namespace
 from ebpf_egress.integrations.kubernetes.runs import RunTracker
+from ebpf_egress.integrations.placeholders import with_placeholders
 from ebpf_egress.model.dimensions import Unit
 from ebpf_egress.model.flags import PolicyFlags
 from ebpf_egress.policy.load.assemble import assemble, budget_from
@@ -73,7 +74,7 @@ class Admission:
         interface = sandboxes.host_interface(request.interfaces)
         only_isolates = flags.get("on_terminal", "isolate") == "isolate"
         processes = None if only_isolates else sandboxes.cgroup_of(pod, self.cgroup_root)
-        sandboxes.share_trust(pod, self.pods_dir, calls.trust(), name)
+        sandboxes.share_trust(pod, self.pods_dir, with_placeholders(calls.trust(), flags), name)
         run = objects.new_run(name, pod, self.node, parent["metadata"]["name"] if parent else None)
         self.runs.claim(run, request.container, earlier.order + 1 if earlier else 0)
         status = calls.attach(

@@ -5,8 +5,9 @@ from functools import cache
 from typing import NamedTuple
 
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.policy import names, paths
+from ebpf_egress.policy import names, paths, s3
 from ebpf_egress.policy.capabilities import CAPABILITIES, READ, READ_METHODS, TUNNEL, WRITE, needed_by_request
+from ebpf_egress.policy.credentials import first_refused
 from ebpf_egress.policy.decide import guard
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.index import IndexEntry, RuleIndex
@@ -202,9 +203,9 @@ def _objection(
         if reason := rule.payload.head_refusal(request):
             return reason
         credential = rule.credential
-        if request.credentials and not (credential and all(map(credential.accepts, request.credentials))):
+        if request.credentials and first_refused(credential, request.credentials):
             return Reason.CREDENTIAL_NOT_ALLOWED
-        if credential and credential.name and credential.name not in policy.budget.credentials:
+        if credential and credential.unbudgeted(policy.budget.credentials):
             return Reason.CREDENTIAL_NOT_BUDGETED
     return None if rule.live(now) else Reason.RULE_EXPIRED
 
@@ -217,6 +218,10 @@ def _indirect_refusal(policy: Policy, rule: Rule, request: RequestFacts, now: fl
             return Reason.PAYLOAD_NOT_ALLOWED
         if reason := claimed.head_refusal(request):
             return reason
+    if rule.credential and rule.credential.signs:
+        for _, other in s3.named_resources(request, rule.destinations):
+            if other is None or rule not in face_value_candidates(policy, other, now):
+                return Reason.RESOURCE_NOT_ALLOWED
     if request.websocket and not rule.opaque and rule.payload.name != "any":
         return Reason.PAYLOAD_NOT_ALLOWED  # No matcher sees a WebSocket's frames.
     for name, value in request.headers:

@@ -14,7 +14,8 @@ from ebpf_egress.policy.limits import CONTRACT_ORDER, limit_parser, or_infinity
 from ebpf_egress.policy.load import merge, narrow
 from ebpf_egress.policy.load.budget import Stated, StatedBudget, StatedLimits, tightest
 from ebpf_egress.policy.load.contract import Contract, Spec, StatedReach, load
-from ebpf_egress.policy.load.rule import capability, credential_name, plain_rule
+from ebpf_egress.policy.load.credential import credential_name
+from ebpf_egress.policy.load.rule import capability, plain_rule
 from ebpf_egress.policy.rules import Budget, Rule
 
 T = TypeVar("T")
@@ -180,8 +181,8 @@ def _why_ineffective(policy: Policy, rule: Rule, now: float) -> Iterable[str]:
     """Give each reason why adding this rule would not give the reach that the operator expects."""
     if not rule.live(now):
         yield "it has already expired"
-    if rule.credential and rule.credential.name not in (None, *policy.budget.credentials):
-        yield f"the credential {quoted(str(rule.credential))} is not in the run's budget, and widen adds none"
+    if rule.credential and (name := rule.credential.unbudgeted(policy.budget.credentials)):
+        yield f"the credential {quoted(name)} is not in the run's budget, and widen adds none"
     for destination in rule.destinations:
         if policy.denial(destination.host):
             yield f"the contract's deny names {destination.host}, so no rule can reach it"

@@ -8,7 +8,7 @@ from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.sources import Place
 from ebpf_egress.model.dimensions import Dimension
 from ebpf_egress.policy.limits import CONTRACT_ORDER, limit_parser, or_infinity
-from ebpf_egress.policy.load.rule import credential_name
+from ebpf_egress.policy.load.credential import credential_name
 from ebpf_egress.policy.rules import Budget
 
 T = TypeVar("T")

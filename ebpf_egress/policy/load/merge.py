@@ -46,7 +46,7 @@ def pin(source: Source) -> tuple[str, str]:
 
 
 def named_credentials(rules: Iterable[Rule]) -> tuple[str, ...]:
-    return tuple(sorted({rule.credential.name for rule in rules if rule.credential and rule.credential.name}))
+    return tuple(sorted({name for rule in rules if rule.credential for name in rule.credential.names}))
 
 
 def payload_classes(

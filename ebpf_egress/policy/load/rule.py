@@ -9,6 +9,7 @@ from ebpf_egress.policy import names, paths
 from ebpf_egress.policy.capabilities import CAPABILITIES, EVERYTHING, READ_METHODS, TUNNEL, WRITING, given_by
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination, parse_destination
+from ebpf_egress.policy.load.credential import read_credential, unmarked
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Rule
 
@@ -29,14 +30,12 @@ RULE_KEYS = (
     "justification",
     "expires_at",
 )
-CREDENTIAL_KEYS = ("name", "header", "prefix", "basic_user", "own_sha256")
 METHODS = (
     *("GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE", "QUERY"),
     *("PROPFIND", "PROPPATCH", "REPORT", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK"),
 )
 
 DEFAULT_METHODS = frozenset({"GET", "HEAD"})
-_FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "trailer")
 _method = scalars.one_of(METHODS)
 capability = scalars.one_of(CAPABILITIES)
 
@@ -44,7 +43,8 @@ capability = scalars.one_of(CAPABILITIES)
 def read_rule(fields: Fields, id: str) -> Rule:
     """Read a rule. A payload class that is not built in has only its name, as another file may define it."""
     fields.need("destination")
-    destinations = _destinations(fields)
+    credential = read_credential(fields)
+    destinations = _destinations(fields, credential)
     methods, capabilities = _permissions(fields, destinations)
     payload = fields.get("payload_class", scalars.lower_slug) or "any"
     return Rule(
@@ -54,7 +54,7 @@ def read_rule(fields: Fields, id: str) -> Rule:
         capabilities=capabilities,
         methods=methods,
         payload=BUILT_IN.get(payload) or PayloadClass(payload),
-        credential=_credential(fields),
+        credential=credential,
         networks=fields.each("networks", names.parse_network, may_be_empty=True),
         bytes_out=fields.section("budget", ("bytes_out",)).get("bytes_out", scalars.limit(scalars.size)),
         expires_at=fields.get("expires_at", scalars.moment),
@@ -74,16 +74,13 @@ def plain_rule(id: str, destination: Destination) -> Rule:
     return Rule(id, (destination,), capabilities=given_by(DEFAULT_METHODS), methods=DEFAULT_METHODS)
 
 
-def credential_name(text: str) -> str:
-    if text.lower() in ("no", "none", "false", "off", "yes", "true", "on", "own", "unlimited"):
-        raise ValueError("expected the name of a file in credentials_dir; for no credential, leave it out")
-    return scalars.slug(text)
-
-
-def _destinations(fields: Fields) -> tuple[Destination, ...]:
-    written = fields.each("destination", parse_destination)
+def _destinations(fields: Fields, credential: Credential | None) -> tuple[Destination, ...]:
+    written = fields.each("destination", lambda text: parse_destination(unmarked(text, credential)))
     exact, ignore_case = (bool(fields.get(key, _boolean)) for key in ("exact", "ignore_case"))
-    excepted = tuple(sorted(fields.each("except", _excepted_prefix, may_be_empty=True)))
+    prefixes = fields.each(
+        "except", lambda text: _excepted_prefix(unmarked(text, credential)), may_be_empty=True
+    )
+    excepted = tuple(sorted(prefixes))
     if ignore_case and not excepted and not any(to.path for to in written):
         fields.complain(
             "ignore_case is about a path, and no destination has one", fields.at("ignore_case").line
@@ -140,54 +137,3 @@ def _permissions(
         return methods or None, stated
     methods = methods or DEFAULT_METHODS
     return methods, given_by(methods)
-
-
-def _credential(rule: Fields) -> Credential | None:
-    node = rule.nodes.get("credential")
-    if node is None or not isinstance(node.value, dict):
-        return rule.get("credential", _short_credential)
-    fields = rule.section("credential", CREDENTIAL_KEYS)
-    keys = set(fields.nodes) & set(CREDENTIAL_KEYS)
-    if keys == {"own_sha256"}:
-        return Credential(own_sha256=frozenset(fields.each("own_sha256", _digest)))
-    if "name" not in keys or not (keys <= {"name", "header", "prefix"} or keys == {"name", "basic_user"}):
-        fields.complain("write {name, header, prefix}, {name, basic_user} or {own_sha256}")
-    name = fields.get("name", credential_name)
-    if "basic_user" in fields:
-        return Credential(name, basic_user=_header_text(fields, "basic_user", forbidden=":"))
-    header = fields.get("header", _header_name) or "Authorization"
-    default = "Bearer " if header == "Authorization" else ""
-    return Credential(name, header, _header_text(fields, "prefix") if "prefix" in fields else default)
-
-
-def _short_credential(text: str) -> Credential:
-    return Credential() if text.lower() == "own" else Credential(credential_name(text))
-
-
-def _header_text(fields: Fields, key: str, forbidden: str = "") -> str:
-    """Read text exactly as written. It may be empty, and a space at its end counts."""
-    node = fields.nodes[key]
-    text = node.value
-    if (
-        isinstance(text, str)
-        and not node.is_null
-        and re.fullmatch(f"(?:(?![\n{forbidden}])[ -~]){{0,256}}", text)
-    ):
-        return text
-    but = f" but {forbidden!r}" if forbidden else ""
-    fields.complain(f'{key}: use up to 256 printable ASCII characters{but}; for none write ""', node.key_line)
-    return ""
-
-
-def _header_name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", text):
-        raise ValueError('a header name has letters, digits and "-"')
-    if text.lower() in _FRAMING_HEADERS:
-        raise ValueError("this header cannot carry a credential")
-    return text.title()
-
-
-def _digest(text: str) -> str:
-    if not re.fullmatch("[0-9a-fA-F]{64}", text):
-        raise ValueError("expected the 64 hex digits of a SHA-256")
-    return text.lower()

@@ -31,7 +31,7 @@ class Gap(NamedTuple):
 def in_force(policy: Policy, entry: IndexEntry, now: float) -> bool:
     """Say whether an entry can allow anything: it is unexpired, not denied, and its credential budgeted."""
     credential = entry.rule.credential
-    budgeted = credential is None or credential.name in (None, *policy.budget.credentials)
+    budgeted = credential is None or not credential.unbudgeted(policy.budget.credentials)
     return budgeted and entry.rule.live(now) and not policy.denial(entry.destination.host)
 
 
@@ -163,10 +163,8 @@ def _credential(rule: Rule) -> str:
     credential = Credential() if rule.opaque else rule.credential
     if credential is None:
         return "none"
-    if credential.basic_user is not None:
-        return f'{credential.name} as user "{credential.basic_user}"'
     if credential.name:
-        return f'{credential.name} in "{credential.header}: {credential.prefix}..."'
+        return credential.described()
     digests = ", ".join(sorted(digest[:8] for digest in credential.own_sha256 or ()))
     return f"the agent's own ({digests})" if digests else "the agent's own"
 

@@ -78,8 +78,8 @@ def _of_rule(policy: Policy, rule: Rule, is_exception: bool, now: float) -> Iter
     if absent and (rule.opaque or is_exception):
         kind = "an exception" if is_exception else "a tunnel"
         yield f"{kind} should have a ticket and an expiry; add {' and '.join(absent)}"
-    if rule.credential and rule.credential.name not in (None, *policy.budget.credentials):
-        yield f'"{rule.credential}" is not in budget.credentials, so this rule allows nothing'
+    if rule.credential and (name := rule.credential.unbudgeted(policy.budget.credentials)):
+        yield f'"{name}" is not in budget.credentials, so this rule allows nothing'
     if rule.capabilities == {DOWNLOAD}:
         yield f"{DOWNLOAD} describes a response, so alone it allows nothing; add {READ}"
     elif rule.methods and not rule.capabilities & WRITING:

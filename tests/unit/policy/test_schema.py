@@ -14,6 +14,7 @@ from ebpf_egress.policy.load import contract as load
 from ebpf_egress.policy.load import payload as load_payload
 from ebpf_egress.policy.load import rule as load_rule
 from ebpf_egress.policy.load.budget import BUDGET_KEYS
+from ebpf_egress.policy.load.credential import CREDENTIAL_KEYS
 from tests.support.paths import REPOSITORY
 from tests.support.policies import EXAMPLES, contract
 from tests.support.random_policies import some_contract
@@ -40,8 +41,8 @@ def test_it_is_a_schema_with_the_loaders_keys_and_words():
         "payload_class": load_payload.PAYLOAD_KEYS,
     }
     assert {name: tuple(DEFS[name]["properties"]) for name in keys} == keys
-    forms = DEFS["credential"]["anyOf"]
-    assert {key for form in forms for key in form.get("properties", ())} == set(load_rule.CREDENTIAL_KEYS)
+    forms = [DEFS["injected"], *DEFS["credential"]["anyOf"]]
+    assert {key for form in forms for key in form.get("properties", ())} == set(CREDENTIAL_KEYS)
     assert tuple(DEFS["capabilities"]["anyOf"][0]["enum"]) == CAPABILITIES
     assert tuple(DEFS["rule"]["properties"]["methods"]["anyOf"][0]["enum"]) == load_rule.METHODS
     assert [DEFS[name]["pattern"] for name in ("slug", "agent")] == [
