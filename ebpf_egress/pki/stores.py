@@ -15,37 +15,49 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from ebpf_egress.errors import EgressError
 from ebpf_egress.pki.authority import CertificateAuthority, write_atomically
-from ebpf_egress.pki.files import CERTIFICATE_FILE
-from ebpf_egress.pki.trust import stamp
+from ebpf_egress.pki.trust import ANCHORS_FOLDER, PYTHON_HOOK, stamp
 
 JKS_TRUSTED = 2
 
 
-def write_stores(ca_dir: str, system_bundle: str, upstream_ca: str, browsers: list[str]) -> None:
+def write_stores(ca_dir: str, system_bundle: str, upstream_ca: str, copied: list[str]) -> None:
+    """`copied` are the node's folders that a sandbox sees with a file of ours added."""
     added = [CertificateAuthority(ca_dir).certificate, *_certificates(upstream_ca)]
     everything = added + _certificates(system_bundle)
     folder = Path(ca_dir, "stores")
     folder.mkdir(exist_ok=True)
-    bundle = b"".join(certificate.public_bytes(Encoding.PEM) for certificate in everything)
-    write_atomically(str(folder / "bundle.pem"), bundle, 0o644)
+    write_atomically(str(folder / "bundle.pem"), _bundle(everything), 0o644)
+    write_atomically(str(folder / "anchors.crt"), _bundle(added), 0o644)
     write_atomically(str(folder / "cacerts"), _java_store(everything), 0o644)
+    write_atomically(str(folder / "sitecustomize.py"), Path(PYTHON_HOOK).read_bytes(), 0o644)
 
     # Chromium reads no variable and no system bundle, but it takes roots from a managed policy.
     policy = {
         "CACertificates": [base64.b64encode(root.public_bytes(Encoding.DER)).decode() for root in added]
     }
-    for browser in browsers:
-        copy = folder / os.path.basename(browser)
-        managed = copy / "policies" / "managed"
-        for stale in managed.glob("*.json"):
-            stale.unlink()
-        shutil.copytree(browser, copy, dirs_exist_ok=True, ignore_dangling_symlinks=True)
-        managed.mkdir(parents=True, exist_ok=True)
-        write_atomically(str(managed / "ebpf-egress.json"), json.dumps(policy).encode(), 0o644)
+    for original in copied:
+        copy = folder / os.path.basename(original)
+        if copy.name == os.path.basename(ANCHORS_FOLDER):
+            _copy_and_add(original, copy, copy / "ebpf-egress.crt", _bundle(added))
+        else:
+            _copy_and_add(
+                original, copy, copy / "policies/managed/ebpf-egress.json", json.dumps(policy).encode()
+            )
+    write_atomically(str(folder / "stamp"), stamp(ca_dir, system_bundle, upstream_ca, copied), 0o644)
 
-    sources = [os.path.join(ca_dir, CERTIFICATE_FILE), *filter(None, (system_bundle, upstream_ca))]
-    sources += [os.path.join(browser, "policies", "managed") for browser in browsers]
-    write_atomically(str(folder / "stamp"), stamp(sources), 0o644)
+
+def _copy_and_add(original: str, copy: Path, ours: Path, content: bytes) -> None:
+    """The copy is changed in place, because sandboxes have it mounted."""
+    for stale in ours.parent.glob("*"):
+        if stale != ours and stale.is_file():
+            stale.unlink()
+    shutil.copytree(original, copy, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+    ours.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(str(ours), content, 0o644)
+
+
+def _bundle(roots: list[x509.Certificate]) -> bytes:
+    return b"".join(root.public_bytes(Encoding.PEM) for root in roots)
 
 
 def _java_store(roots: list[x509.Certificate]) -> bytes:

@@ -6,15 +6,10 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+from ebpf_egress.config.roots import SYSTEM_BUNDLES
 from ebpf_egress.errors import CannotEnforce, EgressError
 from ebpf_egress.pki.files import CERTIFICATE_FILE
 
-SYSTEM_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-)
 JAVA_STORES = (
     "/usr/lib/jvm/*/lib/security/cacerts",
     "/usr/lib/jvm/*/jre/lib/security/cacerts",
@@ -22,6 +17,10 @@ JAVA_STORES = (
     "/opt/java/*/lib/security/cacerts",
 )
 BROWSER_FOLDERS = ("/etc/chromium", "/etc/chromium-browser", "/etc/opt/chrome")
+# On Fedora and its kin, NSS and GnuTLS take roots from p11-kit, which reads this folder and no bundle.
+ANCHORS_FOLDER = "/etc/pki/ca-trust/source/anchors"
+LIBRARY_FOLDER = f"/usr/lib/{os.uname().machine}-linux-gnu"
+PYTHON_HOOK = os.path.join(os.path.dirname(__file__), "sitecustomize.py.in")
 BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
@@ -38,6 +37,10 @@ BUNDLE_VARIABLES = (
     "NIX_SSL_CERT_FILE",
 )
 WRITE_SECONDS = 60
+TRUST_REMEDY = (
+    "make the client trust the CA that `ebpf-egress ca` prints (for Chromium's headless shell on Debian, "
+    "install p11-kit-modules), or give the host a tunnel rule"
+)
 
 
 class TrustFiles(NamedTuple):
@@ -55,27 +58,23 @@ class Trust:
 
     def prepare(self) -> TrustFiles:
         """Make the CA and the stores if they are missing, or older than what they were made from."""
-        bundles, browsers = _existing(SYSTEM_BUNDLES), _existing(BROWSER_FOLDERS)
-        roots = [*bundles[:1], *([self._upstream_ca] if self._upstream_ca else [])]
-        certificate = os.path.join(self._ca_dir, CERTIFICATE_FILE)
-        policies = [os.path.join(folder, "policies", "managed") for folder in browsers]
+        bundles = _existing(SYSTEM_BUNDLES)
+        bundle, copied = bundles[0] if bundles else "", _existing((*BROWSER_FOLDERS, ANCHORS_FOLDER))
         folder = os.path.join(self._ca_dir, "stores")
-        if _read(os.path.join(folder, "stamp")) != stamp([certificate, *roots, *policies]):
-            self._write_stores(bundles[0] if bundles else "", browsers)
-        files = {
-            "ca.pem": certificate,
-            "bundle.pem": os.path.join(folder, "bundle.pem"),
-            "cacerts": os.path.join(folder, "cacerts"),
-        }
+        if _read(os.path.join(folder, "stamp")) != stamp(self._ca_dir, bundle, self._upstream_ca, copied):
+            self._write_stores(bundle, copied)
+        files = {"ca.pem": os.path.join(self._ca_dir, CERTIFICATE_FILE)}
+        for name in ("bundle.pem", "cacerts", "anchors.crt", "sitecustomize.py"):
+            files[name] = os.path.join(folder, name)
         mounts = [(files["bundle.pem"], bundle) for bundle in bundles]
         mounts += [(files["cacerts"], store) for store in _existing(self._java_stores)]
-        mounts += [(os.path.join(folder, os.path.basename(browser)), browser) for browser in browsers]
-        return TrustFiles(files, dict.fromkeys(BUNDLE_VARIABLES, "{dir}/bundle.pem"), mounts)
+        mounts += [(os.path.join(folder, os.path.basename(original)), original) for original in copied]
+        return TrustFiles(files, dict.fromkeys(BUNDLE_VARIABLES, "{dir}/bundle.pem"), mounts + _nss_mounts())
 
-    def _write_stores(self, bundle: str, browsers: list[str]) -> None:
+    def _write_stores(self, bundle: str, copied: list[str]) -> None:
         # A child does this, so that the daemon never carries the X.509 library's memory.
         command = [sys.executable, "-P", "-m", "ebpf_egress.pki.stores"]
-        command += [self._ca_dir, bundle, self._upstream_ca or "", *browsers]
+        command += [self._ca_dir, bundle, self._upstream_ca or "", *copied]
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=WRITE_SECONDS
         )
@@ -99,10 +98,22 @@ def certificate_pem(ca_dir: str) -> bytes:
         ) from error
 
 
-def stamp(paths: list[str]) -> bytes:
-    """Give a value that changes when one of the files does."""
+def stamp(ca_dir: str, bundle: str, upstream_ca: str | None, copied: list[str]) -> bytes:
+    """Give a value that changes when anything that the stores are made from does."""
+    paths = [os.path.join(ca_dir, CERTIFICATE_FILE), PYTHON_HOOK, *filter(None, (bundle, upstream_ca))]
+    paths += [path for folder in copied for path in (folder, os.path.join(folder, "policies", "managed"))]
     lines = [f"{path} {os.stat(path).st_mtime_ns if os.path.exists(path) else None}" for path in paths]
-    return os.fsencode("\n".join(["version 1", *lines]))
+    return os.fsencode("\n".join(["version 2", *lines]))
+
+
+def _nss_mounts() -> list[tuple[str, str]]:
+    """Chromium's headless shell takes roots from NSS alone, and Debian compiles those into a library.
+
+    p11-kit's module is made to take that library's place, and reads the system's bundle.
+    """
+    modules = _existing([f"{LIBRARY_FOLDER}/pkcs11/p11-kit-trust.so"])
+    built_in = _existing([f"{LIBRARY_FOLDER}/libnssckbi.so", f"{LIBRARY_FOLDER}/nss/libnssckbi.so"])
+    return [(module, library) for module in modules for library in built_in if library != module]
 
 
 def _existing(paths: tuple[str, ...] | list[str]) -> list[str]:
