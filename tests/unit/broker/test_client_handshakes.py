@@ -2,7 +2,7 @@
 
 import pytest
 
-from ebpf_egress.broker.downstream.handshakes import ClientHandshakes
+from ebpf_egress.broker.client_handshakes import ClientHandshakes
 from ebpf_egress.model.events import Process
 
 BROWSER, NODE = Process(1, "chromium"), Process(2, "node")
