@@ -8,7 +8,7 @@ BIN := $(abspath $(VENV))/bin
 # A user's PATH lacks the administrator's tools, and sudo's own lacks the user's.
 export PATH := $(PATH):/usr/sbin:/sbin
 # Root keeps the user's proxy and mirror settings, but must not leave its files in the user's caches.
-SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$(PATH)" XDG_CACHE_HOME=/root/.cache)
+SUDO := $(if $(filter 0,$(shell id -u)),,scripts/as-root.sh env PATH="$(PATH)" XDG_CACHE_HOME=/root/.cache)
 ROOT_PYTEST := $(SUDO) $(BIN)/pytest -o cache_dir=.cache/pytest-root
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 OBJECT := ebpf_egress/kernel/egress.bpf.o

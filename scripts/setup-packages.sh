@@ -10,7 +10,7 @@ fi
 installed=$(dpkg-query --show --showformat '${db:Status-Status} ${Package}\n' | sed -n 's/^installed //p' | sort -u)
 missing=$(comm -23 <(echo "$wanted") <(echo "$installed"))
 [ -n "$missing" ] || exit 0
-[ "$(id -u)" = 0 ] || exec sudo --preserve-env "$0" "$@"
+[ "$(id -u)" = 0 ] || exec "$(dirname "$0")/as-root.sh" "$0" "$@"
 
 # Servers are wanted only inside the lab, so keep their packages from starting them on this machine.
 if [ ! -e /usr/sbin/policy-rc.d ]; then

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from ebpf_egress.broker import limits
+from ebpf_egress.broker.client_handshakes import ClientHandshakes
 from ebpf_egress.broker.credentials.cookies import CookieJar
 from ebpf_egress.broker.credentials.store import CredentialStore
 from ebpf_egress.broker.decision_queue import DecisionQueue
@@ -82,6 +83,7 @@ class BrokerRun:
         self.locator = HostLocator(partial(context.questions.locate, view.number), self.now)
         self.upstreams = UpstreamPool(self.scheduler, context.dialer, context.tls.client_context)
         self.cookies = CookieJar()
+        self.handshakes = ClientHandshakes()
         self.connections: set[OpenConnection] = set()
         self.open_flows: set[OpenFlow] = set()
         self.ended = False

@@ -12,13 +12,13 @@ from ebpf_egress.client import calls, containers
 from ebpf_egress.config import settings
 from ebpf_egress.errors import CannotEnforce, InvalidInput
 from ebpf_egress.integrations.annotations import attach_flags, opts_in
+from ebpf_egress.integrations.container_trust import ContainerTrust
 from ebpf_egress.integrations.placeholders import with_placeholders
 from ebpf_egress.model.flags import PolicyFlags
 
 # An OCI configuration or state stays as JSON, so that the fields which we do not know are passed on.
 Document = dict[str, Any]
 
-TRUST_FOLDER = "/run/ebpf-egress"
 # `prepare` leaves these annotations for the later steps. They are outside the prefix that opts in.
 RUN_ID = "ebpf-egress.run-id"
 VARIABLES = "ebpf-egress.variables"
@@ -66,22 +66,12 @@ def prepare(spec: Document, bundle: str, config: str | None) -> Document:
     """Make the container trust the node's CA and know its run."""
     flags = _flags(spec, config)
     run_id = flags.get("id") or f"r-{os.urandom(6).hex()}"
-    trust = with_placeholders(calls.trust(config=config), flags)
-    variables = {name: value.replace("{dir}", TRUST_FOLDER) for name, value in trust["env"].items()}
-    variables["EBPF_EGRESS_RUN_ID"] = run_id
-    image = os.path.join(bundle, spec["root"]["path"])
-    binds = {f"{TRUST_FOLDER}/{name}": source for name, source in trust["files"].items()}
-    binds |= {target: source for source, target in trust["mounts"] if os.path.lexists(image + target)}
-    mounts = [mount for mount in spec.get("mounts") or [] if mount["destination"] not in binds]
-    options = ["bind", "ro", "nosuid", "nodev", "noexec"]
-    mounts += [
-        {"destination": target, "source": source, "type": "bind", "options": options}
-        for target, source in binds.items()
-    ]
+    trust = ContainerTrust(spec, bundle, with_placeholders(calls.trust(config=config), flags))
+    variables = trust.variables | {"EBPF_EGRESS_RUN_ID": run_id}
     return spec | {
         "annotations": spec["annotations"] | {RUN_ID: run_id, VARIABLES: json.dumps(variables)},
         "process": with_variables(spec["process"], variables),
-        "mounts": mounts,
+        "mounts": trust.mounts,
     }
 
 

@@ -11,7 +11,7 @@ import select
 import signal
 
 from ebpf_egress.errors import EgressError
-from ebpf_egress.launcher import inheritance, syscalls, view
+from ebpf_egress.launcher import inheritance, syscalls, trust, view
 from ebpf_egress.launcher.user import User
 
 TYPE_CHECKING = False
@@ -34,6 +34,7 @@ class Launch:
     def __init__(self, command: list[str], user: User, reply: LaunchReply) -> None:
         self.command, self.user, self.cgroup = command, user, reply["cgroup"]
         self.environment = inheritance.environment(user, reply["env"])
+        self.added = reply["env"]
         self.files, self.mounts, self.hide = reply["files"], reply["mounts"], reply["hide"]
         self.seccomp = bytes.fromhex(reply["seccomp"])
 
@@ -87,6 +88,7 @@ class Init:
             if self._foreground:
                 os.tcsetpgrp(0, os.getpid())
         launch.user.become()
+        launch.environment |= trust.trust_variables(launch.environment, launch.added)
         syscalls.scope_abstract_sockets()
         syscalls.load_seccomp(launch.seccomp)
         # Undo what Python did to these at its start.

@@ -64,6 +64,7 @@ class Reason(IntEnum):
     ORIGIN_UNREACHABLE = 47
     # Later additions
     ADDRESS_SHARED = 48
+    CERTIFICATE_REJECTED = 49
     RESOURCE_NOT_ALLOWED = 82
     RESPONSE_UNREADABLE = 83
 

@@ -7,6 +7,7 @@ from ebpf_egress.kernel.ledger import Ledger, boot_ns
 from ebpf_egress.model.dimensions import END_REASONS, WINDOW
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.status import DenialTotal, RunStatus, State
+from ebpf_egress.pki.trust import TRUST_REMEDY
 from ebpf_egress.runs import totals
 from ebpf_egress.runs.lifecycle import Phase
 from ebpf_egress.runs.run import Run
@@ -77,6 +78,8 @@ def _state(run: Run, ledger: Ledger | None) -> tuple[State, str | None]:
 
 def _suggestion(run: Run, row: DenialTotal) -> str | None:
     """Give the rule that would allow a denial, where another rule is the remedy."""
+    if row["reason"] == Reason.CERTIFICATE_REJECTED.slug:
+        return TRUST_REMEDY
     host, port = row["host"] or row["ip"], row["port"]
     if row["reason"] not in _A_RULE_WOULD_ALLOW or not host or row["protocol"] not in ("tcp", "udp", None):
         return None

@@ -4,5 +4,5 @@ set -eu
 cd "$(dirname "$0")/../.."
 [ -d .cache/vm/linux-6.1 ] && exit 0
 # The archive keeps only recent kernels, so an old package list may name one that is gone.
-if [ "$(id -u)" = 0 ]; then apt-get -qq update; else sudo --preserve-env apt-get -qq update; fi
+scripts/as-root.sh apt-get -qq update
 python3 -m tests.support.vm.kernels 6.1

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
+from ebpf_egress.config.roots import system_context
 from ebpf_egress.config.settings import NotifySetting, WebhookSetting
 
 WEBHOOK_SECONDS = 10
@@ -78,7 +79,7 @@ class WebhookTarget:
 
     def _trust(self) -> ssl.SSLContext:
         if self._context is None:
-            context = ssl.create_default_context()
+            context = system_context()
             if self._ca:
                 context.load_verify_locations(self._ca)
             self._context = context

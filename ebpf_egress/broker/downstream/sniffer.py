@@ -29,7 +29,7 @@ class ProtocolSniffer:
         self._wanted = 1
         self._transport: Transport
         self._task: asyncio.Task[None] | None = None
-        self._aborted = False
+        self._aborted = self._client_closed = False
         self._loop = asyncio.get_running_loop()
         self._watcher = run.context.watcher
         self._connection = DownstreamConnection(run, destination, self._abort)
@@ -135,6 +135,8 @@ class ProtocolSniffer:
 
     def received(self, data: bytes) -> None:
         transport = self._transport
+        if transport.tls:
+            self._run.handshakes.completed(self._connection.destination.process)
         is_http2 = (
             transport.tls.selected_alpn_protocol() == "h2" if transport.tls else data.startswith(PREFACE)
         )
@@ -143,12 +145,14 @@ class ProtocolSniffer:
             server.received(data)
 
     def ended(self) -> None:
+        self._client_closed = True
         self._transport.abort()
 
     def lost(self) -> None:
-        if self._transport.error:
-            # Most often the client does not trust the node's CA, which its operator will want to know.
-            self._connection.record_denial("tls", Reason.MALFORMED_REQUEST, self._transport.error.reason)
+        error, process = self._transport.error, self._connection.destination.process
+        by_client = error or (self._client_closed and self._transport.tls)
+        if by_client and (failure := self._run.handshakes.failure(process, error.reason if error else None)):
+            self._connection.record_denial("tls", *failure)
         self._connection.closed()
 
     def congested(self, congested: bool) -> None:

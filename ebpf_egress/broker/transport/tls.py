@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 
 from ebpf_egress.broker import limits
+from ebpf_egress.config.roots import system_context
 from ebpf_egress.pki.authority import CertificateAuthority
 from ebpf_egress.pki.files import CERTIFICATE_FILE, FileVersion, file_version
 
@@ -45,7 +46,7 @@ class TlsContexts:
             self._upstream_ca_version = version
             self._verifying.clear()
         if http2 not in self._verifying:
-            context = ssl.create_default_context()
+            context = system_context()
             context.hostname_checks_common_name = False
             context.keylog_filename = None  # type: ignore[assignment]
             if self._upstream_ca:
