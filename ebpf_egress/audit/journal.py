@@ -15,7 +15,7 @@ from ebpf_egress.audit.notify.outbox import Outbox
 from ebpf_egress.audit.sinks.follower import Sink, SinkFollower
 from ebpf_egress.audit.sinks.stdout import StdoutSink
 from ebpf_egress.config.settings import Settings
-from ebpf_egress.model.events import DecisionEvent, Event, EventsLost, RunEnded, Summary
+from ebpf_egress.model.events import BrokerEvent, DecisionEvent, Event, EventsLost, RunEnded, Summary
 
 BACKLOG = 10_000
 
@@ -72,7 +72,7 @@ class Journal:
         """Log something that has happened. A notification of it does not wait for the log."""
         self.tell(self._write([event])[0])
 
-    def emit_decisions(self, events: Sequence[DecisionEvent]) -> None:
+    def emit_decisions(self, events: Sequence[BrokerEvent]) -> None:
         self._write(events)
 
     def emit_end(self, event: RunEnded, command: str | None, done: Callable[[], None]) -> None:
@@ -119,7 +119,7 @@ class Journal:
         now = records.timestamp(time.time())
         held = [msgspec.structs.replace(event, ts=event.ts or now, node=self.log.node) for event in events]
         for event in held:
-            if len(self._backlog) >= BACKLOG and isinstance(event, DecisionEvent | Summary):
+            if len(self._backlog) >= BACKLOG and _may_be_lost(event):
                 self._overflow += 1
             else:
                 self._backlog.append(event)
@@ -147,6 +147,11 @@ class Journal:
         self._observe(event)
         for alert in self._drift.observe(event):
             self.emit(alert)
+
+
+def _may_be_lost(event: Event) -> bool:
+    """A request that left is always kept. They are few, since no new one is let out meanwhile."""
+    return isinstance(event, Summary) or (isinstance(event, DecisionEvent) and not event.flow)
 
 
 def _losses(count: int, cause: str) -> list[Event]:

@@ -4,22 +4,27 @@ from msgspec import UNSET
 
 from ebpf_egress.audit.decisions import decision_event
 from ebpf_egress.broker import limits
+from ebpf_egress.broker.in_flight import InFlightRecords
 from ebpf_egress.broker.questions import DaemonChannel
 from ebpf_egress.broker.transport.scheduler import FairScheduler
-from ebpf_egress.model.events import DecisionEvent, EventDestination
+from ebpf_egress.model.events import BrokerEvent, DecisionEvent, EventDestination
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import ConnectionCounts, RecordDecisions
 from ebpf_egress.policy.decide.verdict import refused
 
 
 class DecisionQueue:
-    def __init__(self, run: int, channel: DaemonChannel, scheduler: FairScheduler) -> None:
+    def __init__(
+        self, run: int, channel: DaemonChannel, scheduler: FairScheduler, in_flight: InFlightRecords
+    ) -> None:
         """The scheduler must call `send` at the end of each time slice."""
         self._run = run
         self._open = True
         self._channel = channel
         self._scheduler = scheduler
-        self._events: list[DecisionEvent] = []
+        self._in_flight = in_flight
+        self._events: list[BrokerEvent] = []
+        self._slots: list[int] = []
         self._closed = self._drained = 0
         self._denials_left = limits.DENIAL_BURST
         self._folded: dict[tuple[object, ...], DecisionEvent] = {}
@@ -36,6 +41,12 @@ class DecisionQueue:
                 return
             self._denials_left -= 1
         self._events.append(event)
+        self._scheduler.wake()
+
+    def add_recorded(self, event: BrokerEvent, slot: int) -> None:
+        """Queue an event that debited something. Its in-flight record is freed once it is in the log."""
+        self._events.append(event)
+        self._slots.append(slot)
         self._scheduler.wake()
 
     def count_connections(self, *, closed: int, drained: int) -> None:
@@ -67,6 +78,9 @@ class DecisionQueue:
         if self._events:
             events, self._events = self._events, []
             self._channel.send(RecordDecisions(self._run, events))
+        if self._slots:
+            slots, self._slots = self._slots, []
+            self._in_flight.sent(slots)
         if self._closed or self._drained:
             self._channel.send(ConnectionCounts(self._run, self._closed, self._drained))
             self._closed = self._drained = 0

@@ -36,7 +36,8 @@ def _reconciliation(result: Reconciliation) -> list[Cell | Table]:
         parts.append(Cell("the kernel's totals are checked when the run ends"))
     else:
         sent = result["totals"][BYTES_OUT.name]
-        parts.append(Cell(f"bytes out: {sent['ledger']} in the kernel's ledger, {sent['log']} in the log"))
+        logged = sent["ledger"] - (result.get("unaccounted_bytes") or 0)  # The first release gives none.
+        parts.append(Cell(f"bytes out: {sent['ledger']} in the kernel's ledger, {logged} in the log"))
     if result["events_lost"]:
         parts.append(Cell(f"{result['events_lost']} of its decisions were counted but not logged", "yellow"))
     reached: list[list[object]] = [

@@ -1,12 +1,15 @@
 """`reconcile --json` and `ebpf_egress.client.reconcile` give these types. Their fields are released."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class ReconcileFinding(TypedDict):
     kind: str
     destination: str | None
     message: str
+    # A finding of the kind `unaccounted` has its size, and what the log shows may have caused it.
+    bytes_out: NotRequired[int]
+    cause: NotRequired[str]
 
 
 class LedgerAndLog(TypedDict):
@@ -49,6 +52,7 @@ class Reconciliation(TypedDict):
     ok: bool
     totals: dict[str, LedgerAndLog] | None
     events_lost: int
+    unaccounted_bytes: int | None  # It is None until the run has ended.
     findings: list[ReconcileFinding]
     destinations: list[ReachedDestination]
     attempts: list[DeniedAttempt]

@@ -5,13 +5,14 @@ policy that the log says was in force.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ebpf_egress.audit.decisions import FREE
 from ebpf_egress.audit.describe import events as describe
 from ebpf_egress.audit.describe.status import host_port, place
+from ebpf_egress.audit.in_flight import OUTCOME_UNKNOWN
 from ebpf_egress.audit.log.records import seconds
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.model.dimensions import BYTES_OUT, DESTINATIONS
@@ -20,6 +21,7 @@ from ebpf_egress.model.events import (
     Event,
     EventDestination,
     EventsLost,
+    FlowSent,
     Narrowed,
     RunEnded,
     RunStarted,
@@ -55,13 +57,21 @@ class _Contacted:
     capabilities: set[str] = field(default_factory=set)
     decisions: int = 0
     logged_bytes: int = 0
+    unconfirmed_bytes: int = 0  # A worker recorded these, and may have died before it debited them.
+    opaque: bool = False  # No request is seen on such a connection, so the kernel's total is the record.
     bytes_out: int | None = None
     declared: bool = True
 
 
-def reconcile(events: Iterable[Event]) -> Reconciliation:
-    """`ok` is false if there are `findings`. Denied attempts and unused rules are not findings."""
-    reconciler = _Reconciler()
+GapFinder = Callable[[int, int], Iterable[str]]
+
+
+def reconcile(events: Iterable[Event], gaps: GapFinder = lambda first, last: ()) -> Reconciliation:
+    """`ok` is false if there are `findings`. Denied attempts and unused rules are not findings.
+
+    `gaps` says in words how the node lost records between two values of `seq`, if it did.
+    """
+    reconciler = _Reconciler(gaps)
     for event in events:
         reconciler.add(event)
     return reconciler.result()
@@ -95,7 +105,10 @@ def _permits(policy: Policy, decision: DecisionEvent) -> bool:
 
 
 class _Reconciler:
-    def __init__(self) -> None:
+    def __init__(self, gaps: GapFinder) -> None:
+        self._gaps = gaps
+        self._causes: dict[str, None] = {}
+        self._unaccounted: dict[str, int] = {}
         self._first: Event | None = None
         self._started = False
         self._totals: TotalsEvent | None = None
@@ -113,6 +126,8 @@ class _Reconciler:
         match event:
             case DecisionEvent():
                 self._decision(event)
+            case FlowSent(destination=to):
+                self._count_bytes(self._contacted(host_port(to.host, to.ip, to.port), to), event)
             case RunStarted() | Narrowed() | Widened():
                 self._policies.append((seconds(event.ts), Policy.from_stored(event.policy)))
                 self._checked.clear()
@@ -121,6 +136,16 @@ class _Reconciler:
                 self._totals = event
             case EventsLost():
                 self._events_lost += event.count
+                self._causes["some of the run's decisions were counted but not logged"] = None
+
+    def _contacted(self, where: str, to: EventDestination) -> _Contacted:
+        return self._reached.get(where) or self._reached.setdefault(where, _Contacted(to))
+
+    def _count_bytes(self, reached: _Contacted, event: DecisionEvent | FlowSent) -> None:
+        if event.error == OUTCOME_UNKNOWN:
+            reached.unconfirmed_bytes += event.debit.bytes_out
+        else:
+            reached.logged_bytes += event.debit.bytes_out
 
     def _decision(self, event: DecisionEvent) -> None:
         where = describe.destination(event)
@@ -136,9 +161,13 @@ class _Reconciler:
             if len(self._mentioned) < _MAX_ATTEMPTS or event.decision == "allow":
                 self._mentioned.add(where)
             return
-        reached = self._reached.get(where) or self._reached.setdefault(where, _Contacted(event.destination))
+        reached = self._contacted(where, event.destination)
         reached.decisions += 1
-        reached.logged_bytes += event.debit.bytes_out
+        self._count_bytes(reached, event)
+        if event.layer != "http":
+            reached.opaque = True
+        elif event.debit.bytes_out and not event.flow:
+            self._causes["the first release logged only the start of a stream, and only after sending"] = None
         reached.class_ = reached.class_ or event.class_ or None
         if event.decision != "allow":
             return
@@ -179,6 +208,7 @@ class _Reconciler:
             self._find("incomplete", None, "the log no longer holds this run's start, or its policy")
         totals = self._check_totals(self._totals) if self._totals else None
         left_out: dict[str, int] = {}
+        ended = isinstance(self._totals, RunEnded)
 
         def cut(name: str, rows: list[_Row]) -> list[_Row]:
             if len(rows) > MAX_ROWS:
@@ -198,6 +228,7 @@ class _Reconciler:
             ok=not self._findings,
             totals=totals,
             events_lost=self._events_lost,
+            unaccounted_bytes=sum(self._unaccounted.values()) if ended else None,
             findings=cut("findings", list(self._findings.values())),
             destinations=cut("destinations", [_destination_row(where, entry) for where, entry in reached]),
             attempts=cut("attempts", attempts),
@@ -238,7 +269,27 @@ class _Reconciler:
             if reached.logged_bytes > (reached.bytes_out or 0):
                 why = f"decisions debit {reached.logged_bytes} bytes, the kernel {reached.bytes_out or 0}"
                 self._find("totals", where, why)
+            recorded = reached.logged_bytes + reached.unconfirmed_bytes
+            if not reached.opaque and (reached.bytes_out or 0) > recorded:
+                self._unaccounted[where] = (reached.bytes_out or 0) - recorded
+        if final and (rest := int(totals.budget[BYTES_OUT.name]["used"]) - sums[BYTES_OUT.name]) > 0:
+            self._unaccounted[BYTES_OUT.name] = rest
+        self._state_gaps(totals)
         return {name: {"ledger": totals.budget[name]["used"], "log": n} for name, n in sums.items()}
+
+    def _state_gaps(self, totals: TotalsEvent) -> None:
+        """Give each remainder a finding with its size, and with its cause if the log shows one."""
+        if not self._unaccounted or self._first is None:
+            return
+        cause = "; ".join(self._causes | dict.fromkeys(self._gaps(self._first.seq, totals.seq)))
+        for where, size in self._unaccounted.items():
+            kind = "totals" if where == BYTES_OUT.name else "unaccounted"
+            self._find(kind, where, f"the kernel counted {size} bytes that no record accounts for")
+            finding = self._findings[kind, where]
+            finding["bytes_out"] = size
+            if cause:
+                finding["cause"] = cause
+                finding["message"] += f" ({cause})"
 
     def _check_row(self, row: DestinationTotal, final: bool) -> None:
         where = place(row)
@@ -247,6 +298,7 @@ class _Reconciler:
         reached = self._reached.get(where)
         # Lookups, and the start of a ClientHello that was then refused, cost bytes but are no contact.
         if reached is None and (row["counted"] or where not in self._mentioned) and final:
+            self._unaccounted[where] = row["bytes_out"]
             self._find(
                 "unaccounted", where, f"the kernel counted {row['bytes_out']} bytes; no decision is logged"
             )

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from ebpf_egress.audit.analysis.reconcile import reconcile
 from ebpf_egress.audit.log import records
 from ebpf_egress.errors import InvalidInput
-from ebpf_egress.model.events import Charge
+from ebpf_egress.model.events import Charge, FlowSent
 from ebpf_egress.policy.load.assemble import extra_rules
 from tests.support.events import decision, ended, narrowed, policy, started, total, widened
 
@@ -120,3 +120,29 @@ def test_missing_evidence_is_never_a_pass():
     assert findings(LOOKUP, GET, ended(destinations=API)) == [("incomplete", None)]
     with pytest.raises(InvalidInput):
         reconcile([])
+
+
+def test_a_remainder_at_an_inspected_destination_is_a_finding_with_its_size():
+    request = replace(GET, layer="http", flow=7)
+    more = FlowSent(
+        flow=7,
+        part=1,
+        started_at="",
+        destination=GET.destination,
+        path="/",
+        rule="records",
+        debit=Charge(900),
+    )
+    end = ended(destinations=[total("api.example.test", 980)])
+    assert reconciled(started(POLICY), request, more, end)["unaccounted_bytes"] == 0
+
+    result = reconcile(
+        [replace(e, ts=records.timestamp(0)) for e in (started(POLICY), request, end)], lambda *_: ["a crash"]
+    )
+    [finding] = result["findings"]
+    assert (result["unaccounted_bytes"], finding["bytes_out"], finding["cause"]) == (900, 900, "a crash")
+
+
+def test_a_dead_workers_record_may_overstate():
+    unknown = replace(GET, layer="http", flow=7, error="outcome-unknown", debit=Charge(500))
+    assert findings(started(POLICY), LOOKUP, unknown, ended(destinations=API)) == []
