@@ -1,17 +1,31 @@
-"""Debits the bytes of one request or tunnel, and logs its decision event."""
+"""Debits the bytes of one request or tunnel, and logs its events."""
 
-from ebpf_egress.audit.decisions import decision_event
+from time import time
+
+from ebpf_egress.audit.decisions import FREE, decision_event
+from ebpf_egress.audit.log.records import timestamp
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.http.messages import RequestHead
 from ebpf_egress.broker.upstream.destination import LedgerDestination
-from ebpf_egress.model.events import Charge, EventDestination, Remaining
+from ebpf_egress.model.events import (
+    BrokerEvent,
+    Charge,
+    DecisionEvent,
+    EventDestination,
+    FlowAtEnd,
+    FlowSent,
+    Remaining,
+)
 from ebpf_egress.model.reasons import Reason
+from ebpf_egress.model.worker import FlowCut
 from ebpf_egress.policy.decide.verdict import Decision, refused
 from ebpf_egress.policy.matchers.secrets import redacted
 
 # More of the path is searched than is logged, so that a secret which straddles the cut is still redacted.
 _SEARCHED_PATH_BYTES = 2 * limits.LOGGED_PATH_BYTES
+# A request that is logged later than this after it left is given that time, and not the time of logging.
+_PROMPT_SECONDS = 0.05
 _UNJUDGED = refused(Reason.MALFORMED_REQUEST)
 
 
@@ -27,7 +41,12 @@ class FlowAccounting:
 
     _path: str | None = None
     _remaining: Remaining | None = None
-    _bytes_out = _destinations = 0
+    _bytes_out = _destinations = 0  # These have been debited since the flow's last event.
+    _slot = 0  # This in-flight record holds them until the next event is in the log.
+    _recorded: DecisionEvent | None = None
+    _recorded_decision: Decision | None = None
+    _flow = _part = _total = 0
+    _began = 0.0
     _logged = False
 
     def __init__(
@@ -53,8 +72,15 @@ class FlowAccounting:
             self._path = path[: limits.LOGGED_PATH_BYTES].decode("ascii", "backslashreplace")
 
     def debit(self, size: int) -> Reason:
-        """Debit the kernel's ledger. Unless this returns ALLOWED, the bytes must not leave."""
+        """Record the bytes and debit the kernel's ledger. Unless this returns ALLOWED, they must not leave.
+
+        The record comes first, so a worker that is killed between the two overstates and never understates.
+        """
         run, rule, destination = self._run, self.decision.rule, self.destination
+        self.address = destination.address
+        # The kernel's total stands for the rest of a tunnel, as it does for one that is not spliced.
+        if (self._request or not self._logged) and not self._put_on_record(size):
+            return Reason.LOG_UNWRITABLE
         reason, bytes_out, destinations, self._remaining = run.context.ledger.debit(
             run.view.number,
             name=destination.name_number,
@@ -64,18 +90,21 @@ class FlowAccounting:
             bytes_out=size,
         )
         self._bytes_out += bytes_out
+        self._total += bytes_out
         self._destinations += destinations
-        self.address = destination.address
+        if (reason or destinations) and self._slot:
+            run.context.in_flight.set_debit(self._slot, self._bytes_out, self._destinations)
         return reason
 
     def log(self) -> None:
         """Log the flow's decision with what has been debited so far, unless it has been logged."""
         if not self._logged:
             decision = self.decision
-            self._record(decision, not decision.allowed and self._run.judge.passes(decision))
+            unchanged = self._recorded and self._recorded_decision is decision
+            self._record(self._recorded if self._recorded and unchanged else self._passing(decision))
 
     def deny(self, reason: Reason) -> None:
-        """Log a denial. A flow that is stopped after it was logged gets this as a second event."""
+        """Log a denial. If the flow has been sent, that stands as allowed, and this is a second event."""
         decision = self.decision
         if reason is Reason.ORIGIN_UNREACHABLE:
             # The contract allowed the flow, so this is a failure and no sign of drift.
@@ -84,24 +113,119 @@ class FlowAccounting:
             return
         if reason is not decision.reason:
             decision = refused(reason, decision.rule or decision.nearest_rule, decision.capability)
-        self._record(decision, False)
+        denial = self._event(decision, False)
+        if self._request and self._total:
+            needed = self.response_capability
+            denial.stopped = "response" if needed and not self.decision.allowed else "request"
+            if self._recorded and not self._logged:
+                self.response_capability = None  # The rule that allowed the request did not grant this.
+                self._record(self._recorded)
+                self.response_capability = needed
+        else:
+            self.credential = None
+        self._record(denial)
 
-    def _record(self, decision: Decision, allowed_in_observe_mode: bool) -> None:
+    def close(self, complete: bool) -> None:
+        """Log what has been debited since the last event. A flow that is not `complete` may have been cut."""
+        if self._slot:
+            if self._logged:
+                self._queue(self._continuation())
+            else:
+                self.error = "abandoned"
+                self.log()
+        if not complete and self._total:
+            self._report_if_cut()
+
+    def _put_on_record(self, size: int) -> bool:
+        in_flight = self._run.context.in_flight
+        if self._slot and self._bytes_out:
+            in_flight.set_debit(self._slot, self._bytes_out + size, self._destinations)
+            return True
+        if not self._flow:
+            self._flow, self._began = next(in_flight.flow_numbers), time()
+        event: BrokerEvent
+        if self._logged:
+            event = self._continuation()
+        else:
+            event = self._recorded = self._passing(self.decision)
+            self._recorded_decision = self.decision
+            event.flow, event.credential = self._flow, self.credential
+        event.run_id = self._run.view.id
+        if not (slot := in_flight.put(event, size, self._destinations)):
+            return False
+        if self._slot:  # That was made before the upstream connection and the credential were known.
+            in_flight.release([self._slot])
+        self._slot = slot
+        return True
+
+    def _passing(self, decision: Decision) -> DecisionEvent:
+        return self._event(decision, not decision.allowed and self._run.judge.passes(decision))
+
+    def _event(self, decision: Decision, allowed_in_observe_mode: bool) -> DecisionEvent:
+        """Build the flow's event from what is known before it is sent. `_record` adds the outcome."""
         event = decision_event(
             decision,
             layer=self._layer,
             protocol="tcp",
             destination=EventDestination(self._host, self.address, self._port),
             process=self._process,
-            debit=Charge(self._bytes_out, self._destinations),
-            remaining=self._remaining or self._run.remaining(),
             allowed_in_observe_mode=allowed_in_observe_mode,
         )
-        event.error = self.error
         if request := self._request:
             event.scheme, event.method, event.path = request.scheme, request.method, self._path
+        return event
+
+    def _continuation(self) -> FlowSent:
+        return FlowSent(
+            flow=self._flow,
+            part=self._part,
+            started_at=timestamp(self._began),
+            destination=EventDestination(self._host, self.address, self._port),
+            path=self._path,
+            rule=(self._recorded and self._recorded.rule) or None,
+            debit=FREE,
+        )
+
+    def _record(self, event: DecisionEvent) -> None:
+        event.destination.ip = self.address
+        event.remaining = self._remaining or self._run.remaining()
+        event.error = self.error
+        if self._request:
             event.status, event.response_capability = self.status, self.response_capability
             event.credential = self.credential
+        if self._total and not self._logged and time() - self._began > _PROMPT_SECONDS:
+            event.ts = timestamp(self._began)
         self._logged = True
-        self._bytes_out = self._destinations = 0
-        self._run.decisions.add(event)
+        self._queue(event)
+
+    def _queue(self, event: BrokerEvent) -> None:
+        run, slot = self._run, self._slot
+        debited = self._bytes_out or self._destinations
+        event.debit = Charge(self._bytes_out, self._destinations)
+        if self._total or debited:
+            event.flow, event.part = self._flow, self._part
+            self._part += 1
+        self._slot = self._bytes_out = self._destinations = 0
+        if slot and debited:
+            run.decisions.add_recorded(event, slot)
+            return
+        if slot:
+            run.context.in_flight.release([slot])
+        if isinstance(event, DecisionEvent):
+            run.decisions.add(event)
+
+    def _report_if_cut(self) -> None:
+        """The kernel may have ended the run, and its sandbox be killed, before this worker is told."""
+        run, total, self._total = self._run, self._total, 0
+        entry = None if run.ended else run.context.ledger.read(run.view.number)
+        if entry is None or entry.state != "active":
+            flow = FlowAtEnd(
+                destination=EventDestination(self._host, self.address, self._port),
+                started_at=timestamp(self._began),
+                bytes_out=total,
+                rule=(self._recorded and self._recorded.rule) or None,
+                flow=self._flow,
+                method=self._request.method if self._request else None,
+                path=self._path,
+            )
+            run.context.channel.send(FlowCut(run.view.number, flow))

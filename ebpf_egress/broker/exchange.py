@@ -308,12 +308,12 @@ class Exchange:
         request, inspector, rule = self._request, self._inspector, self._verdict.decision.rule
         self._accounting.destination = upstream.destination
         fits = not inspector.pieces or self._fits_payload_class()
+        if rule and rule.credential and (rule.credential.name or self._verdict.facts.credentials):
+            self._accounting.credential = str(rule.credential)
         if not fits or not self._debit(inspector.first_cost(self._head)):
             self._run.upstreams.discard(upstream)
             return
         self._stage = RELAYING
-        if rule and rule.credential and (rule.credential.name or self._verdict.facts.credentials):
-            self._accounting.credential = str(rule.credential)
         side = self._upstream = upstream.send(self, self._outbound, self._head)
         if self._downstream_congested:
             side.set_paused(True)
@@ -384,6 +384,7 @@ class Exchange:
             return
         self._stage = OVER
         self._accounting.log()
+        self._accounting.close(self._responded)
         self._run.open_flows.discard(self)
         if self._task:
             self._task.cancel()

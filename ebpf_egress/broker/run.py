@@ -14,6 +14,7 @@ from ebpf_egress.broker.client_handshakes import ClientHandshakes
 from ebpf_egress.broker.credentials.cookies import CookieJar
 from ebpf_egress.broker.credentials.store import CredentialStore
 from ebpf_egress.broker.decision_queue import DecisionQueue
+from ebpf_egress.broker.in_flight import InFlightRecords
 from ebpf_egress.broker.inspect.judge import Judge
 from ebpf_egress.broker.locator import HostLocator
 from ebpf_egress.broker.questions import DaemonChannel, DaemonQuestions
@@ -42,6 +43,7 @@ class RunContext:
     tls: TlsContexts
     dialer: Dialer
     ledger: Ledger
+    in_flight: InFlightRecords
     credentials_dir: str
     daemon_up: asyncio.Event
     """This is clear between two daemons. No request or tunnel may start then, as it might never be logged."""
@@ -79,7 +81,7 @@ class BrokerRun:
         self.tick = 0
         """This counts the seconds since the worker met the run. It is a clock that costs nothing to read."""
         self.scheduler = FairScheduler(self._send_decisions)
-        self.decisions = DecisionQueue(view.number, context.channel, self.scheduler)
+        self.decisions = DecisionQueue(view.number, context.channel, self.scheduler, context.in_flight)
         self.locator = HostLocator(partial(context.questions.locate, view.number), self.now)
         self.upstreams = UpstreamPool(self.scheduler, context.dialer, context.tls.client_context)
         self.cookies = CookieJar()

@@ -129,6 +129,7 @@ class Tunnel:
             self._connection.drained()
 
     def _halt(self) -> None:
+        self._accounting.close(complete=False)
         self._run.open_flows.discard(self)
         if self._task:
             self._task.cancel()

@@ -13,6 +13,7 @@ import uvloop
 
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.downstream.sniffer import ProtocolSniffer
+from ebpf_egress.broker.in_flight import InFlightRecords
 from ebpf_egress.broker.questions import DaemonChannel, DaemonQuestions
 from ebpf_egress.broker.run import BrokerRun, RunContext
 from ebpf_egress.broker.transport.tls import TlsContexts
@@ -27,6 +28,7 @@ from ebpf_egress.model.worker import (
     ForgetHostAddresses,
     ForgetRun,
     LocateAnswer,
+    LoggedAnswer,
     MessageToWorker,
     NarrowAnswer,
     OriginalDestination,
@@ -74,6 +76,8 @@ class BrokerWorker:
                 if run := self._runs.pop(number, None):
                     run.end()
                 self._channel.send(CallDone(call))
+            case LoggedAnswer():
+                self._context.in_flight.confirmed(message)
             case SetLogWritable(writable):
                 self._context.log_writable = writable
             case ForgetHostAddresses():
@@ -120,6 +124,7 @@ class BrokerWorker:
             tls=TlsContexts(settings.ca_dir, settings.upstream_ca),
             dialer=DirectDialer(),
             ledger=Ledger.open(settings.pin_dir),
+            in_flight=InFlightRecords(settings.in_flight_dir, self._channel),
             credentials_dir=settings.credentials_dir,
             daemon_up=self._daemon_up,
         )

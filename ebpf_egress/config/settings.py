@@ -64,6 +64,10 @@ class Settings:
         return os.path.join(self.state_dir, "audit")
 
     @property
+    def in_flight_dir(self) -> str:
+        return os.path.join(self.state_dir, "in-flight")
+
+    @property
     def ca_dir(self) -> str:
         return os.path.join(self.state_dir, "ca")
 

@@ -93,11 +93,44 @@ class DecisionEvent(Event, kw_only=True, tag="decision"):
     response_capability: str | None = None
     credential: str | None = None
     error: str | None = None
+    # The events about one brokered flow that left have the same `flow`, and `part` counts them from 0.
+    flow: int | None = None
+    part: int = 0
+    # A denial has this if it came after the request was sent. It says which side was stopped.
+    stopped: Literal["request", "response"] | None = None
 
     @property
     def is_denial(self) -> bool:
         """It was denied, or let through only because its run is in observe mode."""
         return self.decision == "deny" or self.would_deny
+
+
+class FlowSent(Event, kw_only=True, tag="flow_sent"):
+    """A streamed request sent these bytes after its decision was logged."""
+
+    flow: int
+    part: int
+    started_at: str
+    destination: EventDestination
+    path: str | None
+    rule: str | None
+    debit: Charge
+    error: str | None = None
+
+
+BrokerEvent = DecisionEvent | FlowSent
+
+
+class FlowAtEnd(Struct, kw_only=True, omit_defaults=True):
+    """This request or connection was open when its run ended."""
+
+    destination: EventDestination
+    started_at: str | None
+    bytes_out: int
+    rule: str | None = None
+    flow: int | None = None
+    method: str | None = None
+    path: str | None = None
 
 
 class RunStarted(Event, kw_only=True, tag="run_started"):
@@ -159,6 +192,8 @@ class Summary(TotalsEvent, kw_only=True, tag="summary"):
 
 class RunEnded(TotalsEvent, kw_only=True, tag="run_ended"):
     exit_status: int | None
+    open_flows: list[FlowAtEnd] = []
+    open_flows_left_out: int = 0
     # A run that an operator revoked has these.
     uid: int | None = None
     sudo_uid: int | None = None
@@ -169,6 +204,7 @@ class Reconciled(Event, kw_only=True, tag="reconciled"):
     ok: bool
     totals: dict[str, LedgerAndLog] | None
     events_lost: int
+    unaccounted_bytes: int | None = None
     findings: list[ReconcileFinding]
     destinations: list[ReachedDestination]
     attempts: list[DeniedAttempt]
@@ -230,6 +266,7 @@ class LogPruned(Event, kw_only=True, tag="log_pruned"):
 
 AnyEvent = (
     DecisionEvent
+    | FlowSent
     | RunStarted
     | Narrowed
     | Widened

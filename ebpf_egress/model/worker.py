@@ -6,7 +6,7 @@ the kernel's ledger.
 
 from msgspec import Struct
 
-from ebpf_egress.model.events import DecisionEvent, Process
+from ebpf_egress.model.events import BrokerEvent, FlowAtEnd, Process
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.stored_policy import StoredPolicy
 
@@ -71,6 +71,7 @@ class WorkerSettings(WorkerMessage, frozen=True):
     pin_dir: str
     ca_dir: str
     credentials_dir: str
+    in_flight_dir: str
     upstream_ca: str | None
 
 
@@ -146,8 +147,16 @@ class NarrowAnswer(WorkerMessage, frozen=True):
     problem: str | None
 
 
+class LoggedAnswer(WorkerMessage, frozen=True):
+    """The events before the question are in the log. Those after it come after record `seq`."""
+
+    call: int
+    seq: int
+
+
 MessageToWorker = (
     WorkerSettings
+    | LoggedAnswer
     | UpdateRun
     | ServeConnection
     | ForgetRun
@@ -165,7 +174,20 @@ class RecordDecisions(WorkerMessage, frozen=True):
     """The daemon must add the run's identity to these events and log them."""
 
     run: int
-    events: list[DecisionEvent]
+    events: list[BrokerEvent]
+
+
+class LoggedQuestion(WorkerMessage, frozen=True):
+    """The daemon must reply with `LoggedAnswer` once the events that came before this are in the log."""
+
+    call: int
+
+
+class FlowCut(WorkerMessage, frozen=True):
+    """This flow was open when its run ended, so `run_ended` must list it."""
+
+    run: int
+    flow: FlowAtEnd
 
 
 class ConnectionCounts(WorkerMessage, frozen=True):
@@ -208,6 +230,8 @@ class NarrowQuestion(WorkerMessage, frozen=True):
 
 MessageFromWorker = (
     RecordDecisions
+    | LoggedQuestion
+    | FlowCut
     | ConnectionCounts
     | CallDone
     | WorkerSuspended

@@ -230,6 +230,7 @@ class Daemon:
             )
             with self._reserve.lent():  # The log must be able to record that descriptors have run out.
                 journal.maintain()
+                self._services.record_left()
             self._outages.tick(self._runs.open.values(), journal.writable)
             self._services.store.maintain()
             self._services.broker.set_log_writable(journal.writable)

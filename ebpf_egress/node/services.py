@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from ebpf_egress.audit.journal import Journal
@@ -11,11 +11,12 @@ from ebpf_egress.config.settings import Settings
 from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.orig_dst import OrigDstMaps, OrigDstTable
-from ebpf_egress.model.events import DecisionEvent, Process
+from ebpf_egress.model.events import BrokerEvent, DecisionEvent, FlowAtEnd, Process
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import HostAddresses, OriginalDestination, RunView, WorkerSettings
 from ebpf_egress.node import listeners
 from ebpf_egress.node.addresses import OwnAddresses
+from ebpf_egress.node.broker_events import log_left_requests
 from ebpf_egress.node.dns_policy import SandboxDnsPolicy
 from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.worker_handover import claim_workers
@@ -77,7 +78,10 @@ class SandboxServices:
         self._ledger, self._orig_dst = Ledger(pins), OrigDstMaps(pins)
         self.upstream = UpstreamDns(list(settings.upstream_dns) or system_servers())
         self._served: dict[int, _Served] = {}  # by the sandbox's number
-        workers = WorkerSettings(pins, settings.ca_dir, settings.credentials_dir, settings.upstream_ca)
+        self._in_flight_dir = settings.in_flight_dir
+        workers = WorkerSettings(
+            pins, settings.ca_dir, settings.credentials_dir, settings.in_flight_dir, settings.upstream_ca
+        )
         self.broker = BrokerPool(self, settings.broker_workers, workers)
 
     def open(self, sandbox: Sandbox) -> None:
@@ -118,6 +122,7 @@ class SandboxServices:
         """Replace the last daemon's store and adopt its workers. Call this once its sandboxes are open."""
         left = claim_workers(self.store)
         self.store.start()
+        self.record_left()
         if left:
             # If a narrowing reached only the kernel, the stored policy is wider than the worker's own.
             views = {
@@ -151,6 +156,7 @@ class SandboxServices:
         return self.broker.update(_view(served))
 
     def end(self, run: Run) -> Awaitable[None]:
+        self.record_left()
         return self.broker.end(run.number)
 
     def busy(self, sandbox: Sandbox) -> bool:
@@ -166,18 +172,28 @@ class SandboxServices:
             return await served.dns_policy.locate(self.upstream, host, port, process)
         return HostAddresses(Reason.RUN_ENDED)
 
-    def record(self, run: int, events: list[DecisionEvent]) -> None:
+    def record(self, run: int, events: Sequence[BrokerEvent]) -> None:
         owner = self._runs.open.get(run)
         if owner is None:
             return
         for event in events:
             owner.own(event)
             event.destination = true_destination(owner, event.destination)
-            if event.decision == "deny":
+            if isinstance(event, DecisionEvent) and event.decision == "deny":
                 owner.denials.count(event)
                 owner.unsaved = True
         self._journal.emit_decisions(events)
         self.broker.set_log_writable(self._journal.writable)
+
+    def record_cut(self, run: int, flow: FlowAtEnd) -> None:
+        if owner := self._runs.open.get(run):
+            owner.open_flows.append(flow)
+
+    def record_left(self) -> None:
+        log_left_requests(self._in_flight_dir, self._runs, self._journal)
+
+    def log_seq(self) -> int:
+        return self._journal.log.head.seq
 
     async def narrow(self, run: int, drop: list[str]) -> None:
         await self._narrow(self._runs.open[run], drop)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -24,6 +25,7 @@ from ebpf_egress.model.worker import (
 )
 
 BATCH_SECONDS = 0.004
+EXIT_MILLISECONDS = 1000
 # By default glibc gives each freed buffer of a bulk transfer back to the kernel, and faults the next one in.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
 
@@ -109,6 +111,9 @@ class WorkerProcess:
     def _lost(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(self.handle.pidfd, signal.SIGKILL)
+        exited = select.poll()  # Its in-flight records can be read only once it has gone.
+        exited.register(self.handle.pidfd)
+        exited.poll(EXIT_MILLISECONDS)
         os.close(self.handle.pidfd)
         if self.handle.child:
             self.handle.child.wait()

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -14,17 +14,20 @@ from ebpf_egress.audit.decisions import decision_event
 from ebpf_egress.errors import EgressError
 from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.model.cookies import CookieDigests
-from ebpf_egress.model.events import DecisionEvent, EventDestination, Process
+from ebpf_egress.model.events import BrokerEvent, EventDestination, FlowAtEnd, Process
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import (
     MAX_RUN_CONNECTIONS,
     ConnectionCounts,
+    FlowCut,
     ForgetHostAddresses,
     ForgetRun,
     HostAddresses,
     LeftWorker,
     LocateAnswer,
     LocateQuestion,
+    LoggedAnswer,
+    LoggedQuestion,
     MessageFromWorker,
     MessageToWorker,
     NarrowAnswer,
@@ -60,8 +63,17 @@ class BrokerHost(Protocol):
     async def locate(self, run: int, host: str, port: int, process: Process | None) -> HostAddresses:
         """Resolve a host, debit its name and guard its addresses. The broker dials only these."""
 
-    def record(self, run: int, events: list[DecisionEvent]) -> None:
+    def record(self, run: int, events: Sequence[BrokerEvent]) -> None:
         """Add the run's identity to decision events and log them. One with a `count` stands for that many."""
+
+    def record_cut(self, run: int, flow: FlowAtEnd) -> None:
+        """Keep a flow for the run's `run_ended` event."""
+
+    def record_left(self) -> None:
+        """Log the requests that dead workers left on record."""
+
+    def log_seq(self) -> int:
+        """Give the number of the log's last record."""
 
     async def narrow(self, run: int, drop: list[str]) -> None:
         """Narrow a run at its agent's request, and return once that is in force."""
@@ -94,6 +106,7 @@ class BrokerPool:
         self._resuming: list[asyncio.Future[None]] = []
         self._health = WorkerHealth()
         self._log_writable = True
+        self._unconfirmed: dict[WorkerProcess, LoggedAnswer] = {}  # These wait until the log is writable.
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -154,6 +167,9 @@ class BrokerPool:
         if writable != self._log_writable:
             self._log_writable = writable
             self._broadcast(SetLogWritable(writable))
+        while writable and self._unconfirmed:
+            worker, answer = self._unconfirmed.popitem()
+            worker.channel.send(answer)
 
     def forget_host_addresses(self) -> None:
         """Make the workers locate every host again. Call this when the node gains an address."""
@@ -245,6 +261,7 @@ class BrokerPool:
         """Log the connections that died with a worker. The next connection starts another."""
         if child := worker.handle.child:
             self._health.died(child.returncode, time.monotonic())
+        self._host.record_left()
         for run, assignment in self._workers.pop(worker).items():
             if child:
                 del self._runs[run]
@@ -257,6 +274,11 @@ class BrokerPool:
                 self._host.record(run, events)
                 if not worker.draining:
                     self._health.served()
+            case LoggedQuestion(call):
+                self._unconfirmed[worker] = LoggedAnswer(call, self._host.log_seq())
+                self.set_log_writable(self._log_writable)
+            case FlowCut(run, flow):
+                self._host.record_cut(run, flow)
             case ConnectionCounts(run, closed, drained):
                 if assignment := self._workers[worker].get(run):
                     assignment.connections -= closed

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal, TypeVar
 
 from ebpf_egress.kernel.ledger import boot_ns
-from ebpf_egress.model.events import Event
+from ebpf_egress.model.events import Event, FlowAtEnd
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs.clock import Clock, uptime
 from ebpf_egress.runs.denials import Denials
@@ -33,6 +33,7 @@ class Run:
         self.tally_entries = 0  # as its ledger last gave them
         self.next_expiry: float | None = None
         self.summarised = (uptime(), 0, 0)  # the time of its last summary, and the bytes and denials in it
+        self.open_flows: list[FlowAtEnd] = []  # those that its end cut
         self.revoked_by: tuple[int, int | None] | None = None  # the operator's uid and sudo_uid
         self._life = life or record.lifecycle()
         self._changed = asyncio.Event()

@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple, TypeVar
 
+from ebpf_egress.audit.analysis.gaps import gaps_between
 from ebpf_egress.audit.analysis.reconcile import reconcile
 from ebpf_egress.audit.journal import Journal
 from ebpf_egress.audit.log import query
@@ -24,6 +26,7 @@ T = TypeVar("T", bound=events.TotalsEvent)
 
 ALERT_SHARE = 0.8
 SUMMARY_SECONDS = 60
+LISTED_OPEN_FLOWS = 200
 
 
 class Operator(NamedTuple):
@@ -146,6 +149,11 @@ class RunLog:
         uid, sudo_uid = run.revoked_by or (None, None)
         status = run.record.exit_status
         ended = self._with_totals(run, events.RunEnded, exit_status=status, uid=uid, sudo_uid=sudo_uid)
+        flows, run.open_flows = sorted(run.open_flows, key=lambda flow: -flow.bytes_out), []
+        ended.open_flows, ended.open_flows_left_out = (
+            flows[:LISTED_OPEN_FLOWS],
+            len(flows[LISTED_OPEN_FLOWS:]),
+        )
         self._journal.emit_end(ended, command, done)
 
     def last_totals(self, run: Run) -> None:
@@ -160,8 +168,10 @@ class RunLog:
 
     async def reconcile(self, run: Run) -> Reconciliation:
         """Compare what the run did with what it declared, log the result, and raise an alert on a finding."""
+        folder = self._journal.folder
         result = await asyncio.get_running_loop().run_in_executor(
-            self._reconciler, lambda: reconcile(query.events(self._journal.folder, run=run.id))
+            self._reconciler,
+            lambda: reconcile(query.events(folder, run=run.id), partial(gaps_between, folder)),
         )
         self._journal.emit(run.own(events.Reconciled(**result)))
         if not result["ok"]:

@@ -11,15 +11,19 @@ from ebpf_egress.model.events import (
     Authorization,
     DecisionEvent,
     Event,
+    FlowAtEnd,
+    FlowSent,
     Narrowed,
     Reauthorized,
     Reconciled,
+    RunEnded,
     RunStarted,
     TotalsEvent,
     Widened,
 )
 from ebpf_egress.text import size
 
+_STOPPED: dict[str | None, str] = {"request": "the rest of sent", "response": "the response to sent"}
 _COMMON_FIELDS = frozenset({"v", "event", *Event.__struct_fields__})
 
 
@@ -37,7 +41,14 @@ def target(decision: DecisionEvent) -> str:
     """Say what was asked for, as in `GET example.com:443/index.html`."""
     how = decision.method or ("lookup" if decision.layer == "dns" else decision.protocol)
     where = destination(decision) + (decision.path or "")
-    return " ".join(filter(None, ("inbound" if decision.inbound else None, how, where)))
+    side = "inbound" if decision.inbound else _STOPPED.get(decision.stopped)
+    return " ".join(filter(None, (side, how, where)))
+
+
+def open_flow(flow: FlowAtEnd) -> str:
+    to = flow.destination
+    what = " ".join(filter(None, (flow.method, host_port(to.host, to.ip, to.port) + (flow.path or ""))))
+    return f"{what} ({size(flow.bytes_out)}{f' since {flow.started_at}' if flow.started_at else ''})"
 
 
 def grounds(decision: DecisionEvent) -> str:
@@ -66,6 +77,9 @@ def summary(event: Event) -> str | None:
     match event:
         case DecisionEvent():
             return f"{target(event)}  {grounds(event)}".rstrip()
+        case FlowSent(destination=to):
+            notes = event.error, event.rule and f"rule {event.rule}", f"{size(event.debit.bytes_out)} more"
+            return f"{host_port(to.host, to.ip, to.port)}  {', '.join(filter(None, notes))}"
         case RunStarted():
             identity = f" for {event.identity}" if event.identity else ""
             mode = ", OBSERVE ONLY" if event.observe else ""
@@ -73,7 +87,9 @@ def summary(event: Event) -> str | None:
         case TotalsEvent():
             sent = usage(BYTES_OUT.name, event.budget[BYTES_OUT.name])
             lost = f", lost service for {service_lost(event.service_lost)}" if event.service_lost else ""
-            return f"{state(event.state, event.reason)}, sent {sent}, {event.denials} denied{lost}"
+            flows = event.open_flows if isinstance(event, RunEnded) else []
+            cut = f", in flight: {', '.join(map(open_flow, flows))}" if flows else ""
+            return f"{state(event.state, event.reason)}, sent {sent}, {event.denials} denied{lost}{cut}"
         case Narrowed():
             return f"the {event.by} dropped {', '.join(event.drop)}"
         case Widened():

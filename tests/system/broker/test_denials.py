@@ -252,9 +252,10 @@ def test_a_download_needs_its_capability(site, start, host):
     agent = start({"destination": f"https://{host}", "capabilities": ["read-only-fetch"]})
     assert agent.ask("GET", f"https://{host}/png").body == b"data"
     assert agent.denial(agent.ask("GET", f"https://{host}/zip")) == "capability-not-allowed"
-    assert [event["capability"] for event in agent.decisions(2)] == [
-        "read-only-fetch",
-        "file-transfer-inbound",
+    assert [(event["decision"], event["capability"]) for event in agent.decisions(3)] == [
+        ("allow", "read-only-fetch"),
+        ("allow", "read-only-fetch"),
+        ("deny", "file-transfer-inbound"),
     ]
 
 

@@ -18,7 +18,7 @@ def denial(port, paid=0):
 
 def records_past_the_burst(events):
     sent = []
-    queue = DecisionQueue(1, SimpleNamespace(send=sent.append), SimpleNamespace(wake=lambda: None))
+    queue = DecisionQueue(1, SimpleNamespace(send=sent.append), SimpleNamespace(wake=lambda: None), None)
     for event in [*(denial(443) for _ in range(limits.DENIAL_BURST)), *events]:
         queue.add(event)
     queue.each_second()
