@@ -139,7 +139,7 @@ class DownstreamHttp1:
         try:
             request = reader.read_head()
         except Refused as refused:
-            connection.record_denial("http", refused.reason)
+            connection.record_denial("http", refused.reason, cause=refused.cause)
             response, body = refusal(refused.reason, connection.run.view.id)
             self._transport.write(http1.response_head(response, CLOSE) + body)
             self._close()

@@ -122,4 +122,5 @@ class DownstreamHttp2(Http2Session):
 
     def lost(self) -> None:
         super().lost()
+        self._connection.closing = True
         self._connection.closed()

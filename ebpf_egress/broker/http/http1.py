@@ -4,6 +4,7 @@ import re
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
 
+from ebpf_egress.broker.http.lenient import LenientChunks, malformed, well_formed
 from ebpf_egress.broker.http.messages import (
     METHOD,
     TARGET,
@@ -18,6 +19,7 @@ from ebpf_egress.broker.limits import HEAD_BYTES
 BLANK_LINE = b"\r\n\r\n"
 _REQUEST_LINE = re.compile(rb"(%b) (%b) (HTTP/1\.[01])\r\n" % (METHOD.pattern, TARGET.pattern))
 _START = re.compile(rb"\r?$|" + METHOD.pattern + rb"(?: |$)")
+_RESPONSE_HEAD_END = re.compile(rb"\n\r?\n")
 _CHUNKED_HEAD = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
@@ -36,7 +38,7 @@ class _MessageReader:
         self._headers: Headers = []
         self._searched = 0
         self._remaining = 0
-        self._chunks: _ChunkedDecoder | None = None
+        self._chunks: _ChunkedDecoder | LenientChunks | None = None
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers.append((name, value))
@@ -52,20 +54,17 @@ class _MessageReader:
         self.complete = not self._remaining
         return piece
 
-    def _take_head(self) -> bytes | None:
-        end = self.buffer.find(BLANK_LINE, self._searched, HEAD_BYTES)
-        if end < 0:
-            if len(self.buffer) >= HEAD_BYTES or self.buffer.find(b"\n\n", self._searched) >= 0:
-                raise Refused
-            self._searched = max(0, len(self.buffer) - 3)
-            return None
-        head, self.buffer = self.buffer[: end + 4], self.buffer[end + 4 :]
+    def _take_head(self, end: int) -> bytes:
+        head, self.buffer = self.buffer[:end], self.buffer[end:]
         self._searched = 0
         self._headers = []
         return head
 
+    def _new_chunks(self) -> "_ChunkedDecoder | LenientChunks":
+        return _ChunkedDecoder()
+
     def _expect_body(self, length: int | None) -> None:
-        self._chunks = _ChunkedDecoder() if length is None else None
+        self._chunks = self._new_chunks() if length is None else None
         self._remaining = length or 0
         self.complete = length == 0
         self.trailers = []
@@ -133,22 +132,26 @@ class RequestReader(_MessageReader):
         if self.buffer.startswith(b"\r\n"):
             self.buffer = self.buffer.lstrip(b"\r\n")
             self._searched = 0
-        head = self._take_head()
-        if head is None:
-            if not _START.match(self.buffer):
-                raise Refused
+        end = self.buffer.find(BLANK_LINE, self._searched, HEAD_BYTES)
+        if end < 0:
+            if len(self.buffer) >= HEAD_BYTES:
+                raise Refused(cause=f"the request's head is over {HEAD_BYTES // 1024} KiB")
+            if self.buffer.find(b"\n\n", self._searched) >= 0 or not _START.match(self.buffer):
+                raise Refused(cause="it is not an HTTP/1.1 request with CRLF line ends")
+            self._searched = max(0, len(self.buffer) - 3)
             return None
+        head = self._take_head(end + 4)
         line = _REQUEST_LINE.match(head)
         if not line:
-            raise Refused
+            raise Refused(cause="the request line is not METHOD TARGET HTTP/1.1")
         method, target, version = line.groups()
         try:
             # llhttp knows only a list of methods, and refuses the UTF-8 that curl leaves in a query.
             self._parser.feed_data(b"GET / " + head[line.start(3) :])
         except HttpParserUpgrade:
             pass
-        except HttpParserError:
-            raise Refused from None
+        except HttpParserError as error:
+            raise Refused(cause=f"the request's head: {error}") from None
         self.is_http10 = version == b"HTTP/1.0"
         request = RequestHead(self._scheme, self._port, method.decode(), target, self._headers)
         fields = request.fields
@@ -158,7 +161,7 @@ class RequestReader(_MessageReader):
                 or request.states_length
                 or tokens(fields[b"transfer-encoding"]) != [b"chunked"]
             ):
-                raise Refused
+                raise Refused(cause="the request's Transfer-Encoding leaves its length in doubt")
             request.length = None
         if b"upgrade" in fields and method == b"GET" and request.length == 0 and not self.is_http10:
             # Any other upgrade is declined, as a server may: it would carry requests that nobody judges.
@@ -171,6 +174,8 @@ class RequestReader(_MessageReader):
 
 
 class ResponseReader(_MessageReader):
+    """It accepts what curl does, unless the body's length is ambiguous."""
+
     def __init__(self) -> None:
         super().__init__()
         self.until_close = False
@@ -180,29 +185,24 @@ class ResponseReader(_MessageReader):
         self._phrase += phrase
 
     def read_head(self, method: str) -> ResponseHead | None:
-        head = self._take_head()
-        if head is None:
+        end = _RESPONSE_HEAD_END.search(self.buffer, self._searched, HEAD_BYTES)
+        if end is None:
+            if len(self.buffer) >= HEAD_BYTES:
+                raise malformed(f"the response's head is over {HEAD_BYTES // 1024} KiB")
+            if not b"HTTP/".startswith(self.buffer[:5]):
+                raise malformed("the response is not HTTP")
+            self._searched = max(0, len(self.buffer) - 2)
             return None
-        self._phrase = b""
-        parser = HttpResponseParser(self)
-        try:
-            parser.feed_data(head)
-        except HttpParserUpgrade:
-            pass
-        except HttpParserError:
-            raise Refused from None
-        status = parser.get_status_code()
-        if status < 100 or not head.startswith(b"HTTP/1.") or b"\n" in self._phrase or b"\r" in self._phrase:
-            raise Refused
-        response = ResponseHead(status, self._phrase, self._headers)
-        fields = response.fields
+        head = self._take_head(end.end())
+        response = self._parsed(head) or self._parsed(well_formed(head))
+        if response is None:
+            raise malformed("the response's head cannot be parsed")
+        status, fields = response.status, response.fields
         options = fields.get(b"connection", b"").lower()
         self.keep_alive = b"close" not in options if head[7] == ord("1") else b"keep-alive" in options
         if status < 200 or status in (204, 304) or method == "HEAD":
             self._expect_body(0)
         elif b"transfer-encoding" in fields:
-            if tokens(fields[b"transfer-encoding"]) != [b"chunked"] or b"content-length" in fields:
-                raise Refused
             self._expect_body(None)
         elif b"content-length" in fields:
             self._expect_body(int(fields[b"content-length"]))
@@ -211,6 +211,29 @@ class ResponseReader(_MessageReader):
             self._expect_body(1 << 62)
         response.bodyless = self.complete
         return response
+
+    def _new_chunks(self) -> LenientChunks:
+        return LenientChunks()
+
+    def _parsed(self, head: bytes) -> ResponseHead | None:
+        """Return None unless the head is well formed, with one plain way to tell the body's length."""
+        self._phrase, self._headers = b"", []
+        parser = HttpResponseParser(self)
+        try:
+            parser.feed_data(head)
+        except HttpParserUpgrade:
+            pass
+        except HttpParserError:
+            return None
+        status, phrase = parser.get_status_code(), self._phrase
+        if status < 100 or not head.startswith(b"HTTP/1.") or b"\n" in phrase or b"\r" in phrase:
+            return None
+        response = ResponseHead(status, phrase, self._headers)
+        if b"transfer-encoding" in response.fields:
+            codings = [value for name, value in self._headers if name.lower() == b"transfer-encoding"]
+            if codings != [b"chunked"] or b"content-length" in response.fields:
+                return None
+        return response if head.endswith(BLANK_LINE) else None
 
 
 def request_head(request: RequestHead) -> bytes:

@@ -155,6 +155,7 @@ class Http2Session:
         self.streams: dict[int, Http2Stream] = {}
         self.closed = False
         self.going_away = False
+        self.protocol_error = False
         # We check headers ourselves. h2 would end the whole connection over a bad one that arrives, and
         # finds a bad one that leaves only after its compression table has fallen out of step.
         config = H2Configuration(client_side, validate_inbound_headers=False, validate_outbound_headers=False)
@@ -205,7 +206,7 @@ class Http2Session:
             happened = self.h2.receive_data(data)
         except H2Error:
             self.on_protocol_error()
-            self.closed = True
+            self.closed = self.protocol_error = True
             self.flush()
             self.transport.close()
             self._drop_streams(0, ErrorCodes.INTERNAL_ERROR)

@@ -5,7 +5,7 @@ Downstream is the connection from the agent. Upstream is the connection to the o
 
 from typing import Protocol
 
-from ebpf_egress.broker.http.messages import Headers, ResponseHead
+from ebpf_egress.broker.http.messages import Headers, Refused, ResponseHead
 
 
 class DownstreamSide(Protocol):
@@ -41,6 +41,12 @@ class UpstreamSide(Protocol):
     def cancel(self) -> None: ...
 
 
+class PoolClient(Protocol):
+    """The pool of upstream connections knows this much of the downstream connection that uses one."""
+
+    closing: bool
+
+
 class RequestListener(Protocol):
     """The downstream connection reports the rest of one request to this, after its head."""
 
@@ -69,8 +75,8 @@ class ResponseListener(Protocol):
 
     def upstream_congested(self, congested: bool) -> None: ...
 
-    def upstream_closed(self, *, unanswered: bool, code: int | None = None) -> None:
-        """The connection or stream has ended. `code` is the error code of an HTTP/2 reset.
+    def upstream_closed(self, fault: Refused, *, unanswered: bool = False, code: int | None = None) -> None:
+        """The connection or stream has ended, for the reason `fault`. `code` is that of an HTTP/2 reset.
 
         `unanswered` means that a reused connection ended before any response began, so the origin may never
         have seen the request.

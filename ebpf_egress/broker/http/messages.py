@@ -8,6 +8,8 @@ import orjson
 
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.refusal_messages import failure_message, refusal_message
+from ebpf_egress.model.remedies import FAILURES
+from ebpf_egress.policy.capabilities import READ_METHODS
 from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
 from ebpf_egress.policy.names import normal_host
 from ebpf_egress.policy.request import HOP_BY_HOP, METHOD_OVERRIDES, PATH_OVERRIDES
@@ -19,6 +21,7 @@ METHOD = re.compile(TOKEN.pattern.removesuffix(b"+") + b"{1,32}")
 FIELD_VALUE = re.compile(rb"[^\x00-\x08\x0a-\x1f\x7f]*")
 TARGET = re.compile(rb"[^\x00-\x20\x7f#]+")
 _AUTHORITY = re.compile(rb"(?:\[([0-9A-Fa-f.]*:[0-9A-Fa-f:.]+)\]|([0-9A-Za-z_.-]{1,254}))(?::([0-9]{0,5}))?")
+_PROTOCOL = re.compile(rb"[0-9A-Za-z./_-]{1,16}")  # This is too short to carry a secret into the log.
 _ABSOLUTE = re.compile(rb"(https?)://([^/?]*)(.*)", re.IGNORECASE)
 
 HOP_BY_HOP_NAMES = frozenset(name.encode() for name in HOP_BY_HOP)
@@ -34,8 +37,10 @@ _NOT_IN_TRAILERS = _REWRITTEN | _SINGLE | {name.encode() for name in _JUDGED}
 class Refused(Exception):
     """The broker will not pass this message on, for the given reason."""
 
-    def __init__(self, reason: Reason = Reason.MALFORMED_REQUEST) -> None:
+    def __init__(self, reason: Reason = Reason.MALFORMED_REQUEST, cause: str | None = None) -> None:
+        """`cause` is for the log and the run's status. The agent is not told it."""
         self.reason = reason
+        self.cause = cause
 
 
 class RequestHead:
@@ -108,6 +113,19 @@ class RequestHead:
     def is_multipart(self) -> bool:
         return self.fields.get(b"content-type", b"").lstrip().lower().startswith(b"multipart/")
 
+    @property
+    def can_repeat(self) -> bool:
+        """Say whether the request may be sent again, when it is not known whether the origin has had it."""
+        return self.length == 0 and self.method in READ_METHODS
+
+    @property
+    def declined_upgrade(self) -> str | None:
+        """Name the protocol that the client asked to switch to, if the origin is not told of that."""
+        if self.websocket or b"upgrade" not in self.fields:
+            return None
+        named = _PROTOCOL.match(self.fields[b"upgrade"])
+        return named[0].decode() if named else "?"
+
     def take_expectation(self) -> bool:
         """Remove `Expect: 100-continue`, so that the origin does not answer it too. Say if it was there."""
         if self.fields.get(b"expect", b"").strip().lower() != b"100-continue":
@@ -145,6 +163,8 @@ class ResponseHead:
         self.headers: Headers = []
         for header in headers:
             name = header[0].lower()
+            if name == b"content-length" and name in self.fields:
+                continue  # Both parsers have refused values that differ.
             self.fields[name] = header[1]
             if name not in _NOT_FROM_ORIGINS:
                 self.headers.append(header)
@@ -164,6 +184,8 @@ def json_response(status: int, phrase: bytes, document: Mapping[str, object]) ->
         (b"Content-Length", b"%d" % len(body)),
         (b"Cache-Control", b"no-store"),
     ]
+    if status >= 500 and document.get("retryable") is False:
+        headers.append((b"X-Should-Retry", b"false"))  # The model APIs' SDKs would retry any 5xx.
     response = ResponseHead(status, phrase, headers)
     response.headers.append((b"Ebpf-Egress", b"broker"))
     return response, body
@@ -171,8 +193,9 @@ def json_response(status: int, phrase: bytes, document: Mapping[str, object]) ->
 
 def refusal(reason: Reason, run_id: str, detail: str | None = None) -> tuple[ResponseHead, bytes]:
     """Build the reply to a refused request. It says nothing of the budget's size or remainder."""
-    if reason is Reason.ORIGIN_UNREACHABLE:
-        failure = {"error": "origin_unreachable", "reason": reason.slug, "retryable": True, "run_id": run_id}
+    if reason in FAILURES:
+        retry = FAILURES[reason]
+        failure = {"error": "origin_unreachable", "reason": reason.slug, "retryable": retry, "run_id": run_id}
         return json_response(502, b"Bad Gateway", failure | {"message": failure_message(reason)})
     denial = {"error": "egress_denied", "reason": reason.slug, "retryable": False, "run_id": run_id}
     return json_response(403, b"Forbidden", denial | {"message": refusal_message(reason, detail)})

@@ -7,12 +7,13 @@ count towards the run's time slice.
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
 from collections import deque
 from typing import Protocol, cast
 
-from ebpf_egress.broker.limits import BUFFER_BYTES, HALF_CLOSED_SECONDS, KEEP_ALIVE_SECONDS
+from ebpf_egress.broker.limits import BUFFER_BYTES, HALF_CLOSED_SECONDS, HEAD_BYTES, KEEP_ALIVE_SECONDS
 from ebpf_egress.broker.transport.scheduler import FairScheduler
 from ebpf_egress.ipc.sockets import finish_on_close, reset_on_close
 
@@ -53,6 +54,10 @@ class Transport(asyncio.Protocol):
         self.read_quantum = BUFFER_BYTES
         """The handler is given at most this many of the socket's bytes at once."""
         self.error: ssl.SSLError | None = None
+        self.errno: int | None = None
+        """The socket failed with this error."""
+        self.unfinished_handshake = b""
+        """An origin has sent these bytes of a TLS handshake that is not done. They may show why it fails."""
         self.tls: ssl.SSLObject | None = None
         self.is_congested = False
         self._scheduler = scheduler
@@ -152,6 +157,12 @@ class Transport(asyncio.Protocol):
         # What came before a reset is still delivered: an origin may answer and then refuse the rest.
         if self._close_timer:
             self._close_timer.cancel()
+        self.errno = exc.errno if isinstance(exc, OSError) else None
+        if exc and not self._reported_end and (sock := self._tcp.get_extra_info("socket")):
+            with contextlib.suppress(OSError):  # A write may have met the reset before this could be read.
+                if last := os.read(sock.fileno(), BUFFER_BYTES):
+                    self._arrived.append(last)
+                    self._arrived_bytes += len(last)
         self._gone = True
         self._paused = False
         self._queue()
@@ -229,8 +240,10 @@ class Transport(asyncio.Protocol):
         pieces = []
         try:
             if self._handshaking:
+                if not tls.server_side and len(self.unfinished_handshake) < HEAD_BYTES:
+                    self.unfinished_handshake += data
                 tls.do_handshake()
-                self._handshaking = False
+                self._handshaking, self.unfinished_handshake = False, b""
                 self.handler.received(b"")
                 if self._paused and incoming.pending:
                     self._arrived_bytes += incoming.pending

@@ -47,7 +47,10 @@ class TlsContexts:
             self._verifying.clear()
         if http2 not in self._verifying:
             context = system_context()
-            context.hostname_checks_common_name = False
+            # Accept what curl does. Python has fewer ciphers, and from 3.13 refuses many private CAs.
+            context.set_ciphers("DEFAULT:@SECLEVEL=2")
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
             context.keylog_filename = None  # type: ignore[assignment]
             if self._upstream_ca:
                 context.load_verify_locations(self._upstream_ca)

@@ -8,6 +8,7 @@ from ebpf_egress.broker import limits
 from ebpf_egress.broker.http.messages import Refused
 from ebpf_egress.broker.transport.scheduler import FairScheduler
 from ebpf_egress.broker.transport.tcp import Transport
+from ebpf_egress.broker.upstream.faults import fault_of
 from ebpf_egress.model.reasons import Reason
 
 
@@ -23,23 +24,23 @@ async def open_transport(
         handshake.received(b"")
     try:
         await asyncio.get_running_loop().create_connection(lambda: transport, sock=sock)
-    except OSError:
+    except OSError as error:
         sock.close()
-        raise Refused(Reason.ORIGIN_UNREACHABLE) from None
+        raise Refused(Reason.ORIGIN_UNREACHABLE, error.strerror) from None
     opened = False
     try:
         async with asyncio.timeout(limits.DIAL_SECONDS):
             await handshake.done.wait()
         opened = not handshake.failed
     except TimeoutError:
-        pass
+        cause = f"the TLS handshake was not done in {limits.DIAL_SECONDS} s"
+        raise Refused(Reason.ORIGIN_UNREACHABLE, cause) from None
     finally:
         if not opened:
             transport.abort()
     if opened:
         return transport
-    unverified = isinstance(transport.error, ssl.SSLCertVerificationError)
-    raise Refused(Reason.ORIGIN_UNVERIFIED if unverified else Reason.ORIGIN_UNREACHABLE)
+    raise fault_of(transport, "during the TLS handshake")
 
 
 class _HandshakeWaiter:

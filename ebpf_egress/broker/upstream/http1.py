@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 from ebpf_egress.broker.http import http1
-from ebpf_egress.broker.http.interfaces import ResponseListener
+from ebpf_egress.broker.http.interfaces import PoolClient, ResponseListener
+from ebpf_egress.broker.http.lenient import malformed
 from ebpf_egress.broker.http.messages import Headers, Refused, RequestHead
 from ebpf_egress.broker.transport.tcp import Transport
 from ebpf_egress.broker.upstream.destination import LedgerDestination
+from ebpf_egress.broker.upstream.faults import fault_of
 
 
 class UpstreamHttp1:
@@ -19,6 +21,8 @@ class UpstreamHttp1:
         """`on_idle` is called with True when the connection is free for reuse, and False when it fails."""
         self.destination = destination
         self.idle_since = 0
+        self.client: PoolClient | None = None
+        """This client was the last to use the connection."""
         self._transport = transport
         self._on_idle = on_idle
         self._reader = http1.ResponseReader()
@@ -81,8 +85,8 @@ class UpstreamHttp1:
             if not self._in_body and not self._read_heads(listener):
                 return
             piece = b"" if reader.complete else reader.read_body()
-        except Refused:
-            self._fail()
+        except Refused as refusal:
+            self._fail(refusal)
             return
         if piece:
             listener.response_body(piece)
@@ -101,7 +105,7 @@ class UpstreamHttp1:
         ):
             self.close()
             listener.response_end([])
-            listener.upstream_closed(unanswered=False)
+            listener.upstream_closed(fault_of(self._transport, "after its response"))
         else:
             self._fail()
 
@@ -121,7 +125,7 @@ class UpstreamHttp1:
                     not self._request.websocket
                     or response.fields.get(b"upgrade", b"").lower() != b"websocket"
                 ):
-                    raise Refused
+                    raise malformed("the origin switched to a protocol that was not asked for")
                 self._upgraded = True
             listener.response_head(response)
             if self._listener is not listener:
@@ -144,9 +148,10 @@ class UpstreamHttp1:
         else:
             self.close()
 
-    def _fail(self) -> None:
+    def _fail(self, fault: Refused | None = None) -> None:
         listener, self._listener = self._listener, None
         self._on_idle(self, False)
         self._transport.abort()
         if listener:
-            listener.upstream_closed(unanswered=self._unanswered)
+            when = "during the response" if self._in_body else "before any response"
+            listener.upstream_closed(fault or fault_of(self._transport, when), unanswered=self._unanswered)

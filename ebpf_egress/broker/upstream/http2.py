@@ -1,13 +1,18 @@
 """Speaks HTTP/2 to an origin, for clients that speak HTTP/2 themselves."""
 
+from weakref import WeakSet
+
 from h2.errors import ErrorCodes
 
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.http.http2 import Http2Session, Http2Stream
-from ebpf_egress.broker.http.interfaces import ResponseListener
+from ebpf_egress.broker.http.interfaces import PoolClient, ResponseListener
+from ebpf_egress.broker.http.lenient import malformed
 from ebpf_egress.broker.http.messages import Headers, Refused, RequestHead, ResponseHead, check_headers
 from ebpf_egress.broker.transport.tcp import Transport
 from ebpf_egress.broker.upstream.destination import LedgerDestination
+from ebpf_egress.broker.upstream.faults import fault_of
+from ebpf_egress.model.reasons import Reason
 
 _LAST_STREAM = 1 << 30
 
@@ -27,7 +32,8 @@ class UpstreamHttp2Stream(Http2Stream):
             if not 100 <= response.status <= 999 or response.status == 101:
                 raise Refused
         except Refused:
-            self.fail()
+            self.reset(ErrorCodes.PROTOCOL_ERROR)
+            self._listener.upstream_closed(malformed("the response's HTTP/2 head is malformed"))
             return
         response.bodyless = ends
         self._listener.response_head(response)
@@ -39,9 +45,16 @@ class UpstreamHttp2Stream(Http2Stream):
         self._listener.response_end(trailers)
 
     def on_reset(self, code: int) -> None:
-        self._listener.upstream_closed(
-            unanswered=self._unanswered or code == ErrorCodes.REFUSED_STREAM, code=code
-        )
+        unanswered = self._unanswered or code == ErrorCodes.REFUSED_STREAM
+        if self.session.protocol_error:
+            self._listener.upstream_closed(malformed("the origin broke the rules of HTTP/2"))
+        elif self.session.closed and code != ErrorCodes.REFUSED_STREAM:
+            fault = fault_of(self.session.transport, "before the response's end")
+            self._listener.upstream_closed(fault, unanswered=unanswered)
+        else:
+            name = getattr(code, "name", code)
+            fault = Refused(Reason.ORIGIN_UNREACHABLE, f"the origin reset the stream with {name}")
+            self._listener.upstream_closed(fault, unanswered=unanswered, code=code)
 
     def on_blocked(self, blocked: bool) -> None:
         self._listener.upstream_congested(blocked)
@@ -55,6 +68,7 @@ class UpstreamHttp2(Http2Session):
         super().__init__(transport, client_side=True)
         self.destination = destination
         self.idle_since = 0
+        self.clients: WeakSet[PoolClient] = WeakSet()
 
     @property
     def has_room(self) -> bool:

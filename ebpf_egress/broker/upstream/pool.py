@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ebpf_egress.broker import limits
+from ebpf_egress.broker.http.interfaces import PoolClient
 from ebpf_egress.broker.http.messages import RequestHead
 from ebpf_egress.broker.transport.scheduler import FairScheduler
 from ebpf_egress.broker.upstream.destination import LedgerDestination
@@ -24,6 +25,12 @@ _PoolKey = tuple[str, str, int, tuple[Network, ...] | None]
 
 
 class UpstreamPool:
+    """An origin may close an idle connection just as a request is sent on it. A read is then sent again.
+
+    A write cannot be, so it gets only a connection that its own client was the last to use. That is the one
+    which the client would have had with no broker, so it runs no risk that it would not have run alone.
+    """
+
     def __init__(
         self, scheduler: FairScheduler, dialer: Dialer, tls: Callable[[bool], ssl.SSLContext]
     ) -> None:
@@ -36,18 +43,22 @@ class UpstreamPool:
         self._idle_count = 0
         self._sessions: dict[_PoolKey, list[UpstreamHttp2]] = {}
         self._without_http2: set[_PoolKey] = set()
-        self._opening: dict[_PoolKey, asyncio.Event] = {}
+        self._opening: dict[tuple[_PoolKey, PoolClient], asyncio.Event] = {}
 
-    def take(self, request: RequestHead, rule: Rule | None) -> UpstreamConnection | None:
+    def take(self, request: RequestHead, rule: Rule | None, client: PoolClient) -> UpstreamConnection | None:
         """Return a connection that can carry the request now. Use it at once, or `discard` it."""
         key = (request.scheme, request.host, request.port, rule.networks if rule else None)
         if request.http2 and key not in self._without_http2:
             for session in self._sessions.get(key, ()):
-                if session.has_room:
+                if session.has_room and (request.can_repeat or client in session.clients):
                     session.idle_since = self._tick
+                    session.clients.add(client)
                     return session
         elif idle := self._idle.get(key):
+            if not request.can_repeat and not self._bring_forward(idle, client):
+                return None
             self._idle_count -= 1
+            idle[-1].client = client
             return idle.pop()
         return None
 
@@ -57,25 +68,28 @@ class UpstreamPool:
             connection.close()
 
     async def open(
-        self, request: RequestHead, rule: Rule | None, located: HostAddresses
+        self, request: RequestHead, rule: Rule | None, located: HostAddresses, client: PoolClient
     ) -> UpstreamConnection:
         """Return a connection for the request, dialling if need be. `located` has passed `rule`'s guard."""
         key = (request.scheme, request.host, request.port, rule.networks if rule else None)
-        if connection := self.take(request, rule):
+        if connection := self.take(request, rule, client):
             return connection
         if not request.http2 or key in self._without_http2:
-            return await self._open(key, located, http2=False)
+            return await self._open(key, located, client, http2=False)
+        for session in self._sessions.get(key, ()):
+            if not session.streams and all(other.closing for other in session.clients):
+                session.close()
         # A burst of streams shares the connection that the first of them opens.
-        if first := self._opening.get(key):
+        if first := self._opening.get((key, client)):
             await first.wait()
-            return self.take(request, rule) or await self._open(
-                key, located, http2=key not in self._without_http2
+            return self.take(request, rule, client) or await self._open(
+                key, located, client, http2=key not in self._without_http2
             )
-        self._opening[key] = asyncio.Event()
+        self._opening[key, client] = asyncio.Event()
         try:
-            return await self._open(key, located, http2=True)
+            return await self._open(key, located, client, http2=True)
         finally:
-            self._opening.pop(key).set()
+            self._opening.pop((key, client)).set()
 
     def each_second(self) -> None:
         self._tick += 1
@@ -84,7 +98,22 @@ class UpstreamPool:
     def close_idle(self) -> None:
         self._close_idle(self._tick + 1)
 
-    async def _open(self, key: _PoolKey, located: HostAddresses, *, http2: bool) -> UpstreamConnection:
+    def _bring_forward(self, idle: list[UpstreamHttp1], client: PoolClient) -> bool:
+        """Make the last of the idle connections the client's own, and say whether it has one."""
+        if own := next((connection for connection in idle if connection.client is client), None):
+            idle.remove(own)
+            idle.append(own)
+            return True
+        # An origin may serve one connection at a time, and clients that have left would hold none.
+        for left in [connection for connection in idle if connection.client and connection.client.closing]:
+            self._idle_count -= 1
+            idle.remove(left)
+            left.close()
+        return False
+
+    async def _open(
+        self, key: _PoolKey, located: HostAddresses, client: PoolClient, *, http2: bool
+    ) -> UpstreamConnection:
         scheme, host, port, _ = key
         sock, address = await self._dialer.dial(host, port, located.addresses)
         transport = await open_transport(
@@ -98,9 +127,12 @@ class UpstreamPool:
                 self._without_http2.clear()
             self._without_http2.add(key)
         if not http2:
-            return UpstreamHttp1(transport, destination, partial(self._set_idle, key))
+            connection = UpstreamHttp1(transport, destination, partial(self._set_idle, key))
+            connection.client = client
+            return connection
         session = UpstreamHttp2(transport, destination)
         session.idle_since = self._tick
+        session.clients.add(client)
         self._sessions.setdefault(key, []).append(session)
         return session
 
