@@ -1,15 +1,15 @@
 """Counts the failures of a run's allowed work, so that its status can give each one's cause and remedy."""
 
-from ebpf_egress.model.events import DecisionEvent
+from ebpf_egress.model.events import DecisionEvent, Event
 from ebpf_egress.model.status import FailureTotal
 from ebpf_egress.runs.run import Run
 
 QUOTA = 64
 
 
-def count_failure(run: Run, event: DecisionEvent) -> None:
-    """Count an event if it has a remedy."""
-    if event.remedy:
+def count_failure(run: Run, event: Event) -> None:
+    """Count a decision if it has a remedy."""
+    if isinstance(event, DecisionEvent) and event.remedy:
         to = event.destination
         reason = event.reason if event.decision == "deny" else event.error or event.reason
         failure = FailureTotal(
