@@ -122,6 +122,8 @@ def _post(path: str, call: Mapping[str, object], timeout: float) -> Response:
     problem = response.json()
     if problem["error"] == "egress_denied":
         raise EgressDenied(problem["reason"], problem["run_id"])
-    if problem["retryable"]:
-        raise Unreachable(problem["reason"])
+    if problem["error"] == "origin_unreachable" or problem["retryable"]:
+        failure = Unreachable(problem["reason"])
+        failure.retryable = problem["retryable"]
+        raise failure
     raise BadCall(problem["message"])

@@ -1,6 +1,7 @@
 """Builds the `decision` event, for the kernel, the resolver and the broker."""
 
 from ebpf_egress.model.events import Charge, DecisionEvent, EventDestination, Process, Remaining
+from ebpf_egress.model.remedies import REMEDIES
 from ebpf_egress.policy.decide.verdict import Decision
 
 FREE = Charge()
@@ -37,4 +38,5 @@ def decision_event(
         process=process,
         debit=debit,
         remaining=remaining,
+        remedy=None if decision.allowed or allowed_in_observe_mode else REMEDIES.get(decision.reason),
     )

@@ -6,7 +6,7 @@ from ebpf_egress.audit.decisions import FREE, decision_event
 from ebpf_egress.audit.log.records import timestamp
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.connection import DownstreamConnection
-from ebpf_egress.broker.http.messages import RequestHead
+from ebpf_egress.broker.http.messages import Refused, RequestHead
 from ebpf_egress.broker.upstream.destination import LedgerDestination
 from ebpf_egress.model.events import (
     BrokerEvent,
@@ -18,6 +18,7 @@ from ebpf_egress.model.events import (
     Remaining,
 )
 from ebpf_egress.model.reasons import Reason
+from ebpf_egress.model.remedies import FAILURES, REMEDIES
 from ebpf_egress.model.worker import FlowCut
 from ebpf_egress.policy.decide.verdict import Decision, refused
 from ebpf_egress.policy.matchers.secrets import redacted
@@ -38,6 +39,8 @@ class FlowAccounting:
     response_capability: str | None = None
     credential: str | None = None
     error: str | None = None
+    cause: str | None = None
+    remedy: str | None = None
 
     _path: str | None = None
     _remaining: Remaining | None = None
@@ -103,12 +106,18 @@ class FlowAccounting:
             unchanged = self._recorded and self._recorded_decision is decision
             self._record(self._recorded if self._recorded and unchanged else self._passing(decision))
 
+    def fail(self, fault: Refused) -> None:
+        """Note why an allowed request broke off. If we ended it after it was logged, log a second event."""
+        self.error, self.cause, self.remedy = fault.reason.slug, fault.cause, REMEDIES.get(fault.reason)
+        if self._logged and fault.reason is not Reason.ORIGIN_UNREACHABLE:  # Alone, it might have gone on.
+            self._record(self._passing(self.decision))
+
     def deny(self, reason: Reason) -> None:
         """Log a denial. If the flow has been sent, that stands as allowed, and this is a second event."""
         decision = self.decision
-        if reason is Reason.ORIGIN_UNREACHABLE:
+        if reason in FAILURES:
             # The contract allowed the flow, so this is a failure and no sign of drift.
-            self.error = reason.slug
+            self.error, self.remedy = reason.slug, REMEDIES.get(reason)
             self.log()
             return
         if reason is not decision.reason:
@@ -189,7 +198,10 @@ class FlowAccounting:
     def _record(self, event: DecisionEvent) -> None:
         event.destination.ip = self.address
         event.remaining = self._remaining or self._run.remaining()
-        event.error = self.error
+        if self._request and b"upgrade" in self._request.fields:
+            self._note_upgrade(event, self._request)
+        if self.error or self.cause:
+            event.error, event.cause, event.remedy = self.error, self.cause, self.remedy or event.remedy
         if self._request:
             event.status, event.response_capability = self.status, self.response_capability
             event.credential = self.credential
@@ -197,6 +209,13 @@ class FlowAccounting:
             event.ts = timestamp(self._began)
         self._logged = True
         self._queue(event)
+
+    def _note_upgrade(self, event: DecisionEvent, request: RequestHead) -> None:
+        """Clients offer h2c in case it is supported. Any other upgrade is likely what the request is for."""
+        event.declined_upgrade = name = request.declined_upgrade
+        if name and name != "h2c" and event.decision == "allow":
+            event.error, event.remedy = Reason.UPGRADE_DECLINED.slug, REMEDIES[Reason.UPGRADE_DECLINED]
+            event.cause = f"the request went without its Upgrade to {name}"
 
     def _queue(self, event: BrokerEvent) -> None:
         run, slot = self._run, self._slot

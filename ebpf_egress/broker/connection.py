@@ -61,7 +61,9 @@ class DownstreamConnection:
             self.run.decisions.count_connections(closed=1, drained=-self.is_drained)
             self.is_drained = True
 
-    def record_denial(self, layer: str, reason: Reason, error: str | None = None) -> None:
+    def record_denial(
+        self, layer: str, reason: Reason, error: str | None = None, cause: str | None = None
+    ) -> None:
         """Log a denial that has no request to name."""
         event = decision_event(
             refused(reason),
@@ -72,5 +74,5 @@ class DownstreamConnection:
             remaining=self.run.remaining(),
         )
         event.class_ = UNSET  # The policy was not consulted, so the class is absent rather than "unknown".
-        event.error = error
+        event.error, event.cause = error, cause
         self.run.decisions.add(event)

@@ -27,7 +27,7 @@ from ebpf_egress.broker.refusals import PendingRefusal
 from ebpf_egress.broker.upstream.destination import LedgerDestination
 from ebpf_egress.broker.upstream.pool import UpstreamConnection
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.policy.capabilities import DOWNLOAD, READ_METHODS
+from ebpf_egress.policy.capabilities import DOWNLOAD
 from ebpf_egress.policy.decide.verdict import Decision, refused
 
 
@@ -194,23 +194,25 @@ class Exchange:
     def upstream_congested(self, congested: bool) -> None:
         self._downstream.set_paused(congested)
 
-    def upstream_closed(self, *, unanswered: bool, code: int | None = None) -> None:
+    def upstream_closed(self, fault: Refused, *, unanswered: bool = False, code: int | None = None) -> None:
         self._upstream = None
-        request = self._request
         if self._stage is OVER:
             return
         if self._responded:
             self._finish()
             self._downstream.set_paused(False)
-        elif unanswered and not self._retried and request.length == 0 and request.method in READ_METHODS:
+        elif unanswered and not self._retried and self._request.can_repeat:
             self._retried = True
             self._run.upstreams.close_idle()  # The other idle connections may be as stale.
             self._wait(self._connect())
-        elif self._responding or code is not None:
+        elif self._responding or code is not None or unanswered:
+            # The client sees what it would have seen alone, so its own rules for retrying apply.
+            self._accounting.fail(fault)
             self._finish()
             self._downstream.abort(code)
         else:
-            self._refuse(Reason.ORIGIN_UNREACHABLE)
+            self._accounting.cause = fault.cause
+            self._refuse(fault.reason)
 
     # These reach the verdict, and check it again later.
 
@@ -260,7 +262,9 @@ class Exchange:
         if not self._prepare():
             return
         run, rule = self._run, self._verdict.decision.rule
-        if run.context.daemon_up.is_set() and (upstream := run.upstreams.take(self._request, rule)):
+        if run.context.daemon_up.is_set() and (
+            upstream := run.upstreams.take(self._request, rule, self._connection)
+        ):
             self._send_on(upstream)
         else:
             self._wait(self._connect())
@@ -293,7 +297,7 @@ class Exchange:
         cost, room = self._inspector.first_cost(self._head), run.remaining()["bytes_out"]
         if not self._still_passes() or not self._debit(cost if room is not None and cost > room else 0):
             return
-        upstream = await run.upstreams.open(request, decision.rule, located)
+        upstream = await run.upstreams.open(request, decision.rule, located, self._connection)
         if not run.context.daemon_up.is_set():
             run.upstreams.discard(upstream)
             self._wait(self._connect())
@@ -352,6 +356,7 @@ class Exchange:
     def _waited(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
         if error:
+            self._accounting.cause = error.cause if isinstance(error, Refused) else None
             self._refuse(error.reason if isinstance(error, Refused) else Reason.SERVICE_DOWN)
             if not isinstance(error, Refused):
                 raise error

@@ -105,6 +105,7 @@ class Tunnel:
             self._accounting.log()
             await asyncio.get_running_loop().sock_sendall(upstream, hello)
         except Refused as refusal:
+            self._accounting.cause = refusal.cause
             self.stop(refusal.reason)
         except OSError:
             self._close()

@@ -134,6 +134,8 @@ def _details(run: RunStatus) -> list[Cell | Table]:
             [[describe.place(r), r["reason"], r["count"], r.get("suggestion") or ""] for r in denied[:_TOP]],
         ),
         *_more(denied),
+        *(Cell(line) for row in run.get("failed", [])[:_TOP] for line in describe.failure(row)),
+        *_more(run.get("failed", [])),
     ]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ebpf_egress.audit.describe.status import host_port, service_lost, state, usage
+from ebpf_egress.audit.describe.status import failure, host_port, service_lost, state, usage
 from ebpf_egress.model.dimensions import DIMENSIONS
 
 TYPE_CHECKING = False  # `run` starts too often to import `typing`.
@@ -37,5 +37,7 @@ def lines(status: RunStatus) -> Iterator[str]:
             yield f"    to allow it: {denial['suggestion']}"
     if len(denied) > DENIALS_SHOWN:
         yield f"  and more: ebpf-egress log --run {status['id']} --decision deny"
+    for row in status.get("failed", [])[:DENIALS_SHOWN]:
+        yield from (f"  {line}" for line in failure(row))
     if status["state"] == "budget_exhausted":
         yield f"  to go on: ebpf-egress reauthorize {status['id']} --by WHO --ticket TICKET"

@@ -92,12 +92,16 @@ class DecisionEvent(Event, kw_only=True, tag="decision"):
     status: int | None = None
     response_capability: str | None = None
     credential: str | None = None
+    declined_upgrade: str | None = None
     error: str | None = None
     # The events about one brokered flow that left have the same `flow`, and `part` counts them from 0.
     flow: int | None = None
     part: int = 0
     # A denial has this if it came after the request was sent. It says which side was stopped.
     stopped: Literal["request", "response"] | None = None
+    # Work that the contract allows has these if it failed all the same.
+    cause: str | None = None
+    remedy: str | None = None
 
     @property
     def is_denial(self) -> bool:

@@ -53,6 +53,15 @@ class DenialTotal(Endpoint):
     suggestion: NotRequired[str | None]  # Only a status has this: the rule that would allow it.
 
 
+class FailureTotal(Endpoint):
+    """This is one distinct failure of work that the contract allows, with how often it happened."""
+
+    reason: str
+    cause: str | None
+    remedy: str
+    count: int
+
+
 class RefusedDebit(Endpoint):
     """This debit did not fit, and so ended the run."""
 
@@ -108,6 +117,7 @@ class RunStatus(TypedDict):
     # A list of runs leaves these out.
     destinations: NotRequired[list[DestinationTotal]]
     denied: NotRequired[list[DenialTotal]]
+    failed: NotRequired[list[FailureTotal]]  # The latest comes first.
     refused: NotRequired[RefusedDebit | None]
 
 

@@ -19,6 +19,7 @@ from ebpf_egress.resolver.replies import is_host_name
 from ebpf_egress.resolver.service import NameVerdict
 from ebpf_egress.resolver.upstream import UpstreamDns
 from ebpf_egress.runs.clock import uptime
+from ebpf_egress.runs.failures import count_failure
 from ebpf_egress.runs.grants import QuotaFull
 from ebpf_egress.runs.sandbox import Sandbox
 
@@ -171,6 +172,7 @@ class SandboxDnsPolicy:
     def _count(self, denial: DecisionEvent) -> None:
         run = self._sandbox.run
         run.unsaved = True
+        count_failure(run, denial)
         if run.denials.count(denial):
             self._log(denial)
 

@@ -26,6 +26,7 @@ from ebpf_egress.resolver.service import Resolver
 from ebpf_egress.resolver.upstream import UpstreamDns, system_servers
 from ebpf_egress.runs.clock import uptime
 from ebpf_egress.runs.decisions import true_destination
+from ebpf_egress.runs.failures import count_failure
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.sandbox import Sandbox
@@ -182,6 +183,7 @@ class SandboxServices:
             if isinstance(event, DecisionEvent) and event.decision == "deny":
                 owner.denials.count(event)
                 owner.unsaved = True
+            count_failure(owner, event)
         self._journal.emit_decisions(events)
         self.broker.set_log_writable(self._journal.writable)
 

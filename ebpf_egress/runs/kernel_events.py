@@ -9,6 +9,7 @@ from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.model.events import EventsLost
 from ebpf_egress.runs import decisions, denials
 from ebpf_egress.runs.enforcer import Enforcer
+from ebpf_egress.runs.failures import count_failure
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.table import RunTable
 
@@ -43,6 +44,7 @@ class KernelEventHandler:
                 described = decisions.from_kernel(run, event, self._ledger.remaining_at(event))
                 if event.denied:
                     run.denials.kernel_rows[event.denial_key] = denials.row_of(described)
+                    count_failure(run, described)
                 self._journal.emit_decisions([described])
             case LedgerClosed():
                 self._check(run)

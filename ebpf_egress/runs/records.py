@@ -6,7 +6,16 @@ that a later release can be rolled back. Limits are not here, but in the policy,
 
 from msgspec import Struct, field, structs
 
-from ebpf_egress.model.status import DenialTotal, Hook, Labels, OnTerminal, ServiceLoss, State, Totals
+from ebpf_egress.model.status import (
+    DenialTotal,
+    FailureTotal,
+    Hook,
+    Labels,
+    OnTerminal,
+    ServiceLoss,
+    State,
+    Totals,
+)
 from ebpf_egress.runs.attach_points import AttachPoint
 from ebpf_egress.runs.lifecycle import End, Lifecycle, Phase
 
@@ -40,6 +49,7 @@ class RunRecord(Struct):
     events_lost: int = 0  # of the kernel's count, how many are in the log
     denied: list[DenialTotal] = []  # by the resolver and the broker
     denials: int = 0
+    failed: list[FailureTotal] = []
     totals: Totals | None = None  # the ledger's figures, as last saved
     service_lost: list[ServiceLoss] = []
 
@@ -69,7 +79,15 @@ class RunRecord(Struct):
     def without_counts(self) -> "RunRecord":
         """Give a copy that seldom changes. What it lacks is in the kernel or the log, or can be spared."""
         return structs.replace(
-            self, log_seq=0, narrowings=0, events_lost=0, denials=0, denied=[], totals=None, service_lost=[]
+            self,
+            log_seq=0,
+            narrowings=0,
+            events_lost=0,
+            denials=0,
+            denied=[],
+            failed=[],
+            totals=None,
+            service_lost=[],
         )
 
     def lifecycle(self) -> Lifecycle:

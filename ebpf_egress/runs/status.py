@@ -61,6 +61,7 @@ def describe(run: Run, ledger: Ledger | None, detailed: bool = False) -> RunStat
         status["budget"], status["denials"] = figures["budget"], figures["denials"]
         status["destinations"] = figures["destinations"]
         status["denied"] = [row | {"suggestion": _suggestion(run, row)} for row in figures["denied"]]
+        status["failed"] = record.failed
         if "refused" in figures:
             status["refused"] = figures["refused"]
     return status

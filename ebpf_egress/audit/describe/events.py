@@ -53,7 +53,7 @@ def open_flow(flow: FlowAtEnd) -> str:
 
 def grounds(decision: DecisionEvent) -> str:
     """Say why it was decided so, and which process asked."""
-    notes = [decision.reason if decision.is_denial else decision.error]
+    notes = [decision.reason if decision.is_denial else decision.error, decision.cause]
     if decision.rule:
         notes.append(f"rule {decision.rule}")
     elif decision.nearest_rule:
@@ -64,6 +64,8 @@ def grounds(decision: DecisionEvent) -> str:
         notes.append(f"{decision.count} times")
     if decision.process:
         notes.append(f"{decision.process.comm}[{decision.process.pid}]")
+    if decision.remedy:
+        notes.append(f"remedy: {decision.remedy}")
     return ", ".join(filter(None, notes))
 
 

@@ -10,7 +10,7 @@ from ebpf_egress.text import duration, size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ebpf_egress.model.status import Endpoint, ServiceLoss, Usage
+    from ebpf_egress.model.status import Endpoint, FailureTotal, ServiceLoss, Usage
 
 
 def host_port(host: str | None, ip: str | None, port: int | None) -> str:
@@ -47,6 +47,14 @@ def usage(dimension: str, figure: Usage) -> str:
 def service_lost(losses: list[ServiceLoss]) -> str:
     """Say for how long and why a run had no lookups and no inspected requests."""
     return ", ".join(f"{duration(loss['seconds'])} ({loss['cause']})" for loss in losses)
+
+
+def failure(row: FailureTotal) -> tuple[str, str]:
+    """Give a line that says what failed and why, and one with the remedy."""
+    times = f", {row['count']} times" if row["count"] > 1 else ""
+    where = f" {place(row)}" if row["host"] or row["ip"] else ""
+    cause = f": {row['cause']}" if row["cause"] else ""
+    return f"failed{where} ({row['reason']}{times}){cause}", f"  remedy: {row['remedy']}"
 
 
 def state(name: str, reason: str | None) -> str:

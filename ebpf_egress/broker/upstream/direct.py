@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import socket
 from collections.abc import Sequence
 
@@ -19,13 +20,16 @@ class DirectDialer:
         waiting = [address for pair in itertools.zip_longest(*families) for address in pair if address]
         attempts: dict[asyncio.Future[None], tuple[socket.socket, str]] = {}
         loop = asyncio.get_running_loop()
+        cause = ""
         try:
             async with asyncio.timeout(limits.DIAL_SECONDS):
                 while waiting or attempts:
                     if waiting:
                         address = waiting.pop(0)
-                        sock = _begin(address, port)
-                        if sock is None:
+                        try:
+                            sock = _begin(address, port)
+                        except OSError as error:
+                            cause = cause or f"cannot connect to {address}: {error.strerror}"
                             continue
                         attempt = loop.create_future()
                         loop.add_writer(sock.fileno(), _settle, attempt)
@@ -37,31 +41,30 @@ class DirectDialer:
                     for attempt in done:
                         sock, address = attempts.pop(attempt)
                         loop.remove_writer(sock.fileno())
-                        if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                        if not (errno := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
                             return sock, address
+                        cause = f"cannot connect to {address}: {os.strerror(errno)}"
                         sock.close()
         except TimeoutError:
-            pass
+            cause = f"no answer to a connection in {limits.DIAL_SECONDS} s"
         finally:
             for sock, _ in attempts.values():
                 loop.remove_writer(sock.fileno())
                 sock.close()
-        raise Refused(Reason.ORIGIN_UNREACHABLE)
+        raise Refused(Reason.ORIGIN_UNREACHABLE, cause)
 
 
-def _begin(address: str, port: int) -> socket.socket | None:
-    sock = None
+def _begin(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         set_tcp_options(sock)
         sock.connect((address, port))
     except BlockingIOError:
         pass
     except OSError:
-        if sock:
-            sock.close()
-        return None
+        sock.close()
+        raise
     return sock
 
 

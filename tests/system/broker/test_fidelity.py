@@ -221,8 +221,8 @@ def test_a_read_is_sent_again_if_a_kept_connection_dies_but_a_write_is_not(agent
             assert read_answer(sock).status == 200
             sock.sendall(get(host).replace(b"GET", method))
             read_until(origin, b"\r\n\r\n")
-    answer = read_answer(sock)
-    assert (answer.status, b'"retryable":true' in answer.body) == (502, True)
+    with pytest.raises(ConnectionResetError):  # So it would be with no broker, and the client may retry.
+        read_answer(sock)
 
 
 def test_a_websocket_is_relayed_only_once_the_origin_agrees(agent, host, far):
