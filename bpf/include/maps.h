@@ -37,9 +37,11 @@ struct sandbox {
 	u32 narrowings;
 };
 
-enum tally_kind { TALLY_NONE, TALLY_DESTINATION, TALLY_LOOKUP, TALLY_INBOUND, TALLY_DENIAL };
+enum tally_kind { TALLY_NONE, TALLY_DESTINATION, TALLY_LOOKUP, TALLY_INBOUND, TALLY_DENIAL, TALLY_CLASS };
 
-/* A destination is a name's number or else an address, with a port. The last three fields are for denials. */
+/* A destination is a name's number or else an address, with a port. The last three fields are for denials, but
+ * a destination that a class with a share has reached holds the class's number in `protocol`.
+ */
 struct tally_key {
 	u32 run;
 	u32 name;
@@ -53,7 +55,7 @@ struct tally_key {
 
 struct tally {
 	u64 amount; /* This is a number of bytes, or how often a denial happened. */
-	u32 contacted;
+	u32 contacted; /* This counts the debits, so that a refund can tell whether it undoes the only one. */
 	u32 unused;
 	struct tally_key older; /* A run's tallies form a list, so that reading them needs no scan. */
 };
@@ -61,7 +63,7 @@ struct tally {
 enum run_state { RUN_ACTIVE, RUN_COMPLETED, RUN_EXHAUSTED, RUN_EXPIRED, RUN_REVOKED };
 
 struct ledger {
-	struct bpf_spin_lock lock; /* This also guards the run's tallies and rules. */
+	struct bpf_spin_lock lock; /* This also guards the run's tallies, rules and shares. */
 	u16 state;
 	u16 reason;
 	u64 deadline;
@@ -90,6 +92,29 @@ struct rule_key {
 struct rule {
 	u64 expires; /* This is 0 once the rule is dropped. */
 	u64 bytes_used, bytes_limit;
+};
+
+/* A class that has a share is numbered from here, so that it can have a rule_key. */
+#define FIRST_CLASS 0x40000000
+
+/* This holds a class's share, or what a rule has beyond its limit of bytes. */
+struct share {
+	u64 bytes_used; /* For a rule, these are the bytes that were left out of the run's as separate. */
+	u64 bytes_limit;
+	u32 destinations_used, destinations_limit;
+	u32 requests_used, requests_limit;
+	u32 class;  /* This is the number of a rule's class, if that has a share. */
+	u32 parent; /* The next ledger up knows the rule or class by this number. */
+	u32 separate;
+	u32 unused;
+};
+
+/* Eight levels of child runs fit under a run that draws on its task's ledger. */
+#define MOST_ANCESTORS 9
+
+struct lineage {
+	u32 ancestors[MOST_ANCESTORS]; /* These are ledgers' numbers, nearest first, and then zeros. */
+	u32 ended_by;		       /* This is the ancestor whose end closed the run's ledger. */
 };
 
 struct grant_key {
@@ -166,6 +191,9 @@ MAP(cgroups, CGROUP_STORAGE, u64, u32, 0, 0); /* This gives a cgroup's sandbox n
 MAP(sandboxes, HASH, u32, struct sandbox, 8192, BPF_F_NO_PREALLOC);
 MAP(ledgers, HASH, u32, struct ledger, 8192, BPF_F_NO_PREALLOC);
 MAP(rules, HASH, struct rule_key, struct rule, 1 << 18, BPF_F_NO_PREALLOC);
+/* These two are pinned only while they hold something. ebpf_egress/kernel/programs.py says why. */
+MAP(lineages, HASH, u32, struct lineage, 8192, BPF_F_NO_PREALLOC);
+MAP(shares, HASH, struct rule_key, struct share, 1 << 16, BPF_F_NO_PREALLOC);
 MAP(tallies, HASH, struct tally_key, struct tally, 1 << 19, BPF_F_NO_PREALLOC);
 MAP(grants, HASH, struct grant_key, struct grant, 1 << 20, BPF_F_NO_PREALLOC);
 MAP(names, HASH, struct name_key, u32, 1 << 19, BPF_F_NO_PREALLOC);

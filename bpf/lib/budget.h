@@ -1,123 +1,85 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
 /* Every byte, destination and name of a run is counted by debit() and nowhere else. */
 #pragma once
-#include "lib/events.h"
-
-/* A retransmission can carry new data, so retransmissions are free only up to min(used, 64 KiB) + used / 8. */
-#define RESEND_FLOOR 65536ULL
-#define RESEND_SHARE 8
-
-struct debit {
-	struct tally_key to;
-	u64 bytes; /* On return, this is what was charged. */
-	u32 resent;
-	u32 rule;
-	u32 first; /* On return, this says whether it was the run's first contact with `to`. */
-	u32 destinations_used;
-	u64 bytes_used;
-};
-
-INLINE enum reason why_closed(const struct ledger *ledger, u64 now)
-{
-	if (!ledger || ledger->state != RUN_ACTIVE)
-		return RUN_ENDED;
-	return now >= ledger->deadline ? WINDOW_OVER : ALLOWED;
-}
+#include "lib/family.h"
 
 INLINE enum reason why_run_closed(u32 run, u64 now)
 {
 	return why_closed(ledger_of(run), now);
 }
 
-INLINE enum reason why_lapsed(const struct rule *rule, u64 now)
+/* A family shares its allowance for retransmissions, or each child would add its own. */
+GLOBAL bool pay_family_for_resends(struct debit *debit)
 {
-	if (!rule || !rule->expires)
-		return RULE_DROPPED;
-	return now >= rule->expires ? RULE_EXPIRED : ALLOWED;
+	const struct lineage *lineage = debit ? lineage_of(debit->to.run) : NULL;
+	for (int up = 0; lineage && up < MOST_ANCESTORS && lineage->ancestors[up]; up++) {
+		const struct ledger *ledger = ledger_of(lineage->ancestors[up]);
+		if (ledger)
+			pay_for_resends(debit, ledger);
+	}
+	return true;
 }
 
-/* Call with the lock held. */
-INLINE void close_ledger(struct ledger *ledger, enum run_state state, enum reason reason, u64 now)
-{
-	ledger->state = state;
-	ledger->reason = reason;
-	ledger->ended_at = now;
-}
-
-/* Charge every dimension or none. A debit that would exceed a limit ends the run. A hook sets `check_rule`, so that an
- * expired or dropped rule refuses the debit. The broker checks that for itself, and names a rule only for the rule's
- * own limit of bytes.
+/* Act on a refusal by one of the run's ledgers: pass on the end that it caused, if it did. The run whose debit exhausted
+ * an ancestor says what that debit was, as the ancestor does.
  */
-GLOBAL enum reason debit(struct debit *debit, bool check_rule)
+GLOBAL bool pass_on_exhaustion(const struct debit *debit, u32 refuser)
 {
-	if (!debit)
-		return RUN_ENDED;
+	struct ledger *own = debit ? ledger_of(debit->to.run) : NULL;
+	if (own && refuser != debit->to.run) {
+		bpf_spin_lock(&own->lock);
+		if (!own->refused.kind) {
+			own->refused = debit->to;
+			own->refused_bytes = debit->bytes;
+			own->refused_rule = debit->rule;
+		}
+		bpf_spin_unlock(&own->lock);
+	}
+	end_descendants(refuser);
+	struct ledger *ledger = ledger_of(refuser);
+	if (ledger)
+		report_end(ledger, refuser);
+	return true;
+}
+
+/* Charge a run and all its ancestors in every dimension, or none of them. A debit that would exceed a limit ends the
+ * run that has the limit, and its descendants. A hook sets `check_rule`, so that an expired or dropped rule refuses the
+ * debit. The broker checks that for itself, and names a rule only for its shares.
+ *
+ * The ledgers are charged from the run upwards. So those that must be refunded are the one that refused and its
+ * descendants, which all end: no run that goes on is refused because of a charge that is then taken back.
+ */
+INLINE enum reason debit(struct debit *debit, bool check_rule)
+{
 	u64 now = bpf_ktime_get_boot_ns();
-	struct ledger *ledger = ledger_of(debit->to.run);
-	if (!ledger)
-		return RUN_ENDED;
-	enum reason reason = why_closed(ledger, now);
-	if (reason)
-		return reason;
+	const struct lineage *lineage = lineage_of(debit->to.run);
+	debit->first = false;
+	if (lineage && debit->resent)
+		pay_family_for_resends(debit);
 
-	/* No helper may be called under the lock, so find all that it guards first. */
-	struct rule_key rule_key = { debit->to.run, debit->rule };
-	struct rule *rule = bpf_map_lookup_elem(&rules, &rule_key);
-	if (check_rule && (reason = why_lapsed(rule, now)))
-		return reason;
-	struct tally_key to = debit->to;
-	struct tally *tally = tally_for(ledger, &to);
-	if (!tally)
-		return TABLE_FULL;
-
-	bpf_spin_lock(&ledger->lock);
-	u32 first = !tally->contacted;
-	u32 destinations = debit->to.kind == TALLY_DESTINATION ? first : 0;
-	u32 names = debit->to.kind == TALLY_LOOKUP ? first : 0;
-	u64 bytes = debit->to.kind == TALLY_LOOKUP && !first ? 0 : debit->bytes;
-
-	u64 used = ledger->bytes_used, resent = debit->resent;
-	u64 free = (used < RESEND_FLOOR ? used : RESEND_FLOOR) + used / RESEND_SHARE - ledger->bytes_resent;
-	if (resent > free) {
-		bytes += resent - free;
-		resent = free;
+	struct level level = { debit->to.run, debit->rule, .separate = true, .check_rule = check_rule };
+	enum reason reason;
+	int charged = 0; /* This counts the ledgers for which charge() has succeeded. */
+	while (!(reason = charge(debit, &level, now))) {
+		charged++;
+		if (level.class && (reason = charge_class(debit, &level, now, false)))
+			break;
+		if (!lineage || charged > MOST_ANCESTORS || !lineage->ancestors[charged - 1])
+			return ALLOWED;
+		level.run = lineage->ancestors[charged - 1];
 	}
 
-	if (ledger->state != RUN_ACTIVE)
-		reason = RUN_ENDED;
-	else if (destinations > ledger->destinations_limit - ledger->destinations_used)
-		reason = DESTINATIONS_EXHAUSTED;
-	else if (names > ledger->names_limit - ledger->names_used)
-		reason = NAMES_EXHAUSTED;
-	else if (bytes > ledger->bytes_limit - used)
-		reason = BYTES_EXHAUSTED;
-	else if (rule && bytes > rule->bytes_limit - rule->bytes_used)
-		reason = RULE_BYTES_EXHAUSTED;
-
-	if (!reason) {
-		ledger->bytes_used += bytes;
-		ledger->bytes_resent += resent;
-		ledger->destinations_used += destinations;
-		ledger->names_used += names;
-		tally->amount += bytes;
-		tally->contacted = true;
-		if (rule)
-			rule->bytes_used += bytes;
-		debit->bytes = bytes;
-		debit->first = first;
-	} else if (reason != RUN_ENDED) {
-		close_ledger(ledger, RUN_EXHAUSTED, reason, now);
-		ledger->refused = debit->to;
-		ledger->refused_bytes = bytes;
-		ledger->refused_first = first;
-		ledger->refused_rule = debit->rule;
+	u32 refuser = level.run;
+	level = (struct level){ debit->to.run, debit->rule, .separate = true };
+	for (int up = 0; up < charged && refund(debit, &level) && level.run != refuser; up++) {
+		if (level.class)
+			charge_class(debit, &level, 0, true);
+		if (lineage && up < MOST_ANCESTORS)
+			level.run = lineage->ancestors[up];
 	}
-	debit->bytes_used = ledger->bytes_used;
-	debit->destinations_used = ledger->destinations_used;
-	bpf_spin_unlock(&ledger->lock);
-
-	if (reason && reason != RUN_ENDED)
-		report_end(ledger, debit->to.run);
+	if (ends_run(reason) && reason != RUN_ENDED && reason != WINDOW_OVER)
+		pass_on_exhaustion(debit, refuser);
+	debit->bytes = 0;
 	return reason;
 }
 
@@ -126,19 +88,19 @@ GLOBAL enum reason debit_flow(const struct flow *flow, u32 bytes, u32 resent, en
 {
 	if (!flow)
 		return UNKNOWN_FLOW;
-	struct debit charge = {
+	struct debit sent = {
 		.to = { .run = flow->run, .name = flow->name, .port = flow->port },
 		.bytes = bytes,
 		.resent = resent,
 		.rule = flow->rule,
 	};
-	charge.to.kind = flow->path == PATH_INBOUND ? TALLY_INBOUND : TALLY_DESTINATION;
+	sent.to.kind = flow->path == PATH_INBOUND ? TALLY_INBOUND : TALLY_DESTINATION;
 	if (!flow->name)
-		charge.to.address = flow->address;
+		sent.to.address = flow->address;
 
-	enum reason reason = debit(&charge, flow->rule);
-	if (!reason && charge.first)
-		report_contact(flow, layer, charge.bytes);
+	enum reason reason = debit(&sent, flow->rule);
+	if (sent.first)
+		report_contact(flow, layer, sent.bytes);
 	return reason;
 }
 

@@ -50,7 +50,7 @@ class FlowAccounting:
     _recorded_decision: Decision | None = None
     _flow = _part = _total = 0
     _began = 0.0
-    _logged = False
+    _logged = _counted = False
 
     def __init__(
         self,
@@ -84,6 +84,7 @@ class FlowAccounting:
         # The kernel's total stands for the rest of a tunnel, as it does for one that is not spliced.
         if (self._request or not self._logged) and not self._put_on_record(size):
             return Reason.LOG_UNWRITABLE
+        starts_request = size > 0 and not self._counted and self._request is not None
         reason, bytes_out, destinations, self._remaining = run.context.ledger.debit(
             run.view.number,
             name=destination.name_number,
@@ -91,13 +92,23 @@ class FlowAccounting:
             port=destination.port,
             rule=run.view.budgeted_rules.get(rule.id, 0) if rule else 0,
             bytes_out=size,
+            requests=starts_request,
         )
+        if starts_request and not reason:
+            self._counted = True
         self._bytes_out += bytes_out
         self._total += bytes_out
         self._destinations += destinations
         if (reason or destinations) and self._slot:
             run.context.in_flight.set_debit(self._slot, self._bytes_out, self._destinations)
         return reason
+
+    def cost_before_dialling(self, size: int) -> int:
+        """Give `size` if it cannot fit, so that the run ends before anything is dialled, and otherwise 0."""
+        rule, room = self.decision.rule, self._run.remaining()["bytes_out"]
+        if rule and rule.separate:
+            room = rule.bytes_out
+        return size if room is not None and size > room else 0
 
     def log(self) -> None:
         """Log the flow's decision with what has been debited so far, unless it has been logged."""

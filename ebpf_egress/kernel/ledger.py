@@ -4,14 +4,24 @@ import ctypes
 import functools
 import struct
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ctypes import c_uint32
 from typing import NamedTuple
 
 from ebpf_egress.kernel import libbpf, structs
 from ebpf_egress.kernel.events import KernelDecision
-from ebpf_egress.kernel.structs import NEVER, NO_COUNT_LIMIT, NO_LIMIT, COperation, CRunState, CTallyKind
-from ebpf_egress.kernel.tallies import Tally, TallyKey, read_key
+from ebpf_egress.kernel.optional_map import OptionalMap
+from ebpf_egress.kernel.shares import UNUSED, ShareEntry, ShareUse, at_most, new_share
+from ebpf_egress.kernel.structs import (
+    FIRST_CLASS,
+    NEVER,
+    NO_COUNT_LIMIT,
+    NO_LIMIT,
+    COperation,
+    CRunState,
+    CTallyKind,
+)
+from ebpf_egress.kernel.tallies import Tally, TallyKey, read_key, write_key
 from ebpf_egress.model.dimensions import BYTES_OUT, DESTINATIONS, NAMES, WINDOW
 from ebpf_egress.model.events import Remaining
 from ebpf_egress.model.reasons import Reason
@@ -19,8 +29,8 @@ from ebpf_egress.model.status import State
 
 REQUEST_AT = 16  # This is as in bpf/lib/control.h.
 # These repeat the layout of CControlRequest, since packing is several times faster than setting its fields.
-REQUEST = struct.Struct("=IIQ II16sHH4x Q4xI16x")
-OUTCOME = struct.Struct("=48x Q8xIIQ")
+REQUEST = struct.Struct("=IIQ II16sHH4x Q4xI4xI 24x")
+OUTCOME = struct.Struct("=48x Q8xI4x QQQ")
 
 _REASONS = {int(reason): reason for reason in Reason}
 _NO_ADDRESS = bytes(16)
@@ -97,13 +107,13 @@ def new_entry(limits: Mapping[str, int | None]) -> structs.CLedger:
     if limits.keys() != DIMENSION_FIELDS.keys():
         raise ValueError(f"a ledger has limits for {sorted(DIMENSION_FIELDS)}, not for {sorted(limits)}")
     return structs.CLedger(
-        **{field.limit: _at_most(limits[name], field.unlimited) for name, field in DIMENSION_FIELDS.items()}
+        **{field.limit: at_most(limits[name], field.unlimited) for name, field in DIMENSION_FIELDS.items()}
     )
 
 
 def read_entry(held: structs.CLedger) -> LedgerEntry:
     refused = None
-    if held.state == CRunState.EXHAUSTED:
+    if held.state == CRunState.EXHAUSTED and held.refused.kind:  # A relative's debit may have ended it.
         to = read_key(held.refused)
         destinations = held.refused_first if to.kind == "destination" else 0
         refused = ExhaustingDebit(to, held.refused_bytes, destinations, held.refused_rule)
@@ -147,32 +157,80 @@ def _limit(held: structs.CLedger, dimension: str) -> int | None:
     return None if limit == field.unlimited else limit
 
 
-def _at_most(limit: int | None, most: int) -> int:
-    return most if limit is None else min(limit, most)
+def _remaining(bytes_left: int, destinations_left: int, deadline: int) -> Remaining:
+    return {
+        "bytes_out": None if bytes_left == NO_LIMIT else bytes_left,
+        "destinations": None if destinations_left == NO_LIMIT else destinations_left,
+        "window": None if deadline == NEVER else max(deadline - boot_ns(), 0) // 1_000_000_000,
+    }
 
 
 class Ledger:
-    """This reads and changes the ledgers, rules and tallies of all runs. A run is given by its number."""
+    """This reads and changes the ledgers, rules and tallies of all runs. A run is given by its number.
+
+    A task that has a budget has a ledger too, which is an ancestor of its runs'.
+    """
 
     def __init__(self, folder: str) -> None:
+        self._folder = folder
         self._ledgers = libbpf.pinned_map(folder, "ledgers", c_uint32, structs.CLedger)
         self._rules = libbpf.pinned_map(folder, "rules", structs.CRuleKey, structs.CRule)
         self._tallies = libbpf.pinned_map(folder, "tallies", structs.CTallyKey, structs.CTally)
-        self._control = libbpf.ProgramRunner(
-            f"{folder}/programs/control", REQUEST_AT + ctypes.sizeof(structs.CControlRequest)
-        )
+        self._shares = OptionalMap(folder, "shares", structs.CRuleKey, structs.CShare)
+        self._lineages = OptionalMap(folder, "lineages", c_uint32, structs.CLineage)
         self._limits = functools.lru_cache(maxsize=4096)(self._read_limits)
 
     @classmethod
     def open(cls, pin_dir: str) -> "Ledger":
-        return cls(pin_dir)
+        """Give a ledger that is ready to debit even when its process has no descriptor left."""
+        ledger = cls(pin_dir)
+        ledger.remaining(0)
+        return ledger
 
-    def create(self, run: int, limits: Mapping[str, int | None]) -> None:
+    def connect(self) -> None:
+        """Open what is otherwise opened on first use. A daemon calls this once its programs are pinned."""
+        self.remaining(0)
+        self._shares.open()
+        self._lineages.open()
+
+    @functools.cached_property
+    def _control(self) -> libbpf.ProgramRunner:
+        size = REQUEST_AT + ctypes.sizeof(structs.CControlRequest)
+        return libbpf.ProgramRunner(f"{self._folder}/programs/control", size)
+
+    def create(self, run: int, limits: Mapping[str, int | None], ancestors: Sequence[int] = ()) -> None:
         """Make a run's ledger from a limit for each dimension, by name. None is unlimited.
 
-        The window is given as its deadline, in nanoseconds on the boot clock.
+        The window is given as its deadline, in nanoseconds on the boot clock. Each debit is charged to
+        `ancestors` too, which are given nearest first.
         """
-        self._ledgers.put(c_uint32(run), new_entry(limits), libbpf.NOEXIST)
+        entry = new_entry(limits)
+        if ancestors:
+            lineage = structs.CLineage()
+            lineage.ancestors[: len(ancestors)] = ancestors
+            self._lineages.put(c_uint32(run), lineage)
+            entry.deadline = min(entry.deadline, (self._held(ancestors[0]) or structs.CLedger()).deadline)
+        self._ledgers.put(c_uint32(run), entry, libbpf.NOEXIST)
+
+    def restore(
+        self, run: int, limits: Mapping[str, int | None], used: Mapping[str, int], tallies: Iterable[Tally]
+    ) -> None:
+        """Make a ledger that has already counted this much."""
+        entry = new_entry(limits)
+        for name, field in DIMENSION_FIELDS.items():
+            if field.used:
+                setattr(entry, field.used, min(used.get(name, 0), getattr(entry, field.limit)))
+        for tally in tallies:
+            key = write_key(run, tally.key)
+            self._tallies.put(key, structs.CTally(tally.amount, tally.contacted, 0, entry.newest))
+            entry.newest = key
+            entry.contact_tallies += 1
+        self._ledgers.put(c_uint32(run), entry, libbpf.NOEXIST)
+
+    def ended_by(self, run: int) -> int | None:
+        """Give the ancestor whose end closed a run's ledger, if one did."""
+        lineage = self._lineages.get(c_uint32(run))
+        return (lineage.ended_by or None) if lineage else None
 
     def read(self, run: int) -> LedgerEntry | None:
         held = self._held(run)
@@ -182,24 +240,37 @@ class Ledger:
         return {key.value for key in self._ledgers}
 
     def debit(
-        self, run: int, *, name: int = 0, address: str | None = None, port: int, rule: int = 0, bytes_out: int
+        self,
+        run: int,
+        *,
+        name: int = 0,
+        address: str | None = None,
+        port: int,
+        rule: int = 0,
+        bytes_out: int,
+        requests: int = 0,
     ) -> Debit:
         """Debit bytes before they leave. The destination is a name's number, or else an address."""
         packed = _NO_ADDRESS if name or address is None else structs.pack_address(address)
-        return self._debit(run, name, packed, port, CTallyKind.DESTINATION, bytes_out, rule)
+        return self._debit(run, name, packed, port, CTallyKind.DESTINATION, bytes_out, rule, requests)
 
     def debit_lookup(self, run: int, name: int, length: int) -> Debit:
         """Debit the lookup of a name. Only the run's first lookup of it costs anything."""
-        return self._debit(run, name, _NO_ADDRESS, 0, CTallyKind.LOOKUP, length, 0)
+        return self._debit(run, name, _NO_ADDRESS, 0, CTallyKind.LOOKUP, length, 0, 0)
 
     def remaining(self, run: int) -> Remaining:
-        """Return what is left of a run's budget now. A run with no ledger has nothing left."""
-        held = self._held(run) or structs.CLedger()
-        return _ReportedLimits.of(held).remaining(held.bytes_used, held.destinations_used, boot_ns())
+        """Return the least that a run or an ancestor has left now. A run with no ledger has nothing left."""
+        self._operate(COperation.READ_LEFT, run)
+        return _remaining(*OUTCOME.unpack_from(self._control.packet, REQUEST_AT)[2:])
 
     def remaining_at(self, event: KernelDecision) -> Remaining:
-        """Return what was left of the run's budget when a hook made this decision."""
-        return self._limits(event.run).remaining(event.bytes_used, event.destinations_used, event.at)
+        """Return what was left of the run's budget when a hook made this decision.
+
+        The event has no figures of a child's ancestors, so a child gets what is left now.
+        """
+        if limits := self._limits(event.run):
+            return limits.remaining(event.bytes_used, event.destinations_used, event.at)
+        return self.remaining(event.run)
 
     def end(self, run: int, state: State) -> None:
         """End a run in this state. One that has ended keeps its state, and one past its deadline expires."""
@@ -211,12 +282,29 @@ class Ledger:
         """End a run as expired if it is active and its deadline has passed."""
         self._operate(COperation.END, run, state=CRunState.ACTIVE)
 
-    def add_rule(self, run: int, rule: int, expires: int | None, share: int | None) -> None:
+    def add_rule(self, run: int, rule: int, expires: int | None, share: int | None, used: int = 0) -> None:
         """Enter a rule's expiry on the boot clock and its own limit of bytes, unless it is there already."""
         key = structs.CRuleKey(run, rule)
         if self._rules.get(key) is None:
-            entry = structs.CRule(_at_most(expires, NEVER), 0, _at_most(share, NO_LIMIT))
-            self._rules.put(key, entry, libbpf.NOEXIST)
+            limit = at_most(share, NO_LIMIT)
+            self._rules.put(
+                key, structs.CRule(at_most(expires, NEVER), min(used, limit), limit), libbpf.NOEXIST
+            )
+
+    def add_share(self, run: int, number: int, share: ShareEntry, used: ShareUse = UNUSED) -> None:
+        """Enter the share of a rule or a class, unless it is there already. A rule's goes before the rule."""
+        key = structs.CRuleKey(run, number)
+        if self._shares.get(key) is None:
+            self._shares.put(key, new_share(share, used))
+
+    def share_use(self, run: int, number: int) -> ShareUse:
+        """Give what a rule or a class has used."""
+        key = structs.CRuleKey(run, number)
+        share = self._shares.get(key) or structs.CShare()
+        if number >= FIRST_CLASS:
+            return ShareUse(share.bytes_used, share.destinations_used)
+        rule = self._rules.get(key) or structs.CRule()
+        return ShareUse(rule.bytes_used, 0, share.requests_used, share.bytes_used)
 
     def rules_by_run(self) -> dict[int, set[int]]:
         found: dict[int, set[int]] = {}
@@ -232,14 +320,17 @@ class Ledger:
         for key, tally in self._tallies_from(structs.CTallyKey.from_buffer_copy(entry.newest_tally)):
             yield Tally(read_key(key), tally.amount, bool(tally.contacted))
 
-    def remove(self, run: int, rules: Iterable[int]) -> None:
-        """Remove a run's ledger, its tallies and the given rules."""
-        for rule in rules:
-            self._rules.discard(structs.CRuleKey(run, rule))
-        if (held := self._held(run)) is not None:
-            self._ledgers.discard(c_uint32(run))
-            for key, _ in self._tallies_from(held.newest):
-                self._tallies.discard(key)
+    def remove(self, run: int, rules: Iterable[int], classes: int = 0) -> None:
+        """Remove a run's ledger, its tallies, the given rules and the shares of this many classes."""
+        held = self._held(run)
+        self._ledgers.discard(c_uint32(run))  # This goes first, so that no debit finds it without its limits.
+        keys = [structs.CRuleKey(run, n) for n in (*rules, *range(FIRST_CLASS, FIRST_CLASS + classes))]
+        for key in keys:
+            self._rules.discard(key)
+        self._shares.discard(keys)
+        self._lineages.discard([c_uint32(run)])
+        for tally, _ in self._tallies_from(held.newest) if held else ():
+            self._tallies.discard(tally)
 
     def sweep(self, runs: set[int]) -> None:
         """Remove everything that belongs to any other run. A daemon that dies can leave such entries."""
@@ -249,11 +340,15 @@ class Ledger:
             self._rules.discard(rule)
         for tally in [key for key in self._tallies if key.run not in runs]:
             self._tallies.discard(tally)
+        self._shares.discard([key for key in self._shares if key.run not in runs])
+        self._lineages.discard([key for key in self._lineages if key.value not in runs])
 
     def _held(self, run: int) -> structs.CLedger | None:
         return self._ledgers.get(c_uint32(run), libbpf.LOCK)
 
-    def _read_limits(self, run: int) -> _ReportedLimits:
+    def _read_limits(self, run: int) -> _ReportedLimits | None:
+        if self._lineages.get(c_uint32(run)):
+            return None
         return _ReportedLimits.of(self._held(run) or structs.CLedger())
 
     def _tallies_from(self, key: structs.CTallyKey) -> Iterator[tuple[structs.CTallyKey, structs.CTally]]:
@@ -262,18 +357,19 @@ class Ledger:
             key = tally.older
 
     def _operate(self, operation: COperation, run: int, state: int = 0, rule: int = 0) -> None:
-        REQUEST.pack_into(self._control.packet, REQUEST_AT, operation, state, 0, run, 0, b"", 0, 0, 0, rule)
+        REQUEST.pack_into(
+            self._control.packet, REQUEST_AT, operation, state, 0, run, 0, b"", 0, 0, 0, rule, 0
+        )
         self._control()
 
     def _debit(
-        self, run: int, name: int, address: bytes, port: int, kind: int, count: int, rule: int
+        self, run: int, name: int, address: bytes, port: int, kind: int, count: int, rule: int, requests: int
     ) -> Debit:
-        packet = self._control.packet
-        REQUEST.pack_into(
-            packet, REQUEST_AT, 0, 0, 0, run, name, address, port, kind, min(count, NO_LIMIT), rule
+        packet, count = self._control.packet, min(count, NO_LIMIT)
+        REQUEST.pack_into(packet, REQUEST_AT, 0, 0, 0, run, name, address, port, kind, count, rule, requests)
+        reason = self._control()
+        charged, first, bytes_left, destinations_left, deadline = OUTCOME.unpack_from(packet, REQUEST_AT)
+        destinations = first if kind == CTallyKind.DESTINATION else 0
+        return Debit(
+            _REASONS[reason], charged, destinations, _remaining(bytes_left, destinations_left, deadline)
         )
-        if reason := self._control():
-            return Debit(_REASONS[reason], 0, 0, self.remaining(run))
-        charged, first, destinations_used, bytes_used = OUTCOME.unpack_from(packet, REQUEST_AT)
-        remaining = self._limits(run).remaining(bytes_used, destinations_used, boot_ns())
-        return Debit(Reason.ALLOWED, charged, first if kind == CTallyKind.DESTINATION else 0, remaining)

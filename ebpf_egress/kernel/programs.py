@@ -14,6 +14,9 @@ from ebpf_egress.kernel import libbpf
 OBJECT = os.path.join(os.path.dirname(__file__), "egress.bpf.o")
 # This is the format of the pinned maps. A change to the layout of one needs a new folder and a migration.
 FORMAT = "v1"
+# A release refuses to load beside a pinned map that it does not know. So these are pinned only while they
+# hold limits that the first release would ignore. At other times the `control` program keeps them alive.
+PINNED_WHILE_USED = ("lineages", "shares")
 LOG_LINES = 12
 _WARNING = 0
 
@@ -71,9 +74,7 @@ def load(root: str, path: str = OBJECT, event_buffer: int | None = None) -> Prog
             libbpf.checked(-ctypes.get_errno())
         try:
             maps = {lib.bpf_map__name(m).decode(): m for m in _each(lib.bpf_object__next_map, handle)}
-            kept = [name for name in maps if os.path.exists(f"{folder}/{name}")]
-            for name in kept:
-                _reuse_pinned(name, maps[name], f"{folder}/{name}")
+            kept = [name for name in maps if _reuse(name, maps[name], folder)]
             if event_buffer and "events" in maps and fresh:
                 libbpf.checked(lib.bpf_map__set_max_entries(maps["events"], event_buffer))
             libbpf.checked(lib.bpf_object__load(handle))
@@ -88,7 +89,9 @@ def load(root: str, path: str = OBJECT, event_buffer: int | None = None) -> Prog
             }
             _require_all(path, folder, {*maps, *(f"programs/{name}" for name in programs)})
             made = {
-                name: lib.bpf_map__fd(m) for name, m in maps.items() if name not in kept and "." not in name
+                name: lib.bpf_map__fd(m)
+                for name, m in maps.items()
+                if name not in (*kept, *PINNED_WHILE_USED) and "." not in name
             }
             _pin_maps(root, folder, made)
             return Programs(folder, programs, libbpf.map_info(lib.bpf_map__fd(maps["sandboxes"])).id)
@@ -103,10 +106,28 @@ def _each(following: Callable[[int, int | None], int | None], handle: int) -> It
         item = following(handle, item)
 
 
-def _reuse_pinned(name: str, definition: int, path: str) -> None:
-    """Reuse a pinned map. It must match in type, key size and value size; field names are not compared."""
+def open_map(folder: str, name: str) -> int | None:
+    """Open one of the node's maps, or give None if the programs that are in force do not have it."""
+    if os.path.exists(f"{folder}/{name}"):
+        return libbpf.open_pin(f"{folder}/{name}")
+    if name not in PINNED_WHILE_USED or not os.path.exists(f"{folder}/programs/control"):
+        return None
+    control = libbpf.open_pin(f"{folder}/programs/control")
+    try:
+        for fd in map(libbpf.open_map, libbpf.maps_used_by(control)):
+            if libbpf.map_info(fd).name.decode() == name:
+                return fd
+            os.close(fd)
+    finally:
+        os.close(control)
+    return None
+
+
+def _reuse(name: str, definition: int, folder: str) -> bool:
+    """Reuse the node's map, if it has one. It must match in type, key size and value size."""
     lib = libbpf.library()
-    fd = libbpf.open_pin(path)
+    if (fd := open_map(folder, name)) is None:
+        return False
     try:
         info = libbpf.map_info(fd)
         pinned = (info.type, info.key_size, info.value_size)
@@ -121,6 +142,7 @@ def _reuse_pinned(name: str, definition: int, path: str) -> None:
         libbpf.checked(lib.bpf_map__reuse_fd(definition, fd))
     finally:
         os.close(fd)
+    return True
 
 
 def _require_all(path: str, folder: str, offered: set[str]) -> None:

@@ -12,6 +12,8 @@ from ebpf_egress.model.events import Process
 
 NEVER = NO_LIMIT = 2**64 - 1
 NO_COUNT_LIMIT = 2**32 - 1
+FIRST_CLASS = 0x40000000
+MOST_ANCESTORS = 9
 MAPPED_PREFIX = bytes(10) + b"\xff\xff"  # An IPv4 address is stored as ::ffff:a.b.c.d.
 
 
@@ -30,6 +32,7 @@ class CTallyKind(IntEnum):
     LOOKUP = 2
     INBOUND = 3
     DENIAL = 4
+    CLASS = 5
 
 
 class CRunState(IntEnum):
@@ -57,6 +60,7 @@ class COperation(IntEnum):
     DEBIT = 0
     END = 1
     SET_EXPIRY = 2
+    READ_LEFT = 3
 
 
 def pack_address(text: str) -> bytes:
@@ -146,6 +150,25 @@ class CRuleKey(ctypes.Structure):
 
 class CRule(ctypes.Structure):
     _fields_ = (("expires", c_uint64), ("bytes_used", c_uint64), ("bytes_limit", c_uint64))
+
+
+class CShare(ctypes.Structure):
+    _fields_ = (
+        ("bytes_used", c_uint64),
+        ("bytes_limit", c_uint64),
+        ("destinations_used", c_uint32),
+        ("destinations_limit", c_uint32),
+        ("requests_used", c_uint32),
+        ("requests_limit", c_uint32),
+        ("class", c_uint32),
+        ("parent", c_uint32),
+        ("separate", c_uint32),
+        ("unused", c_uint32),
+    )
+
+
+class CLineage(ctypes.Structure):
+    _fields_ = (("ancestors", c_uint32 * MOST_ANCESTORS), ("ended_by", c_uint32))
 
 
 class CGrantKey(ctypes.Structure):
@@ -249,10 +272,17 @@ class CDebit(ctypes.Structure):
         ("resent", c_uint32),
         ("rule", c_uint32),
         ("first", c_uint32),
-        ("destinations_used", c_uint32),
-        ("bytes_used", c_uint64),
+        ("requests", c_uint32),
     )
 
 
 class CControlRequest(ctypes.Structure):
-    _fields_ = (("operation", c_uint32), ("state", c_uint32), ("expires", c_uint64), ("debit", CDebit))
+    _fields_ = (
+        ("operation", c_uint32),
+        ("state", c_uint32),
+        ("expires", c_uint64),
+        ("debit", CDebit),
+        ("bytes_left", c_uint64),
+        ("destinations_left", c_uint64),
+        ("deadline", c_uint64),
+    )

@@ -53,7 +53,10 @@ DIMENSIONS = {dimension.name: dimension for dimension in (BYTES_OUT, DESTINATION
 
 # What a run's `reason` says for each refusal that ends it.
 END_REASONS = {dimension.exhausted: dimension.name for dimension in DIMENSIONS.values()} | {
-    Reason.RULE_BYTES_EXHAUSTED: "rule_bytes_out"
+    Reason.RULE_BYTES_EXHAUSTED: "rule_bytes_out",
+    Reason.RULE_REQUESTS_EXHAUSTED: "rule_requests",
+    Reason.CLASS_BYTES_EXHAUSTED: "class_bytes_out",
+    Reason.CLASS_DESTINATIONS_EXHAUSTED: "class_destinations",
 }
 # After a refusal for one of these, the run is over. `bpf/` has the same set, and a test compares the two.
 TERMINAL_REASONS = frozenset({Reason.RUN_ENDED, *END_REASONS})

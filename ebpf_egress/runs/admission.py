@@ -56,6 +56,8 @@ def admit(runs: RunTable, request: RunRequest, default_action: OnTerminal) -> Ru
     if run is None:
         if request.policy is None:
             raise InvalidInput("there is no policy: give -c FILE, --spec FILE or --allow DESTINATION")
+        if request.policy.budget.per == "task":
+            raise InvalidInput("this release cannot keep a budget for a task")
         record = RunRecord(new_id(request.id, request.call_id), request.policy.agent, default_action, [])
         record.task, record.observe, record.parent = request.task, request.observe, request.parent
         run = Run(record, request.policy, Lifecycle())

@@ -35,6 +35,8 @@ class RunRecord(Struct):
     request_digest: str | None = field(default=None, name="request")  # to know the same `attach` again
     reauthorize_command: str | None = None
     parent: str | None = None
+    inherited_rules: int = 0  # this many of the first `rule_ids` draw on the shares of its parent or task
+    origins: dict[str, str] = {}  # for those of them that its parent knows by another id, that id
     aliases: list[str] = []  # the ids of earlier runs in this sandbox
     attach_point: AttachPoint | None = field(default=None, name="site")  # None until a sandbox claims it
     log_seq: int = 0  # the log's head when this was saved: what it says after that, this may not know

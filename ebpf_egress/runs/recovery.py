@@ -42,6 +42,7 @@ def rebuild_sandboxes(
     runs: list[Run], enforcer: Enforcer, tables: Tables, ledger: Ledger, serve: bool
 ) -> None:
     """Read each sandbox back from the maps, and remove from them what belongs to no run."""
+    ledger.connect()
     held, entered = tables.contents(), ledger.rules_by_run()
     for run in runs:
         run.rules_entered = entered.get(run.number, set())
