@@ -80,5 +80,6 @@ HELPER(u64, sk_ancestor_cgroup_id, sock_ctx *, int level);
 HELPER(void *, ringbuf_reserve, void *ring, u64 size, u64 flags);
 HELPER(void, ringbuf_submit, void *record, u64 flags);
 HELPER(long, check_mtu, skb_ctx *, u32 ifindex, u32 *mtu, s32 difference, u64 flags);
+HELPER(long, for_each_map_elem, void *map, void *step, void *state, u64 flags);
 HELPER(long, loop, u32 times, void *step, void *state, u64 flags);
 HELPER(int, set_retval, int error);

@@ -29,6 +29,9 @@ enum reason {
 	TABLE_FULL = 25,
 	SERVICE_DOWN = 26,
 	RATE_LIMITED = 28,
+	RULE_REQUESTS_EXHAUSTED = 66,
+	CLASS_BYTES_EXHAUSTED = 67,
+	CLASS_DESTINATIONS_EXHAUSTED = 68,
 };
 
 /* After a refusal for one of these reasons, the run is over. A test compares them with TERMINAL_REASONS in
@@ -42,6 +45,9 @@ INLINE bool ends_run(enum reason reason)
 	case DESTINATIONS_EXHAUSTED:
 	case NAMES_EXHAUSTED:
 	case RULE_BYTES_EXHAUSTED:
+	case RULE_REQUESTS_EXHAUSTED:
+	case CLASS_BYTES_EXHAUSTED:
+	case CLASS_DESTINATIONS_EXHAUSTED:
 	case WINDOW_OVER:
 		return true;
 	default:

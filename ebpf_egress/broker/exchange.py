@@ -294,8 +294,8 @@ class Exchange:
         self._accounting.destination = LedgerDestination(
             located.name_number, located.addresses[0], request.port
         )
-        cost, room = self._inspector.first_cost(self._head), run.remaining()["bytes_out"]
-        if not self._still_passes() or not self._debit(cost if room is not None and cost > room else 0):
+        cost = self._inspector.first_cost(self._head)
+        if not self._still_passes() or not self._debit(self._accounting.cost_before_dialling(cost)):
             return
         upstream = await run.upstreams.open(request, decision.rule, located, self._connection)
         if not run.context.daemon_up.is_set():

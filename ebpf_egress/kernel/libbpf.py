@@ -87,7 +87,10 @@ def pin(fd: int, path: str) -> None:
 
 
 class MapInfo(ctypes.Structure):
-    _fields_ = [(name, c_uint32) for name in ("type", "id", "key_size", "value_size", "max_entries", "flags")]
+    _fields_ = (
+        *((name, c_uint32) for name in ("type", "id", "key_size", "value_size", "max_entries", "flags")),
+        ("name", ctypes.c_char * 16),
+    )
 
 
 class ProgramInfo(ctypes.Structure):

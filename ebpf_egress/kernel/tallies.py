@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from ebpf_egress.kernel.structs import CLayer, CTallyKey, CTallyKind
+from ebpf_egress.kernel.structs import CAddress, CLayer, CTallyKey, CTallyKind
 from ebpf_egress.model.reasons import Reason
 
-TallyKind = Literal["destination", "lookup", "inbound", "denial"]
+TallyKind = Literal["destination", "lookup", "inbound", "denial", "class"]
 KernelLayer = Literal["connect", "tls", "packet"]
 
 _KINDS: dict[int, TallyKind] = {
@@ -13,12 +13,16 @@ _KINDS: dict[int, TallyKind] = {
     CTallyKind.LOOKUP: "lookup",
     CTallyKind.INBOUND: "inbound",
     CTallyKind.DENIAL: "denial",
+    CTallyKind.CLASS: "class",
 }
 LAYERS: dict[int, KernelLayer] = {CLayer.CONNECT: "connect", CLayer.TLS: "tls", CLayer.PACKET: "packet"}
 
 
 class TallyKey(NamedTuple):
-    """This says what a tally counts. The last three fields have a meaning only for a denial."""
+    """This says what a tally counts. The last three fields have a meaning only for a denial.
+
+    A destination that a class has reached has the class's place among the run's shares in `protocol`.
+    """
 
     kind: TallyKind
     name: int  # This is a name's number, or 0. For a denied ClientHello it is a digest of the SNI.
@@ -33,6 +37,13 @@ class Tally(NamedTuple):
     key: TallyKey
     amount: int  # This is a number of bytes, or how often a denial happened.
     contacted: bool  # It stays false for a destination whose first debit was refused.
+
+
+def write_key(run: int, key: TallyKey) -> CTallyKey:
+    """Give the key of a tally that is not a denial's."""
+    kind = next(number for number, name in _KINDS.items() if name == key.kind)
+    address = CAddress.of(key.address) if key.address else CAddress()
+    return CTallyKey(run, key.name, address, key.port, kind, key.protocol)
 
 
 def read_key(key: CTallyKey) -> TallyKey:

@@ -22,6 +22,7 @@ from ebpf_egress.model.status import (
     Labels,
     RefusedDebit,
     ServiceLoss,
+    ShareUsage,
     State,
 )
 from ebpf_egress.model.stored_policy import StoredPolicy, StoredRule
@@ -183,6 +184,7 @@ class TotalsEvent(Event, kw_only=True):
     state: State
     reason: str | None
     budget: BudgetUsage
+    shares: list[ShareUsage] = []
     denials: int
     destinations: list[DestinationTotal]
     denied: list[DenialTotal]

@@ -23,6 +23,17 @@ class Usage(TypedDict):
 BudgetUsage = dict[str, Usage]  # The key is the dimension's name.
 
 
+class ShareUsage(TypedDict):
+    """This is the use of a class's or a rule's share."""
+
+    kind: Literal["class", "rule"]
+    name: str
+    separate: bool  # Its bytes are not counted in the run's `bytes_out`.
+    bytes_out: Usage
+    destinations: NotRequired[Usage]  # A class has this.
+    requests: NotRequired[Usage]  # A rule that limits them has this.
+
+
 class Endpoint(TypedDict):
     """This is a destination, as far as it is known."""
 
@@ -83,9 +94,10 @@ class ServiceLoss(TypedDict):
 
 
 class Totals(TypedDict):
-    """These are a run's figures. The destinations' bytes add up to the budget's."""
+    """These are a run's figures. The destinations' bytes add up to the budget's and the separate shares'."""
 
     budget: BudgetUsage
+    shares: NotRequired[list[ShareUsage]]
     denials: int
     destinations: list[DestinationTotal]
     denied: list[DenialTotal]
@@ -99,6 +111,7 @@ class RunStatus(TypedDict):
     state: State
     reason: str | None
     budget: BudgetUsage
+    shares: NotRequired[list[ShareUsage]]  # A daemon of the first release leaves this out.
     denials: int
     hook: Hook | None
     attached: bool

@@ -4,6 +4,8 @@ A field that this release does not know may be a limit, so every type here refus
 `policy_hash` is taken over this form: a field that is added must be left out while it has its default.
 """
 
+from typing import Literal
+
 from msgspec import Struct, field
 
 VERSION = 1
@@ -13,12 +15,22 @@ class _Strict(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     """The base of every stored type: immutable, and closed to unknown fields."""
 
 
+class ClassShare(_Strict, frozen=True):
+    """This limits what all the rules of one class may use together. None is unlimited."""
+
+    name: str
+    bytes_out: int | None = None
+    destinations: int | None = None
+
+
 class StoredBudget(_Strict, frozen=True):
     destinations: int | None
     bytes_out: int | None
     window: int | float | None
     names: int | None
     credentials: tuple[str, ...]
+    per: Literal["run", "task"] = "run"
+    classes: tuple[ClassShare, ...] = ()
 
 
 class StoredPayloadClass(_Strict, frozen=True):
@@ -48,7 +60,9 @@ class StoredCredential(_Strict, frozen=True):
 
 
 class StoredRuleBudget(_Strict, frozen=True):
-    bytes_out: int
+    bytes_out: int | None = None
+    requests: int | None = None
+    separate: bool = False
 
 
 class StoredRule(_Strict, frozen=True, kw_only=True):

@@ -38,7 +38,7 @@ class RunView(Struct, frozen=True, kw_only=True):
     id: str
     aliases: tuple[str, ...]
     policy: StoredPolicy
-    # This gives the ledger's number for each rule that has a byte budget of its own, by the rule's id.
+    # This gives the ledger's number for each rule that counts against a share, by the rule's id.
     budgeted_rules: dict[str, int]
     # The run's time is the boot clock plus this many seconds.
     clock_offset: float

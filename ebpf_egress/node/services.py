@@ -21,6 +21,7 @@ from ebpf_egress.node.dns_policy import SandboxDnsPolicy
 from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.worker_handover import claim_workers
 from ebpf_egress.node.workers import BrokerPool
+from ebpf_egress.policy.shares import is_metered
 from ebpf_egress.resolver.limits import TokenBucket
 from ebpf_egress.resolver.service import Resolver
 from ebpf_egress.resolver.upstream import UpstreamDns, system_servers
@@ -250,7 +251,7 @@ class SandboxServices:
 def _view(served: _Served) -> RunView:
     run, view, shared = served.sandbox.run, served.view, served.sandbox.reach.coalescing.shared
     if view is None or (view.number, view.revision, view.shared) != (run.number, run.revision, shared):
-        budgeted = (rule.id for rule in run.policy.rules if rule.bytes_out is not None)
+        budgeted = (rule.id for rule in run.policy.rules if is_metered(run.policy.budget, rule))
         view = served.view = RunView(
             number=run.number,
             id=run.id,

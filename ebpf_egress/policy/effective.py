@@ -132,6 +132,11 @@ class Policy:
         return known[name], capability or None
 
     @cached_property
+    def rules_with_shares(self) -> tuple[Rule, ...]:
+        """These include the dropped ones, whose use still counts."""
+        return tuple({rule.id: rule for rule in (*self.dropped, *self.rules) if rule.has_share}.values())
+
+    @cached_property
     def index(self) -> RuleIndex:
         return RuleIndex(self.rules)
 

@@ -1,9 +1,11 @@
 """The parts of a policy: rules, denials, inbound ports and the budget."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from ebpf_egress.config.sources import Place
 from ebpf_egress.model.dimensions import BYTES_OUT, DESTINATIONS, NAMES, WINDOW, Dimension
+from ebpf_egress.model.stored_policy import ClassShare
 from ebpf_egress.policy.capabilities import EVERYTHING, TUNNEL
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination
@@ -20,6 +22,11 @@ class Budget:
     window: float | None = WINDOW.default
     names: int | None = NAMES.default
     credentials: tuple[str, ...] = ()
+    per: Literal["run", "task"] = "run"
+    classes: tuple[ClassShare, ...] = ()
+
+    def class_share(self, name: str) -> ClassShare | None:
+        return next((share for share in self.classes if share.name == name), None)
 
     def limit(self, dimension: Dimension) -> float | None:
         """Return the limit, or None for unlimited. Only a number of seconds can have a fraction."""
@@ -40,6 +47,9 @@ class Rule:
     credential: Credential | None = None
     networks: tuple[Network, ...] = ()
     bytes_out: int | None = None
+    requests: int | None = None
+    separate: bool = False
+    """Its bytes count against its own limit, and not against the run's."""
     expires_at: float | None = None
     purpose: str | None = None
     requested_by: str | None = None
@@ -54,6 +64,10 @@ class Rule:
     def opaque(self) -> bool:
         """This is true for a tunnel, which permits any traffic to its destinations."""
         return TUNNEL in self.capabilities
+
+    @property
+    def has_share(self) -> bool:
+        return self.bytes_out is not None or self.requests is not None
 
     def live(self, now: float) -> bool:
         return self.expires_at is None or now < self.expires_at

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.tables import MapContents, Tables
-from ebpf_egress.model.dimensions import DIMENSIONS, END_REASONS, Unit
-from ebpf_egress.runs import placement
+from ebpf_egress.model.dimensions import END_REASONS
+from ebpf_egress.runs import accounts, placement
 from ebpf_egress.runs.attach_points import AttachPoint
 from ebpf_egress.runs.clock import wall_time
 from ebpf_egress.runs.grants import Grants
@@ -68,13 +68,9 @@ class Enforcer:
         """A ledger that an earlier daemon opened is kept, with all that it has counted."""
         if self._ledger.read(run.number):
             return
-        limits: dict[str, int | None] = {}
-        for name, dimension in DIMENSIONS.items():
-            limit = run.policy.budget.limit(dimension)
-            if limit is not None and dimension.unit is Unit.SECONDS:
-                limit = run.record.started_boot + int(limit * 1e9)
-            limits[name] = None if limit is None else int(limit)
-        self._ledger.create(run.number, limits)
+        accounts.enter_classes(self._ledger, run)
+        limits = accounts.own_limits(run, run.record.started_boot)
+        self._ledger.create(run.number, limits, [above.number for above in accounts.ancestors(run)])
 
     def close_ledger(self, run: Run, wanted: End) -> End:
         """Give the end that stands, which is the kernel's if that came first."""
@@ -87,7 +83,7 @@ class Enforcer:
         return self._ledger_end(run, None)
 
     def remove_ledger(self, run: Run) -> None:
-        self._ledger.remove(run.number, run.rules_entered)
+        self._ledger.remove(run.number, run.rules_entered, len(run.policy.budget.classes))
         run.rules_entered.clear()
         if reach := self._dismantled.pop(run.number, None):
             reach.clear()

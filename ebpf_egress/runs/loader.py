@@ -79,6 +79,7 @@ class RunLoader:
                     record.exit_status = event.exit_status
                     record.totals = Totals(
                         budget=event.budget,
+                        shares=event.shares,
                         denials=event.denials,
                         destinations=event.destinations,
                         denied=event.denied,

@@ -18,6 +18,8 @@ from ebpf_egress.kernel.tables import (
 from ebpf_egress.policy.decide import guard, reach, synthetic
 from ebpf_egress.policy.names import Network
 from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.shares import is_metered
+from ebpf_egress.runs import accounts
 from ebpf_egress.runs.coalescing import OBSERVED_WEB_PORTS, CoalescingCheck
 from ebpf_egress.runs.grants import Grants, QuotaFull, ResolvedAddress
 from ebpf_egress.runs.run import Run
@@ -89,7 +91,7 @@ class KernelReach:
         self.coalescing = CoalescingCheck(run, self.grants)
         try:
             for rule in run.policy.rules:
-                if rule.bytes_out is not None:
+                if is_metered(run.policy.budget, rule):
                     self._enter(run, rule)
             self._sync_networks(run)
             for answer in self.grants.answers():
@@ -148,12 +150,8 @@ class KernelReach:
 
     def _enter(self, run: Run, rule: Rule) -> int:
         """Rules enter the kernel on first use, so a contract's size costs a run's start nothing."""
-        number = run.rule_numbers[rule.id]
-        if number not in run.rules_entered:
-            expires = None if rule.expires_at is None else run.boot_time(rule.expires_at)
-            self._ledger.add_rule(run.number, number, expires, rule.bytes_out)
-            run.rules_entered.add(number)
-        return number
+        expires = None if rule.expires_at is None else run.boot_time(rule.expires_at)
+        return accounts.enter_rule(self._ledger, run, rule, expires)
 
     def _sync_networks(self, run: Run) -> None:
         wanted: dict[bytes, Grant] = {}

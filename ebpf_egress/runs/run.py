@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 from ebpf_egress.kernel.ledger import boot_ns
 from ebpf_egress.model.events import Event, FlowAtEnd
 from ebpf_egress.policy.effective import Policy
+from ebpf_egress.runs.accounts import Account
 from ebpf_egress.runs.clock import Clock, uptime
 from ebpf_egress.runs.denials import Denials
 from ebpf_egress.runs.grants import Grants
@@ -27,6 +28,7 @@ class Run:
         """`policy` may be a way to read it, for when it is needed. Without `life`, the record's holds."""
         self.record = record
         self.names: Grants | None = None  # its sandbox's, which are kept after that has gone
+        self.above: Account | None = None  # its parent or its task, for as long as it has a ledger
         self.denials = Denials(record)
         self.revision = 0  # rises with each change of its policy
         self.rules_entered: set[int] = set()  # the numbers of those that are in the kernel
@@ -103,6 +105,11 @@ class Run:
     def rule_id(self, number: int) -> str | None:
         """Give the id of the rule that the kernel knows by this number."""
         return self.record.rule_ids[number - 1] if 0 < number <= len(self.record.rule_ids) else None
+
+    def origin_of(self, rule_id: str) -> str | None:
+        """Give the id that a rule has in its parent or task, unless it was added by widening this run."""
+        inherited = self.rule_numbers[rule_id] <= self.record.inherited_rules
+        return self.record.origins.get(rule_id, rule_id) if inherited else None
 
     def remember_call(self, call_id: str | None, added_rules: list[str]) -> None:
         """A command repeats its call if the daemon dies before answering, but it must count once."""

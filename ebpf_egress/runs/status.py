@@ -40,6 +40,7 @@ def describe(run: Run, ledger: Ledger | None, detailed: bool = False) -> RunStat
         state=state,
         reason=reason,
         budget=budget,
+        shares=totals.shares(run, ledger),
         denials=denials,
         hook=record.hook,
         attached=life.has_sandbox,

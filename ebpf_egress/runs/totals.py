@@ -4,8 +4,16 @@ from ebpf_egress.kernel.ledger import ExhaustingDebit, Ledger, LedgerEntry, boot
 from ebpf_egress.kernel.tallies import Tally, TallyKey
 from ebpf_egress.model.dimensions import DIMENSIONS, Unit
 from ebpf_egress.model.events import EventDestination
-from ebpf_egress.model.status import BudgetUsage, DenialTotal, DestinationTotal, RefusedDebit, Totals, Usage
-from ebpf_egress.runs import decisions
+from ebpf_egress.model.status import (
+    BudgetUsage,
+    DenialTotal,
+    DestinationTotal,
+    RefusedDebit,
+    ShareUsage,
+    Totals,
+    Usage,
+)
+from ebpf_egress.runs import accounts, decisions
 from ebpf_egress.runs.run import Run
 
 
@@ -30,6 +38,14 @@ def headline(run: Run, ledger: Ledger | None) -> tuple[BudgetUsage, int]:
     return kept["budget"], kept["denials"]
 
 
+def shares(run: Run, ledger: Ledger | None) -> list[ShareUsage]:
+    if ledger and ledger.read(run.number):
+        return accounts.share_usage(run.policy, *accounts.share_uses(run, ledger))
+    if run.record.totals:
+        return run.record.totals.get("shares", [])
+    return accounts.share_usage(run.policy, {}, {})
+
+
 def detailed(run: Run, ledger: Ledger | None) -> Totals:
     entry = ledger and ledger.read(run.number)
     if not ledger or not entry:
@@ -39,10 +55,11 @@ def detailed(run: Run, ledger: Ledger | None) -> Totals:
         if tally.key.kind == "denial":
             row = run.denials.kernel_rows.get(tally.key) or _unseen_denial(run, tally.key)
             denied.append(row | {"count": tally.amount})
-        elif tally.contacted:
+        elif tally.contacted and tally.key.kind != "class":
             destinations.append(_destination(run, tally))
     return Totals(
         budget=budget_usage(run, entry),
+        shares=shares(run, ledger),
         denials=entry.denials + run.record.denials,
         destinations=sorted(destinations, key=lambda row: -row["bytes_out"]),
         denied=sorted(denied, key=lambda row: -row["count"]),

@@ -254,8 +254,9 @@ class _Reconciler:
         rows, final = totals.destinations, isinstance(totals, RunEnded)
         for row in rows:
             self._check_row(row, final)
+        separate = sum(int(share["bytes_out"]["used"]) for share in totals.shares if share["separate"])
         sums = {
-            BYTES_OUT.name: sum(row["bytes_out"] for row in rows),
+            BYTES_OUT.name: sum(row["bytes_out"] for row in rows) - separate,
             DESTINATIONS.name: sum(row["counted"] for row in rows),
         }
         for name, logged in sums.items():

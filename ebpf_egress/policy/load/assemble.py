@@ -75,6 +75,8 @@ def extra_rules(
             problems.append(Problem(contract.place, message))
         if not (set(contract.deny) <= set(policy.deny) and set(contract.inbound) <= set(policy.inbound)):
             problems.append(Problem(contract.place, "widen adds rules only; remove deny and inbound"))
+        if not set(contract.budget.classes) <= set(policy.budget.classes):
+            problems.append(Problem(contract.place, "widen adds rules only; give them shares of their own"))
     classes = merge.payload_classes(contracts, policy.payload_classes, problems)
     written = merge.with_payloads((rule for c in contracts for rule in c.rules), classes, problems)
     taken = {rule.id.lower() for rule in policy.rules + policy.dropped}
@@ -181,6 +183,8 @@ def _why_ineffective(policy: Policy, rule: Rule, now: float) -> Iterable[str]:
     """Give each reason why adding this rule would not give the reach that the operator expects."""
     if not rule.live(now):
         yield "it has already expired"
+    if rule.separate:
+        yield "a separate rule is more budget, and widen adds none; remove separate, or use `reauthorize`"
     if rule.credential and (name := rule.credential.unbudgeted(policy.budget.credentials)):
         yield f"the credential {quoted(name)} is not in the run's budget, and widen adds none"
     for destination in rule.destinations:

@@ -8,7 +8,7 @@ from ebpf_egress.config.sources import Problem, Source, quoted, suggestion
 from ebpf_egress.policy import paths
 from ebpf_egress.policy.capabilities import READ, READ_METHODS, WRITING
 from ebpf_egress.policy.effective import Policy
-from ebpf_egress.policy.load.budget import tightest
+from ebpf_egress.policy.load.budget import tightest, unknown_classes
 from ebpf_egress.policy.load.contract import Contract
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Budget, Rule
@@ -25,6 +25,7 @@ def merge(contracts: Sequence[Contract], now: float, problems: list[Problem]) ->
     problems += _duplicates(rules)
     # Each file's budget is the most that a run may have, so the tightest holds.
     stated = tightest(contract.budget for contract in contracts)
+    problems += unknown_classes(stated, rules)
     policy = Policy(
         agent=first.agent,
         budget=stated.applied_to(Budget(credentials=named_credentials(rules))),

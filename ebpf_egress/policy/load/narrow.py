@@ -8,7 +8,7 @@ from ebpf_egress.policy.capabilities import EVERYTHING
 from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.limits import or_infinity, spell_limit
-from ebpf_egress.policy.load.budget import StatedLimits
+from ebpf_egress.policy.load.budget import StatedLimits, beyond_shares, unknown_classes
 from ebpf_egress.policy.load.contract import Spec, StatedReach
 from ebpf_egress.policy.rules import Rule
 
@@ -28,6 +28,8 @@ def apply(policy: Policy, spec: Spec, ceilings: StatedLimits, problems: list[Pro
         held = ", ".join(policy.budget.credentials) or "none"
         for name in sorted(set(names) - set(policy.budget.credentials)):
             problems.append(Problem(place, f"the credential {quoted(name)} is not in the budget ({held})"))
+    problems += beyond_shares(spec.budget, policy.budget)
+    problems += unknown_classes(spec.budget, policy.rules + policy.dropped)
     budget = spec.budget.applied_to(policy.budget)
     capped = tuple(sorted({*policy.capped, *spec.budget.keys}))
     policy = replace(policy, budget=budget, capped=capped, identity=spec.identity or policy.identity)

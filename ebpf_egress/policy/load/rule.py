@@ -10,6 +10,7 @@ from ebpf_egress.policy.capabilities import CAPABILITIES, EVERYTHING, READ_METHO
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination, parse_destination
 from ebpf_egress.policy.load.credential import read_credential, unmarked
+from ebpf_egress.policy.load.shares import with_share
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Rule
 
@@ -47,7 +48,7 @@ def read_rule(fields: Fields, id: str) -> Rule:
     destinations = _destinations(fields, credential)
     methods, capabilities = _permissions(fields, destinations)
     payload = fields.get("payload_class", scalars.lower_slug) or "any"
-    return Rule(
+    rule = Rule(
         id=id,
         destinations=destinations,
         class_=fields.get("class", scalars.lower_slug) or "unknown",
@@ -56,13 +57,13 @@ def read_rule(fields: Fields, id: str) -> Rule:
         payload=BUILT_IN.get(payload) or PayloadClass(payload),
         credential=credential,
         networks=fields.each("networks", names.parse_network, may_be_empty=True),
-        bytes_out=fields.section("budget", ("bytes_out",)).get("bytes_out", scalars.limit(scalars.size)),
         expires_at=fields.get("expires_at", scalars.moment),
         purpose=fields.get("purpose", scalars.prose),
         requested_by=fields.get("requested_by", scalars.prose),
         justification=fields.get("justification", scalars.prose),
         place=fields.place,
     )
+    return with_share(rule, fields)
 
 
 def plain_rule(id: str, destination: Destination) -> Rule:

@@ -17,6 +17,7 @@ from ebpf_egress.policy.limits import or_infinity
 from ebpf_egress.policy.load.merge import share_requests
 from ebpf_egress.policy.payloads import BODYLESS, BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.shares import allows_more, spell_rule_share
 from ebpf_egress.policy.stored import timestamp
 
 
@@ -91,8 +92,8 @@ def _gaps(outer_entry: IndexEntry, inner_entry: IndexEntry, method: str | None) 
         yield Gap(
             "networks", *(", ".join(map(str, _networks(e))) or "none" for e in (outer_entry, inner_entry))
         )
-    if or_infinity(inner.bytes_out) > or_infinity(outer.bytes_out):
-        yield Gap("budget", _share(outer), _share(inner))
+    if allows_more(inner, outer):
+        yield Gap("budget", spell_rule_share(outer), spell_rule_share(inner))
     if or_infinity(inner.expires_at) > or_infinity(outer.expires_at):
         yield Gap("expiry", _expiry(outer), _expiry(inner))
 
@@ -167,10 +168,6 @@ def _credential(rule: Rule) -> str:
         return credential.described()
     digests = ", ".join(sorted(digest[:8] for digest in credential.own_sha256 or ()))
     return f"the agent's own ({digests})" if digests else "the agent's own"
-
-
-def _share(rule: Rule) -> str:
-    return "no share" if rule.bytes_out is None else f"a share of {scalars.exact_size(rule.bytes_out)}"
 
 
 def _expiry(rule: Rule) -> str:

@@ -10,6 +10,7 @@ from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.limits import CONTRACT_ORDER, or_infinity, spell_limit
 from ebpf_egress.policy.review.compare import Gap, compete, gaps, in_force, networks_within, permits
 from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.shares import allows_more, exceeds, spell_class_share, spell_rule_share
 
 
 class Change(NamedTuple):
@@ -62,11 +63,17 @@ def _beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
             yield Change(f"budget.{dimension.name}", _limit(old, dimension), _limit(new, dimension))
     for name in sorted(set(new.budget.credentials) - set(old.budget.credentials)):
         yield Change("budget.credentials", None, name)
+    if (old.budget.per, new.budget.per) == ("task", "run"):
+        yield Change("budget.per", "task", "run")
+    for share in old.budget.classes:
+        if exceeds(kept := new.budget.class_share(share.name), share):
+            yield Change(f"budget.classes.{share.name}", spell_class_share(share), spell_class_share(kept))
 
 
 def _rules_beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
     # For each old rule with a share of bytes, this holds the shares of the new rules that replace it.
     successors: dict[Rule, dict[str, float]] = {}
+    requests: dict[Rule, dict[str, float]] = {}  # This holds the same for shares of requests.
     for entry in sorted(_in_force(new, now), key=lambda entry: entry.order[-1]):
         rule, destination = entry.rule, str(entry.destination)
         covering = [e for e in old.index.covering(entry.destination) if in_force(old, e, now)]
@@ -78,7 +85,9 @@ def _rules_beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
         for method in sorted(rule.methods) if rule.methods else [None]:
             found = [(gaps(other, entry, method), other) for other in covering]
             lacks, nearest = min(found, key=lambda pair: (len(pair[0]) > 0, pair[1].rule.id != rule.id))
-            missing.update(dict.fromkeys(lacks))
+            missing.update(dict.fromkeys([*lacks, *_leaves_class(old, nearest.rule, rule)]))
+            if not lacks and nearest.rule.requests is not None:
+                requests.setdefault(nearest.rule, {})[rule.id] = or_infinity(rule.requests)
             if not lacks and nearest.rule.bytes_out is not None:
                 successors.setdefault(nearest.rule, {})[rule.id] = or_infinity(rule.bytes_out)
         yield from (Change(gap.aspect, gap.outer, gap.inner, rule.id, destination) for gap in missing)
@@ -86,20 +95,36 @@ def _rules_beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
         if (total := sum(shares.values())) > or_infinity(rule.bytes_out):
             was = f"a share of {spell_limit(BYTES_OUT, rule.bytes_out)}"
             yield Change("budget", was, f"{scalars.exact_size(int(total))} over {', '.join(shares)}", rule.id)
+    for rule, shares in requests.items():
+        if (total := sum(shares.values())) > or_infinity(rule.requests):
+            yield Change(
+                "budget", spell_rule_share(rule), f"{total} requests over {', '.join(shares)}", rule.id
+            )
+
+
+def _leaves_class(old: Policy, was: Rule, rule: Rule) -> list[Gap]:
+    """Traffic that moves to another class no longer counts against the share of its old one."""
+    if was.class_ == rule.class_ or not (share := old.budget.class_share(was.class_)):
+        return []
+    return [
+        Gap("budget", f"the class {share.name}, with {spell_class_share(share)}", f"the class {rule.class_}")
+    ]
 
 
 def _reassigned(old: Policy, new: Policy, now: float) -> Iterator[Change]:
     """Find requests that stay allowed but now fall to a rule with another credential or a larger share."""
     for successor in _in_force(new, now):
         for former in old.index.overlapping(successor.destination):
-            gap = _stronger(successor.rule, former.rule)
+            gap = _stronger(old, successor.rule, former.rule)
             if not (gap and in_force(old, former, now) and compete(successor, former)):
                 continue
             still_shielded = any(
-                not _stronger(e.rule, former.rule) for e in _ahead(new, successor, taking=former, now=now)
+                not _stronger(old, e.rule, former.rule)
+                for e in _ahead(new, successor, taking=former, now=now)
             )
             never_had = any(
-                not _stronger(successor.rule, e.rule) for e in _ahead(old, former, taking=successor, now=now)
+                not _stronger(old, successor.rule, e.rule)
+                for e in _ahead(old, former, taking=successor, now=now)
             )
             if not (still_shielded or never_had):
                 was = f'{gap.outer}, by rule "{former.rule.id}" on {former.destination}'
@@ -116,12 +141,14 @@ def _ahead(policy: Policy, of: IndexEntry, taking: IndexEntry, now: float) -> It
                 yield entry
 
 
-def _stronger(rule: Rule, than: Rule) -> Gap | None:
+def _stronger(old: Policy, rule: Rule, than: Rule) -> Gap | None:
     if rule.credential and rule.credential.name and rule.credential != than.credential:
         return Gap("credential", str(than.credential or "none"), str(rule.credential))
     if or_infinity(rule.bytes_out) > or_infinity(than.bytes_out):
         return Gap("budget", *(spell_limit(BYTES_OUT, r.bytes_out) for r in (than, rule)))
-    return None
+    if allows_more(rule, than):
+        return Gap("budget", spell_rule_share(than), spell_rule_share(rule))
+    return next(iter(_leaves_class(old, than, rule)), None)
 
 
 def _in_force(policy: Policy, now: float) -> list[IndexEntry]:

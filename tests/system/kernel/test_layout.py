@@ -110,14 +110,14 @@ def test_the_same_reasons_end_a_run_in_the_kernel_and_in_the_table():
 def test_a_packed_request_is_the_kernels(types):
     order = ["operation", "state", "expires"]
     order += [f"debit.to.{name}" for name in ("run", "name", "address", "port", "kind")]
-    values = widest(types, "control_request", [*order, "debit.bytes", "debit.rule"])
+    values = widest(types, "control_request", [*order, "debit.bytes", "debit.rule", "debit.requests"])
     values["debit.to.address"] = values["debit.to.address"].to_bytes(16, "little")
     assert ledger.REQUEST.pack(*values.values()) == filled(types, "control_request", values)
 
 
 def test_a_debits_outcome_is_read_from_where_the_kernel_puts_it(types):
-    names = ("bytes", "first", "destinations_used", "bytes_used")
-    values = widest(types, "control_request", [f"debit.{name}" for name in names])
+    names = ("debit.bytes", "debit.first", "bytes_left", "destinations_left", "deadline")
+    values = widest(types, "control_request", names)
     assert ledger.OUTCOME.unpack(filled(types, "control_request", values)) == tuple(values.values())
 
 
@@ -131,6 +131,8 @@ def test_a_packed_orig_dst_key_is_the_kernels(types):
     ("name", "value"),
     [
         ("REQUEST_AT", ledger.REQUEST_AT),
+        ("FIRST_CLASS", structs.FIRST_CLASS),
+        ("MOST_ANCESTORS", structs.MOST_ANCESTORS),
         ("CGROUP_DEPTH", cgroups.DEPTH_LIMIT),
         ("EVICTION_SLOTS", orig_dst.EVICTION_SLOTS),
         ("DNS_TABLE", link_structs.DNS_TABLE),

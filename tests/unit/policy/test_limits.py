@@ -21,7 +21,7 @@ def budget(dimension, limit):
 
 
 def test_the_budget_its_stored_form_and_the_flags_have_every_dimension():
-    keys = {*DIMENSIONS, "credentials"}
+    keys = {*DIMENSIONS, "credentials", "per", "classes"}
     assert {field.name for field in fields(Budget)} == set(StoredBudget.__struct_fields__) == keys
     assert {dimension.flag for dimension in DIMENSIONS.values()} <= {None, *PolicyFlags.__annotations__}
 
