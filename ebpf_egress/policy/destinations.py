@@ -78,6 +78,12 @@ class Destination:
             segments, prefix = paths.folded(segments), paths.folded(prefix)
         return paths.stays_within(segments, prefix, exact=self.exact)
 
+    def is_repository(self, segments: paths.Segments) -> bool:
+        """Say whether a path that this destination holds is the very one that its rule wrote."""
+        written = self.written.path or ()
+        is_one_segment = written[-1:] != ("*",) or paths.stays_within(segments[-1:], ("*",), exact=True)
+        return len(segments) == len(written) and is_one_segment
+
     def excepts(self, segments: paths.Segments) -> bool:
         return any(paths.may_enter(segments, prefix) for prefix in self.excepted)
 

@@ -35,12 +35,14 @@ class PayloadClass:
     """The media types are in lower case, and "text/*" stands for any text."""
     json_schema: JsonSchema | None = field(default=None, hash=False)
     forbid: tuple[str, ...] = ()
+    redact: tuple[str, ...] = ()
+    """The broker masks these before the matchers run. What it could not mask is then refused."""
 
     @cached_property
     def matchers(self) -> tuple[BodyMatcher, ...]:
         """The checks of a request's content, in the order in which they run."""
         matchers: list[BodyMatcher] = [] if self.max_bytes is None else [SizeMatcher(self.max_bytes)]
-        matchers += (FORBIDDABLE[word] for word in self.forbid)
+        matchers += (FORBIDDABLE[word] for word in {*self.forbid, *self.redact})
         if self.json_schema is not None:
             matchers.append(SchemaMatcher(self.json_schema))
         return tuple(matchers)

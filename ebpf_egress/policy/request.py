@@ -37,6 +37,8 @@ class RequestFacts(NamedTuple):
     """This is true if the request asks to upgrade the connection to a WebSocket."""
     claimed_payload_class: str | None = None
     """A caller of /v1/fetch may name the payload class that it is sending, and is then held to it."""
+    operations: tuple[str, ...] | None = ()
+    """The git, GraphQL or MCP operations. None stands for a body yet to be read, which passes for now."""
 
     @property
     def has_body(self) -> bool:

@@ -9,6 +9,7 @@ from ebpf_egress.model.stored_policy import ClassShare
 from ebpf_egress.policy.capabilities import EVERYTHING, TUNNEL
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination
+from ebpf_egress.policy.matchers.operations import OperationMatcher
 from ebpf_egress.policy.names import Network
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 
@@ -54,6 +55,9 @@ class Rule:
     purpose: str | None = None
     requested_by: str | None = None
     justification: str | None = None
+    operations: OperationMatcher | None = None
+    """With a matcher, the rule permits only that protocol's requests, and only these operations."""
+    strips_cookies: bool = False
     place: Place = field(default=Place(), compare=False)
 
     @property
@@ -68,6 +72,9 @@ class Rule:
     @property
     def has_share(self) -> bool:
         return self.bytes_out is not None or self.requests is not None
+    def http_capabilities(self) -> frozenset[str]:
+        """These are what a rule with no matcher would need for all of this rule's requests."""
+        return self.operations.http_capabilities if self.operations else self.capabilities
 
     def live(self, now: float) -> bool:
         return self.expires_at is None or now < self.expires_at

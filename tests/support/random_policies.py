@@ -49,11 +49,49 @@ BODIES = [
     ("PUT", "application/zip", 5),
 ]
 MINE = Presented("authorization", "mine")
-CLASSES = {"small": {"max_bytes": 10}, "json": {"content_types": ["application/json"]}}
+CLASSES = {
+    "small": {"max_bytes": 10},
+    "json": {"content_types": ["application/json"]},
+    "clean": {"forbid": ["secrets"]},
+    "masked": {"redact": ["secrets"]},
+}
+MATCHERS = [
+    {"git": "fetch"},
+    {"git": {"push": ["refs/heads/a*"]}},
+    {"git": {"push": ["refs/heads/*"], "options": ["ci.*"]}},
+    {"graphql": ["query"]},
+    {"graphql": ["query.a", "mutation.a"]},
+    {"graphql": ["mutation"]},
+    {"mcp": {"tools": ["a"]}},
+    {"mcp": {"tools": ["a*"], "prompts": ["*"]}},
+]
+_PUSH = "application/x-git-receive-pack-request"
+# Each row has what follows a rule's path, the method, the body's type and the body's operations.
+OPERATIONS = [
+    ("/info/refs?service=git-upload-pack", "GET", None, ()),
+    ("/info/refs?service=git-receive-pack", "GET", None, ()),
+    ("/git-receive-pack", "POST", _PUSH, ("push refs/heads/ab",)),
+    ("/git-receive-pack", "POST", _PUSH, ("push refs/heads/b",)),
+    ("/git-receive-pack", "POST", _PUSH, ("push refs/heads/a", "push-option ci.skip")),
+    ("/info/lfs/objects/batch", "POST", "application/vnd.git-lfs+json", ("lfs download",)),
+    *(
+        ("", "POST", "application/json", (name,))
+        for name in (
+            "query.a",
+            "query.b",
+            "mutation.a",
+            "mutation.b",
+            "tools/call ab",
+            "tools/call a",
+            "prompts/get a",
+        )
+    ),
+]
 # Few rules get each of these, since most of them suit only some destinations.
 RARE = {
     "exact": [True],
     "ignore_case": [True],
+    "cookies": ["strip", "deny"],
     "except": [["/p/q"], ["/*/r"], ["/p/q/git-upload-pack", "/r"]],
 }
 CHOICES = RARE | {
@@ -76,6 +114,12 @@ def some_destination(random):
 
 def some_rule(random, id):
     rule = {"id": id, "justification": "T", "destination": some_destination(random)}
+    if random.random() < 0.2:
+        rule["destination"] = f"{random.choice(PATTERNS[:4])}{random.choice(['/p', '/p', '/p/q', '/*'])}"
+        keys = [
+            key for key in ("class", "credential", "payload_class", "expires_at") if random.random() < 0.2
+        ]
+        return rule | random.choice(MATCHERS) | {key: random.choice(CHOICES[key]) for key in keys}
     keys = [key for key in CHOICES if random.random() < (0.1 if key in RARE else 0.3)]
     return rule | {key: random.choice(CHOICES[key]) for key in keys}
 
@@ -106,7 +150,11 @@ def edited(random, contract):
     contract = copy.deepcopy(contract)
     rule = random.choice(contract["rules"])
     key = random.choice([*CHOICES, "destination", "destination", "id", "remove", "remove", "add", "deny"])
-    if key == "remove":
+    matcher = next((name for name in ("git", "graphql", "mcp") if name in rule), None)
+    if matcher and random.random() < 0.7:
+        del rule[matcher]
+        rule |= random.choice([*MATCHERS, {"methods": ["GET", "POST", "PUT", "DELETE"]}, {}])
+    elif key == "remove":
         contract["rules"].remove(rule)
     elif key == "add":
         contract["rules"].append(some_rule(random, "added"))
@@ -138,13 +186,18 @@ def _http_requests():
         method, kind, size = random.choice(BODIES)
         if "git" in path and random.random() < 0.7:
             method, kind, size = BODIES[-2]
+        operations = ()
+        if random.random() < 0.25:
+            tail, method, kind, operations = random.choice(OPERATIONS)
+            path, _, query = (random.choice(["/p", "/p", "/p/q", "/r"]) + tail).partition("?")
+            size = 5 if kind else 0
         needs = needed_by_request(method, path, has_body=size > 0, content_type=kind)
         needs |= {DOWNLOAD} if random.random() < 0.15 else set()
         credentials = random.choice([(), (), (), (MINE,), (Presented("x-api-key", "theirs"),)])
+        credentials += (Presented("cookie", "a=b"),) if random.random() < 0.1 else ()
         host = random.choice([*HOSTS, "x.a.test"])
-        requests.append(
-            RequestFacts(scheme, host, port, method, path, query, needs, size, kind, (), credentials)
-        )
+        facts = RequestFacts(scheme, host, port, method, path, query, needs, size, kind, (), credentials)
+        requests.append(facts._replace(operations=operations))
     return requests
 
 

@@ -11,6 +11,9 @@ from ebpf_egress.broker.http import http1
 from ebpf_egress.broker.http.messages import Headers, RequestHead
 from ebpf_egress.broker.inspect.judge import BufferMode, Judge, Verdict
 from ebpf_egress.policy.capabilities import READ_METHODS
+from ebpf_egress.policy.matchers.git_push import PushReader
+from ebpf_egress.policy.matchers.messages import UnreadableMessage
+from ebpf_egress.policy.matchers.operations import unreadable
 
 
 class InspectedRun(Protocol):
@@ -31,6 +34,9 @@ class BodyInspector:
     """This is None until the request has ended."""
     held_bytes = 0
     _ceiling: int | None = None
+    _push: PushReader | None = None
+    _commands: tuple[str, ...] | None = None
+    _pieces_read = 0
 
     def __init__(self, run: InspectedRun, request: RequestHead) -> None:
         self._run = run
@@ -71,6 +77,11 @@ class BodyInspector:
         if request.length is None and self.trailers == []:
             request.length, request.states_length = self.held_bytes, request.method not in READ_METHODS
             self.judge_head()
+        if self.verdict.buffering is BufferMode.COMMANDS:
+            self._commands = self._commands or self._read_commands()
+            if self._commands is None:
+                return None
+            self.verdict = run.judge.with_operations(request, self.verdict.facts, self._commands, run.now())
         if self.verdict.buffering is BufferMode.START:
             # A stream may be waiting for an answer to its first piece.
             wanted = 1 if request.length is None and not request.is_multipart else limits.BODY_START_BYTES
@@ -91,8 +102,28 @@ class BodyInspector:
         work = partial(
             run.judge.whole, request, self.verdict, body, self.trailers, run.credentials.values(), run.now()
         )
-        is_small = len(body) <= limits.INLINE_BODY_BYTES and b"content-encoding" not in request.fields
+        size = len(body) + (len(request.target) if self.verdict.matcher else 0)
+        is_small = size <= limits.INLINE_BODY_BYTES and b"content-encoding" not in request.fields
         return work() if is_small else work
+
+    def apply_redaction(self, verdict: Verdict) -> int | None:
+        """Put the verdict's masked request, if any, in place of the agent's. Return the number of masks."""
+        if verdict.redaction is None:
+            return None
+        verdict.redaction.apply_to(self._request)
+        if verdict.redaction.body is not None:
+            self.pieces = [verdict.redaction.body]
+        return verdict.redaction.secrets
+
+    def _read_commands(self) -> tuple[str, ...] | None:
+        """Read on in a git push. Return its operations, or None if they have not all come."""
+        self._push = self._push or PushReader(self._request.fields.get(b"content-encoding", b""))
+        fresh, self._pieces_read = self.pieces[self._pieces_read :], len(self.pieces)
+        try:
+            found = self._push.feed(b"".join(fresh))
+        except UnreadableMessage as error:
+            return unreadable(error)
+        return found or (None if self.trailers is None else unreadable("the push ends among its commands"))
 
     def first_cost(self, head: bytes) -> int:
         """Return the bytes to debit before the head leaves: all of a known length, or else what is held."""

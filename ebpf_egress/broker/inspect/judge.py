@@ -10,6 +10,8 @@ from typing import NamedTuple
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.http.messages import Headers, Refused, RequestHead, ResponseHead
 from ebpf_egress.broker.inspect.codings import decoded
+from ebpf_egress.broker.inspect.listings import ListingFilter
+from ebpf_egress.broker.inspect.rewrite import Redaction, redact
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import (
     DOWNLOAD,
@@ -23,14 +25,16 @@ from ebpf_egress.policy.capabilities import (
 from ebpf_egress.policy.credentials import presented_in
 from ebpf_egress.policy.decide.verdict import (
     Decision,
-    allowed_by,
+    allowed_instead,
     candidates,
     decide,
     decide_content,
     face_value_candidates,
+    matcher_for,
     refused,
 )
 from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.matchers import git, mcp, operations
 from ebpf_egress.policy.matchers.files import holds_file
 from ebpf_egress.policy.matchers.protocol import RequestContent, head_bytes
 from ebpf_egress.policy.request import RequestFacts
@@ -45,12 +49,16 @@ class BufferMode(IntEnum):
     NOTHING = 0
     START = 1
     WHOLE = 2
+    COMMANDS = 3  # A git push is held only up to its packfile.
 
 
 class Verdict(NamedTuple):
     decision: Decision
     facts: RequestFacts
     buffering: BufferMode = BufferMode.NOTHING
+    matcher: operations.OperationMatcher | None = None
+    """This must read the body's operations before the verdict is final."""
+    redaction: Redaction | None = None
 
 
 class Judge:
@@ -82,6 +90,28 @@ class Judge:
 
     def _head(self, request: RequestHead, foreign_cookies: list[str], now: float) -> Verdict:
         facts = _facts(request, foreign_cookies)
+        matcher = matcher_for(self.policy, facts) if self.policy.has_matchers else None
+        if self._observe and not matcher and not decide(self.policy, facts, now).allowed:
+            matcher = operations.recognised(facts)
+        if matcher is None:
+            return self._after_operations(request, facts, now)
+        if in_head := matcher.in_head(facts):
+            return self.with_operations(request, facts, in_head, now)
+        unread = facts._replace(operations=None)
+        decision = decide(self.policy, unread, now)
+        if request.length != 0 and not self.passes(decision):
+            return Verdict(decision, facts)
+        return Verdict(
+            decision, unread, BufferMode.COMMANDS if git.is_push(facts) else BufferMode.WHOLE, matcher
+        )
+
+    def with_operations(
+        self, request: RequestHead, facts: RequestFacts, found: tuple[str, ...], now: float
+    ) -> Verdict:
+        """Judge a head again, now that the request's operations are known."""
+        return self._after_operations(request, facts._replace(operations=found), now)
+
+    def _after_operations(self, request: RequestHead, facts: RequestFacts, now: float) -> Verdict:
         verdict = self._decide(request, facts, now)
         if request.length == 0 or verdict.buffering is BufferMode.WHOLE:
             return verdict
@@ -105,6 +135,8 @@ class Judge:
         """Return the size past which no rule could permit a held body."""
         sizes = [rule.payload.max_bytes for rule in face_value_candidates(self.policy, facts, now)]
         most = max((limits.HELD_BODY_BYTES if size is None else size for size in sizes), default=0)
+        if facts.operations is None and not sizes:  # Observe mode reads the operations for the log.
+            return limits.HELD_BODY_BYTES
         return min(most, limits.HELD_BODY_BYTES)
 
     def whole(
@@ -126,21 +158,46 @@ class Judge:
                 unreadable = error.reason
             if not _is_framed(facts) and holds_file(plain, multipart=request.is_multipart):
                 facts = _with_file(request, facts)
+        if first.matcher:
+            too_much = operations.unreadable(unreadable.slug) if unreadable else None
+            facts = facts._replace(operations=too_much or operations.read(first.matcher, facts, plain))
         claimed = self.policy.payload_class(facts.claimed_payload_class or "any")
+        redaction: Redaction | None = None
 
         def refusal(rule: Rule) -> Reason | None:
+            nonlocal redaction
+            redaction = None
             if not _needs_whole(rule, request, facts):
                 return None
             if unreadable:
                 return unreadable
             compressed = body if body and body is not plain else b""
-            other_bytes = head_bytes(request.target, request.headers, trailers) + compressed
-            content = RequestContent(facts, plain, other_bytes, values)
+            target, headers, sent = request.target, request.headers, plain
+            if rule.payload.redact and (
+                redaction := redact(request, plain, values, head_too=not rule.operations)
+            ):
+                target, headers = redaction.target, redaction.headers
+                if redaction.body is not None:
+                    sent, compressed = redaction.body, b""
+                    # A mask must not change what the message asks for.
+                    if rule.operations and operations.read(rule.operations, facts, sent) != facts.operations:
+                        return Reason.SECRET_IN_PAYLOAD
+            content = RequestContent(facts, sent, head_bytes(target, headers, trailers) + compressed, values)
             return rule.payload.content_refusal(content) or (
                 claimed.content_refusal(content) if claimed else None
             )
 
-        return Verdict(decide_content(self.policy, facts, refusal, now), facts)
+        decision = decide_content(self.policy, facts, refusal, now)
+        return Verdict(decision, facts, redaction=redaction if decision.allowed else None)
+
+    def listing_filter(self, verdict: Verdict, now: float) -> ListingFilter | None:
+        """Return the filter for a response that may list an MCP server's tools, resources or prompts."""
+        rule, facts = verdict.decision.rule, verdict.facts
+        may_list = any(name in mcp.LISTINGS or name == mcp.STREAM for name in facts.operations or ())
+        if not may_list or self._observe or rule is None or rule.operations is None:
+            return None
+        matchers = (other.operations for other in (rule, *candidates(self.policy, facts, now)))
+        return ListingFilter([matcher for matcher in matchers if isinstance(matcher, mcp.McpAccess)])
 
     def response(self, verdict: Verdict, response: ResponseHead, now: float) -> Decision | None:
         """Judge a response that is a file transfer. Return None for any other."""
@@ -159,7 +216,7 @@ class Judge:
         """Return the decision, then one for each rule with other `networks` that needs no further check."""
         decision, facts = verdict.decision, verdict.facts
         wider = [
-            allowed_by(other, decision.capability)
+            allowed_instead(other, facts, decision)
             for other in candidates(self.policy, facts, now)
             if decision.rule
             and other.networks != decision.rule.networks
@@ -180,7 +237,7 @@ class Judge:
         others = candidates(self.policy, verdict.facts, now)
         for other in sorted(others, key=lambda other: other.id != rule.id):
             if _can_replace(other, rule) and (DOWNLOAD in other.capabilities or not downloads):
-                return allowed_by(other, verdict.decision.capability)
+                return allowed_instead(other, verdict.facts, verdict.decision)
         reason = Reason.RULE_DROPPED if rule.live(now) else Reason.RULE_EXPIRED
         return refused(reason, rule, verdict.decision.capability)
 

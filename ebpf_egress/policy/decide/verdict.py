@@ -6,11 +6,20 @@ from typing import NamedTuple
 
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy import names, paths, s3
-from ebpf_egress.policy.capabilities import CAPABILITIES, READ, READ_METHODS, TUNNEL, WRITE, needed_by_request
+from ebpf_egress.policy.capabilities import (
+    CAPABILITIES,
+    DOWNLOAD,
+    READ,
+    READ_METHODS,
+    TUNNEL,
+    WRITE,
+    needed_by_request,
+)
 from ebpf_egress.policy.credentials import first_refused
 from ebpf_egress.policy.decide import guard
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.index import IndexEntry, RuleIndex
+from ebpf_egress.policy.matchers.operations import OperationMatcher, loggable
 from ebpf_egress.policy.request import METHOD_OVERRIDES, PATH_OVERRIDES, RequestFacts
 from ebpf_egress.policy.rules import Deny, Rule
 
@@ -25,6 +34,7 @@ _CHECK_ORDER = (
     Reason.PATH_AMBIGUOUS,
     Reason.METHOD_NOT_ALLOWED,
     Reason.CAPABILITY_NOT_ALLOWED,
+    Reason.OPERATION_NOT_ALLOWED,
     Reason.PAYLOAD_NOT_ALLOWED,
     Reason.CONTENT_TYPE_NOT_ALLOWED,
     Reason.PAYLOAD_TOO_LARGE,
@@ -70,7 +80,9 @@ def decide(policy: Policy, request: RequestFacts, now: float) -> Decision:
     if rule := decision.rule:
         if reason := _indirect_refusal(policy, rule, request, now):
             others, capability = candidates(policy, request, now), decision.capability
-            decision = allowed_by(others[0], capability) if others else refused(reason, rule, capability)
+            decision = (
+                allowed_instead(others[0], request, decision) if others else refused(reason, rule, capability)
+            )
             return decision._replace(passed_over=(reason, rule))
     elif policy.dropped:
         before = _decide_among(policy, policy.dropped_index, request, needs, now)
@@ -91,9 +103,24 @@ def decide_content(
     for rule in candidates(policy, request, now):
         reason = refusal(rule)
         if reason is None:
-            return allowed_by(rule, decision.capability)
+            return allowed_instead(rule, request, decision)
         first_refusal = first_refusal or (reason, rule)
     return refused(*first_refusal, decision.capability) if first_refusal else decision
+
+
+def allowed_instead(rule: Rule, request: RequestFacts, decision: Decision) -> Decision:
+    """Give a decision to another candidate. A matcher has its own view of what a request needs."""
+    if rule.operations:
+        return allowed_by(rule, _strongest(_needs_of_operations(rule, rule.operations, request)))
+    had_matcher = decision.rule and decision.rule.operations
+    return allowed_by(rule, _strongest(_needs(request)) if had_matcher else decision.capability)
+
+
+def matcher_for(policy: Policy, request: RequestFacts) -> OperationMatcher | None:
+    """Return the matcher that can read a request: that of the most specific rule whose protocol it speaks."""
+    segments = paths.split(request.path or "/")
+    entries, _ = _entries(policy.index, request, segments)
+    return next((entry.rule.operations for entry in entries if _speaks(entry, request, segments)), None)
 
 
 def candidates(policy: Policy, request: RequestFacts, now: float) -> list[Rule]:
@@ -134,6 +161,9 @@ def _decide_among(
         return refused(miss[0], miss[1] and miss[1].rule, _strongest(needs))
     reason, entry = max(objections, key=lambda objection: _CHECK_ORDER.index(objection[0]))
     needs = _needs_at(entry, request, needs)
+    if reason is Reason.OPERATION_NOT_ALLOWED:
+        detail = _refused_operation(entry, request, segments)
+        return refused(reason, entry.rule, _strongest(needs))._replace(detail=detail)
     return refused(reason, entry.rule, _strongest(needs - entry.rule.capabilities or needs))
 
 
@@ -194,6 +224,8 @@ def _objection(
         if rule.inspects(destination):
             return Reason.CAPABILITY_NOT_ALLOWED
     elif not rule.opaque:
+        if rule.operations and _refused_operation(entry, request, segments):
+            return Reason.OPERATION_NOT_ALLOWED
         if rule.methods is not None and request.method not in rule.methods:
             return Reason.METHOD_NOT_ALLOWED
         if request.method in ("TRACE", "TRACK"):  # The origin would echo an injected credential.
@@ -202,12 +234,44 @@ def _objection(
             return Reason.CAPABILITY_NOT_ALLOWED
         if reason := rule.payload.head_refusal(request):
             return reason
-        credential = rule.credential
-        if request.credentials and first_refused(credential, request.credentials):
+        credential, presented = rule.credential, request.credentials
+        if rule.strips_cookies:
+            presented = [one for one in presented if one.header != "cookie"]
+        if presented and first_refused(credential, presented):
             return Reason.CREDENTIAL_NOT_ALLOWED
         if credential and credential.unbudgeted(policy.budget.credentials):
             return Reason.CREDENTIAL_NOT_BUDGETED
     return None if rule.live(now) else Reason.RULE_EXPIRED
+
+
+def _speaks(entry: IndexEntry, request: RequestFacts, segments: paths.Segments) -> bool:
+    """Say whether a request belongs to the protocol of an entry's matcher, at the entry's own path."""
+    matcher, destination = entry.rule.operations, entry.destination
+    tail = matcher.tail_length(request) if matcher and not request.websocket else None
+    return tail is not None and (not tail or destination.is_repository(segments[:-tail]))
+
+
+def _refused_operation(entry: IndexEntry, request: RequestFacts, segments: paths.Segments) -> str | None:
+    """Name the first thing in a request that the matcher of an entry's rule does not allow."""
+    matcher = entry.rule.operations
+    if matcher is None:
+        return None
+    if not _speaks(entry, request, segments):
+        return f"not a {matcher.key} request"
+    operations = matcher.in_head(request) or request.operations
+    if refused_name := next((name for name in operations or () if not matcher.need(name)), None):
+        return loggable([refused_name])[0]
+    if operations == () or not _needs(request) <= matcher.http_capabilities:
+        return f"not a {matcher.key} request"
+    return None
+
+
+def _needs_of_operations(rule: Rule, matcher: OperationMatcher, request: RequestFacts) -> frozenset[str]:
+    operations = matcher.in_head(request) or request.operations
+    if operations is None:  # Whatever the body turns out to need is checked once it has been read.
+        return frozenset({min(rule.capabilities, key=CAPABILITIES.index)})
+    needs = frozenset(filter(None, map(matcher.need, operations)))
+    return needs | (_needs(request) & {DOWNLOAD}) if needs else _needs(request)
 
 
 def _indirect_refusal(policy: Policy, rule: Rule, request: RequestFacts, now: float) -> Reason | None:
@@ -228,6 +292,8 @@ def _indirect_refusal(policy: Policy, rule: Rule, request: RequestFacts, now: fl
         name = name.replace("_", "-")  # CGI-style servers read the two alike.
         if name not in _OVERRIDES or rule.opaque:
             continue
+        if rule.operations:
+            return Reason.OPERATION_NOT_ALLOWED
         if name in METHOD_OVERRIDES:
             overridden = request._replace(method=value.strip().upper(), capabilities=frozenset())
             if rule not in face_value_candidates(policy, overridden, now):
@@ -247,6 +313,8 @@ def _needs(request: RequestFacts) -> frozenset[str]:
 
 def _needs_at(entry: IndexEntry, request: RequestFacts, needs: frozenset[str]) -> frozenset[str]:
     """Count git's fetch as a write under a wildcard, where the agent could post it to a host of its own."""
+    if entry.rule.operations:
+        return _needs_of_operations(entry.rule, entry.rule.operations, request)
     if request.method not in READ_METHODS and READ in needs and "*" in entry.destination.written.host:
         return needs - {READ} | _WRITE
     return needs

@@ -37,22 +37,30 @@ def endpoints(
     line = fields.at("destination").line
     for to in destinations:
         if not to.is_web or to.host == names.ANY_HOST:
-            fields.complain(f"{matcher.key} needs an https:// or http:// URL that names its host, not {to}", line)
+            fields.complain(
+                f"{matcher.key} needs an https:// or http:// URL that names its host, not {to}", line
+            )
         elif isinstance(matcher, GitAccess) and (not to.path or repository_of(spell(to.path))):
-            fields.complain(f"git needs the URL that you would clone, such as https://{to.host}/acme/app", line)
+            fields.complain(
+                f"git needs the URL that you would clone, such as https://{to.host}/acme/app", line
+            )
     if "exact" in fields and any(to.exact == isinstance(matcher, GitAccess) for to in destinations):
         fields.complain(f"{matcher.key} decides which paths match; remove exact", fields.at("exact").line)
     return with_paths_of(matcher, destinations)
 
 
-def with_paths_of(matcher: OperationMatcher, destinations: tuple[Destination, ...]) -> tuple[Destination, ...]:
+def with_paths_of(
+    matcher: OperationMatcher, destinations: tuple[Destination, ...]
+) -> tuple[Destination, ...]:
     if not isinstance(matcher, GitAccess):
         return tuple(replace(to, path=to.path or (), exact=True) for to in destinations)
     spelt = []
     for to in destinations:
         *owner, last = to.path or ("*",)
         name = last.removesuffix(".git") or last
-        spelt += [replace(to, path=(*owner, end)) for end in ([last] if "*" in last else [name, f"{name}.git"])]
+        spelt += [
+            replace(to, path=(*owner, end)) for end in ([last] if "*" in last else [name, f"{name}.git"])
+        ]
     return tuple(dict.fromkeys(spelt))
 
 

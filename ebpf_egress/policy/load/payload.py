@@ -13,7 +13,7 @@ from ebpf_egress.config.sources import Place, quoted, suggestion
 from ebpf_egress.policy.matchers.schema import JsonSchema
 from ebpf_egress.policy.payloads import BUILT_IN, FORBIDDABLE, PayloadClass
 
-PAYLOAD_KEYS = ("max_bytes", "content_types", "json_schema", "forbid")
+PAYLOAD_KEYS = ("max_bytes", "content_types", "json_schema", "forbid", "redact")
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -43,7 +43,10 @@ def read_payload_classes(contract: Fields) -> Iterator[tuple[PayloadClass, Place
             content_types=tuple(sorted(fields.each("content_types", _content_type))) or None,
             json_schema=_schema(fields) if "json_schema" in fields else None,
             forbid=fields.each("forbid", scalars.one_of(FORBIDDABLE), may_be_empty=True),
+            redact=fields.each("redact", scalars.one_of(FORBIDDABLE), may_be_empty=True),
         )
+        for word in set(payload.forbid) & set(payload.redact):
+            fields.complain(f"{word} cannot be both refused and masked; keep forbid or redact")
         yield payload, fields.place
 
 

@@ -11,6 +11,7 @@ from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination, parse_destination
 from ebpf_egress.policy.load.credential import read_credential, unmarked
 from ebpf_egress.policy.load.shares import with_share
+from ebpf_egress.policy.load.operations import MATCHER_KEYS, endpoints, read_matcher
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Rule
 
@@ -22,6 +23,8 @@ RULE_KEYS = (
     "class",
     "methods",
     "capabilities",
+    *MATCHER_KEYS,
+    "cookies",
     "payload_class",
     "credential",
     "networks",
@@ -46,7 +49,13 @@ def read_rule(fields: Fields, id: str) -> Rule:
     fields.need("destination")
     credential = read_credential(fields)
     destinations = _destinations(fields, credential)
-    methods, capabilities = _permissions(fields, destinations)
+    if matcher := read_matcher(fields):
+        destinations = endpoints(fields, matcher, destinations)
+        if matcher.capabilities & WRITING and "justification" not in fields:
+            fields.complain(f'it permits writes ({matcher}), so it needs a "justification"')
+    methods, capabilities = (
+        (matcher.methods, matcher.capabilities) if matcher else _permissions(fields, destinations)
+    )
     payload = fields.get("payload_class", scalars.lower_slug) or "any"
     rule = Rule(
         id=id,
@@ -61,6 +70,8 @@ def read_rule(fields: Fields, id: str) -> Rule:
         purpose=fields.get("purpose", scalars.prose),
         requested_by=fields.get("requested_by", scalars.prose),
         justification=fields.get("justification", scalars.prose),
+        operations=matcher,
+        strips_cookies=fields.get("cookies", scalars.one_of(("deny", "strip"))) == "strip",
         place=fields.place,
     )
     return with_share(rule, fields)
@@ -114,7 +125,7 @@ def _permissions(
 ) -> tuple[frozenset[str] | None, frozenset[str]]:
     methods = frozenset(fields.each("methods", _method))
     stated = frozenset(fields.each("capabilities", capability))
-    finer = [key for key in ("methods", "payload_class", "credential") if key in fields]
+    finer = [key for key in ("methods", "payload_class", "credential", "cookies") if key in fields]
     finer += ["exact"] if any(to.exact for to in destinations) else []
     finer += ["except"] if any(to.excepted for to in destinations) else []
     finer += ["a path"] if any(to.path is not None for to in destinations) else []

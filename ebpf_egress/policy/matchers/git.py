@@ -28,7 +28,12 @@ _ENDPOINTS = [
         ("GET", _OBJECT + r"(?:/[\w-]{1,512})?", "", "lfs download"),
         ("PUT", _OBJECT + "(?:/[0-9]{1,18})?", None, "lfs upload"),
         ("POST", "info/lfs/(?:objects/|locks/)?verify", _LFS, "lfs verify"),
-        ("GET", r"info/lfs/locks(?:\?(?:(?:path|id|cursor|limit|refspec)=[\w%.+~-]*(?:&|$))+)?", "", "lfs locks"),
+        (
+            "GET",
+            r"info/lfs/locks(?:\?(?:(?:path|id|cursor|limit|refspec)=[\w%.+~-]*(?:&|$))+)?",
+            "",
+            "lfs locks",
+        ),
     )
 ]
 

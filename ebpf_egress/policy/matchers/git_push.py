@@ -55,7 +55,7 @@ class PushReader:
         return piece
 
     def _line(self) -> bytes | None:
-        """Take one pkt-line with its length. Return no bytes for a flush-pkt, and None if it is incomplete."""
+        """Take one pkt-line with its length. A flush-pkt gives no bytes, and an incomplete line None."""
         if len(self._unread) < 4:
             return None
         if not _LENGTH.fullmatch(self._unread[:4]) or 0 < (length := int(self._unread[:4], 16)) <= 4:

@@ -52,7 +52,9 @@ class GraphqlAccess:
             return None if request.has_body else 0
         # Some servers prefer a parameter of the URL to the same one in the body.
         is_post = request.method == "POST" and not request.query
-        return 0 if is_post and messages.has_type(request, ("application/json", "application/graphql")) else None
+        return (
+            0 if is_post and messages.has_type(request, ("application/json", "application/graphql")) else None
+        )
 
     def in_head(self, request: RequestFacts) -> tuple[str, ...] | None:
         return None
@@ -160,7 +162,9 @@ def _root_fields(document: "DocumentNode", name: str | None) -> Iterator[str]:
         raise UnreadableMessage("a definition is repeated, or is not executable")
     if len(operations) > 1 and None in operations:
         raise UnreadableMessage("an anonymous operation is not alone")
-    chosen = next(iter(operations.values())) if name is None and len(operations) == 1 else operations.get(name)
+    chosen = (
+        next(iter(operations.values())) if name is None and len(operations) == 1 else operations.get(name)
+    )
     if chosen is None:
         raise UnreadableMessage("operationName chooses no operation")
     pending, spread, fields = list(chosen.selection_set.selections), set(), 0

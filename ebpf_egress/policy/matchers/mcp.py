@@ -96,7 +96,9 @@ class McpAccess:
         )
 
     def fitted_to(self, operations: Collection[str]) -> "McpAccess | None":
-        if not any(name in _ALWAYS or name.partition(" ")[0] in _USES or name == STREAM for name in operations):
+        if not any(
+            name in _ALWAYS or name.partition(" ")[0] in _USES or name == STREAM for name in operations
+        ):
             return None
         used: dict[str, set[str]] = {kind: set() for kind in KINDS}
         for method, (kind, _) in _USES.items():
@@ -138,7 +140,9 @@ def _operations(request: RequestFacts, value: object) -> Iterator[str]:
         spellings = ("resourceSubscriptions", "resource_subscriptions")
         wanted = messages.members(params.get("notifications") or {}, spellings)
         for uris in (wanted.get(key) or [] for key in spellings):
-            yield from (f"resources/subscribe {_name(uri)}" for uri in (uris if isinstance(uris, list) else [uris]))
+            yield from (
+                f"resources/subscribe {_name(uri)}" for uri in (uris if isinstance(uris, list) else [uris])
+            )
 
 
 def _name(value: object) -> str:

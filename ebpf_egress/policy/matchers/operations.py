@@ -13,15 +13,18 @@ No text belongs to two protocols. Every matcher has these members:
 - `fitted_to` gives the matcher to propose for some operations, or None if none is of its protocol.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ebpf_egress.policy.matchers.git import GitAccess
 from ebpf_egress.policy.matchers.graphql import GraphqlAccess
 from ebpf_egress.policy.matchers.mcp import McpAccess
 from ebpf_egress.policy.matchers.messages import UnreadableMessage, header_values
+from ebpf_egress.policy.matchers.secrets import redacted
 from ebpf_egress.policy.request import RequestFacts
 
 OperationMatcher = GitAccess | GraphqlAccess | McpAccess
+MAX_LOGGED = 32
+MAX_LOGGED_CHARACTERS = 256
 _EMPTY = (GitAccess(), GraphqlAccess(), McpAccess())
 
 
@@ -35,6 +38,20 @@ def read(matcher: OperationMatcher, request: RequestFacts, body: bytes) -> tuple
         return matcher.in_head(request) or matcher.read(request, body)
     except UnreadableMessage as error:
         return unreadable(error)
+
+
+def loggable(operations: Sequence[str]) -> tuple[str, ...]:
+    """Bound the operations for the log, and mask their secrets. A name that was cut ends in "*"."""
+    names = (
+        redacted(name.encode(errors="replace"), ()).decode(errors="replace")
+        for name in operations[:MAX_LOGGED]
+    )
+    shown = [
+        name if len(name) <= MAX_LOGGED_CHARACTERS else f"{name[:MAX_LOGGED_CHARACTERS]}*" for name in names
+    ]
+    return (
+        (*shown, f"and {len(operations) - MAX_LOGGED} more") if len(operations) > MAX_LOGGED else tuple(shown)
+    )
 
 
 def allowing(operations: Collection[str]) -> OperationMatcher | None:

@@ -10,7 +10,7 @@ from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.credentials import CREDENTIAL_HEADERS
 from ebpf_egress.policy.request import RequestFacts
 
-_ALREADY_JUDGED = frozenset(name.encode() for name in (*CREDENTIAL_HEADERS, "cookie"))
+ALREADY_JUDGED = frozenset(name.encode() for name in (*CREDENTIAL_HEADERS, "cookie"))
 
 
 class RequestContent(NamedTuple):
@@ -41,5 +41,5 @@ def head_bytes(
     target: bytes, headers: Iterable[tuple[bytes, bytes]], trailers: Iterable[tuple[bytes, bytes]] = ()
 ) -> bytes:
     """Join the target, headers and trailers, less the credentials and cookies, which `decide()` judges."""
-    kept = [header for header in headers if header[0].lower() not in _ALREADY_JUDGED]
+    kept = [header for header in headers if header[0].lower() not in ALREADY_JUDGED]
     return b"\n".join([target, *map(b" ".join, (*kept, *trailers)), b""])

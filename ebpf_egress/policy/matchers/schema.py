@@ -29,7 +29,7 @@ class SchemaMatcher:
         # With a registry of its own, a validator fetches nothing.
         validator = Draft202012Validator(self.schema, registry=Registry())
         try:
-            is_valid = validator.is_valid(parse_json(content.body))  # type: ignore[arg-type]
+            is_valid = validator.is_valid(parse_json(content.body))
         except TooManyValues:
             return Reason.PAYLOAD_TOO_LARGE
         except (ValueError, RecursionError, OverflowError, Unresolvable):

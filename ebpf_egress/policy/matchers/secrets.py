@@ -11,12 +11,11 @@ from ebpf_egress.policy.matchers.files import is_compressed
 from ebpf_egress.policy.matchers.protocol import RequestContent
 
 SHORTEST_VALUE = 6
-_SHAPES = re.compile(
+SHAPES = re.compile(
     rb"""
       -----BEGIN[ +][A-Z0-9 +]{0,30}PRIVATE[ +]KEY
     | PuTTY-User-Key-File-[23]
     | AGE-SECRET-KEY-1[A-Z0-9]{58}
-    | AKIA[A-Z0-9]{16}(?![A-Z0-9]) | ASIA[A-Z0-9]{16}(?![A-Z0-9])
     | AIza[\w-]{35}(?![\w-])
     | ya29\.[\w-]{30}
     | gh[pousr]_[A-Za-z0-9]{36} | github_pat_\w{40}
@@ -29,11 +28,22 @@ _SHAPES = re.compile(
     | hf_[A-Za-z]{34}
     | hvs\.[\w-]{24}
     | SG\.[\w-]{22}\.[\w-]{43}
-    | eyJ[\w-]{8,512}\.eyJ[\w-]{8}
+    | eyJ[\w-]{8,512}\.eyJ(?!zdWIiOiIxMjM0NTY3ODkwIi)[\w-]{8}  # The example on jwt.io has this subject.
     """,
     re.VERBOSE,
 )
-_TO_THE_END = re.compile(b"(?:" + _SHAPES.pattern + b")[^/]*", re.VERBOSE)
+# An AWS key id only identifies a key. The secret has no shape of its own, so it is known by its label or by
+# the id before it. Those in AWS's documentation have EXAMPLE in them.
+AWS_SECRET = re.compile(
+    rb"""
+    (?: (?:_ACCESS_KEY|_access_key|AccessKey)[\\"'\s:=>]{1,16} | A[KS]IA[A-Z0-9]{16}[\s\S]{1,80}? )
+    (?: (?<![A-Za-z0-9+/\\]) | (?<=\\[nrt]) )
+    (?P<secret> (?![\w+/]{0,33}EXAMPLE) (?=[a-z0-9+/]*[A-Z]) [A-Za-z0-9+/]{40} ) (?![A-Za-z0-9+/])
+    """,
+    re.VERBOSE,
+)
+_AWS_MARKS = (b"_ACCESS_KEY", b"_access_key", b"AccessKey", b"AKIA", b"ASIA")
+_TO_THE_END = re.compile(b"(?:" + SHAPES.pattern + b")[^/]*", re.VERBOSE)
 _JSON_ESCAPE = re.compile(rb"\\(?:u00([0-7][0-9A-Fa-f])|([/\\\"])|[nrt])")
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_-]{12,}")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -61,7 +71,9 @@ def holds_secret(data: bytes, values: Sequence[bytes]) -> bool:
     overlap = _LONGEST_ESCAPE * max([_LONGEST_SHAPE, *map(len, values)])
     for start in range(0, len(data), _WINDOW):
         for view in _views(data[start : start + _WINDOW + overlap]):
-            if _SHAPES.search(view) or any(needle in view for needle in needles):
+            if SHAPES.search(view) or any(needle in view for needle in needles):
+                return True
+            if any(mark in view for mark in _AWS_MARKS) and AWS_SECRET.search(view):
                 return True
     return False
 

@@ -45,9 +45,10 @@ def permits(rule: Rule) -> str:
     """Describe a rule's permissions in a few words."""
     if rule.opaque:
         return "any traffic"
-    words = [_methods(rule)] if rule.methods else [_capabilities(rule)]
+    words = [str(rule.operations or (_methods(rule) if rule.methods else _capabilities(rule)))]
+    words += ["foreign cookies stripped"] if rule.strips_cookies else []
     for to in rule.destinations[:1]:
-        words += ["this exact path"] if to.exact else []
+        words += ["this exact path"] if to.exact and not rule.operations else []
         words += ["in any letter case"] if to.ignore_case else []
         words += [f"except {', '.join(map(paths.spell, to.excepted))}"] if to.excepted else []
     words += [f"payload {rule.payload_class}"] if rule.payload_class != "any" else []
@@ -77,13 +78,12 @@ def _gaps(outer_entry: IndexEntry, inner_entry: IndexEntry, method: str | None) 
     if inner.opaque and not outer.opaque:
         yield Gap("capabilities", permits(outer), permits(inner))
     elif not outer.opaque:
-        methods = {method} if method else inner.methods or _implied_methods(inner)
-        if outer.methods is not None and (methods is None or not methods <= outer.methods):
-            yield Gap("methods", _methods(outer), _methods(inner))
-        if not inner.capabilities <= outer.capabilities:
-            yield Gap("capabilities", _capabilities(outer), _capabilities(inner))
-        elif (methods is None or "POST" in methods) and _fetches_git(inner_entry) > _fetches_git(outer_entry):
-            yield Gap("capabilities", "no git fetch (a wildcard host)", "git fetch")
+        if outer.operations:
+            yield from _operation_gaps(outer_entry, inner_entry)
+        else:
+            yield from _request_gaps(outer_entry, inner_entry, method)
+        if inner.strips_cookies and not outer.strips_cookies and outer.credential != Credential():
+            yield Gap("cookies", "deny", "strip")
         if not _payload_within(inner.payload, outer.payload):
             yield Gap("payload", _payload(outer.payload), _payload(inner.payload))
     if not _credential_within(inner, outer):
@@ -96,6 +96,29 @@ def _gaps(outer_entry: IndexEntry, inner_entry: IndexEntry, method: str | None) 
         yield Gap("budget", spell_rule_share(outer), spell_rule_share(inner))
     if or_infinity(inner.expires_at) > or_infinity(outer.expires_at):
         yield Gap("expiry", _expiry(outer), _expiry(inner))
+
+
+def _request_gaps(outer_entry: IndexEntry, inner_entry: IndexEntry, method: str | None) -> Iterator[Gap]:
+    outer, inner = outer_entry.rule, inner_entry.rule
+    methods = {method} if method else inner.methods or _implied_methods(inner)
+    if outer.methods is not None and (methods is None or not methods <= outer.methods):
+        yield Gap("methods", _methods(outer), _methods(inner))
+    if not inner.http_capabilities <= outer.capabilities:
+        yield Gap("capabilities", _capabilities(outer), str(inner.operations or _capabilities(inner)))
+    elif (methods is None or "POST" in methods) and _fetches_git(inner_entry) > _fetches_git(outer_entry):
+        yield Gap("capabilities", "no git fetch (a wildcard host)", "git fetch")
+
+
+def _operation_gaps(outer_entry: IndexEntry, inner_entry: IndexEntry) -> Iterator[Gap]:
+    outer, inner, to = outer_entry.rule, inner_entry.rule, inner_entry.destination
+    if outer.operations and not outer.operations.covers(inner.operations):
+        yield Gap("operations", str(outer.operations), str(inner.operations or f"any, by {_methods(inner)}"))
+    elif not (
+        to.exact or outer_entry.destination.is_repository((to.path or ())[: len(to.written.path or ())])
+    ):
+        yield Gap("operations", f"the repository {outer_entry.destination}", f"the repository {to}")
+    elif not inner.capabilities <= outer.capabilities:
+        yield Gap("capabilities", _capabilities(outer), _capabilities(inner))
 
 
 def _implied_methods(rule: Rule) -> frozenset[str] | None:
@@ -124,6 +147,7 @@ def _payload_within(inner: PayloadClass, outer: PayloadClass) -> bool:
         and (outer.content_types is None or (types is not None and all(map(outer.accepts_type, types))))
         and (outer.json_schema is None or _canonical(outer) == _canonical(inner))
         and set(outer.forbid) <= set(inner.forbid)
+        and set(outer.redact) <= {*inner.forbid, *inner.redact}
     )
 
 
@@ -155,6 +179,7 @@ def _payload(payload: PayloadClass) -> str:
     limits = [] if payload.max_bytes is None else [f"up to {scalars.exact_size(payload.max_bytes)}"]
     limits += payload.content_types or ()
     limits += [f"no {kind}" for kind in payload.forbid]
+    limits += [f"{kind} masked" for kind in payload.redact]
     if payload.json_schema is not None:
         limits.append(f"schema {sha256(_canonical(payload).encode()).hexdigest()[:8]}")
     return f"{payload.name} ({', '.join(limits) or 'no limits'})"

@@ -136,7 +136,8 @@ def _ahead(policy: Policy, of: IndexEntry, taking: IndexEntry, now: float) -> It
     for entry in policy.index.covering(taking.destination):
         if entry.order < of.order and in_force(policy, entry, now):
             lacks = {gap.aspect for gap in gaps(entry, taking)}
-            injects = taking.rule.credential and taking.rule.credential.name
+            # A rule that injects nothing would refuse the placeholder that `taking` accepts.
+            injects = all(rule.credential and rule.credential.name for rule in (entry.rule, taking.rule))
             if lacks <= ({"budget", "credential"} if injects else {"budget"}):
                 yield entry
 

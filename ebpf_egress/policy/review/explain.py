@@ -13,9 +13,10 @@ from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import CAPABILITIES, DOWNLOAD, READ_METHODS, needed_by_request
 from ebpf_egress.policy.credentials import presented_in
 from ebpf_egress.policy.decide import guard, reach
-from ebpf_egress.policy.decide.verdict import Decision, decide_content, refused
+from ebpf_egress.policy.decide.verdict import Decision, decide_content, matcher_for, refused
 from ebpf_egress.policy.destinations import DEFAULT_PORTS, SCHEMES, parse_port
 from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.matchers.operations import OperationMatcher, read
 from ebpf_egress.policy.matchers.protocol import RequestContent, head_bytes
 from ebpf_egress.policy.request import HOP_BY_HOP, RequestFacts
 from ebpf_egress.policy.review.compare import permits
@@ -26,6 +27,11 @@ _BODIES = (
     "application/x-git-upload-pack-request",
     "application/x-www-form-urlencoded",
     "application/octet-stream",
+)
+_MATCHED_BODIES = (
+    "application/json",
+    "application/x-git-receive-pack-request",
+    "application/vnd.git-lfs+json",
 )
 
 
@@ -38,6 +44,8 @@ class DescribedRequest(NamedTuple):
     download: bool = False
     address: str | None = None
     """This is the address that the host resolves to."""
+    operations: Sequence[str] = ()
+    """These are what the body asks for, as the log spells it: "push refs/heads/main", or "mutation.close"."""
 
 
 class Revision(NamedTuple):
@@ -90,7 +98,12 @@ def explain(policy: Policy, described: DescribedRequest, now: float) -> Explanat
         request, head = _read(described)
     except ValueError as error:
         raise refusal(f"{quoted(described.url)}: {error}") from None
-    decisions = [_decide(policy, facts, head, now) for facts in _possible_requests(request, described)]
+    possible = _possible_requests(request, described, _MATCHED_BODIES if policy.has_matchers else ())
+    matchers = [matcher_for(policy, facts) for facts in possible]
+    decisions = [
+        _decide(policy, _with_operations(facts, matcher, described), head, now)
+        for facts, matcher in sorted(zip(possible, matchers, strict=True), key=lambda pair: not pair[1])
+    ]
     decision = next((decision for decision in decisions if decision.allowed), decisions[0])
     if decision.rule and described.address:
         decision = _at_address(policy, decision, request, described.address, now)
@@ -137,11 +150,29 @@ def explain_run(history: Sequence[Revision], described: DescribedRequest, at: fl
 
 def _decide(policy: Policy, request: RequestFacts, head: bytes, now: float) -> Decision:
     """Decide as the broker does. The matchers see the head alone, since the body's bytes are unknown."""
-    content = RequestContent(request, b"", head)
-    return decide_content(policy, request, lambda rule: rule.payload.content_refusal(content), now)
+
+    def refusal_of(rule: Rule) -> Reason | None:
+        sent = head
+        if rule.payload.redact and not rule.operations:  # The broker masks all but the path.
+            sent = fsencode(request.path or "")
+        return rule.payload.content_refusal(RequestContent(request, b"", sent))
+
+    return decide_content(policy, request, refusal_of, now)
 
 
-def _possible_requests(request: RequestFacts, described: DescribedRequest) -> list[RequestFacts]:
+def _with_operations(
+    request: RequestFacts, matcher: OperationMatcher | None, described: DescribedRequest
+) -> RequestFacts:
+    """A body whose operations are not described stands for one that the rule allows."""
+    if matcher is None or described.operations:
+        return request._replace(operations=tuple(described.operations))
+    is_in_head = request.method == "GET" or described.body_size == 0
+    return request._replace(operations=read(matcher, request, b"") if is_in_head else None)
+
+
+def _possible_requests(
+    request: RequestFacts, described: DescribedRequest, more_types: Sequence[str]
+) -> list[RequestFacts]:
     """Return the requests to try. A write whose body is not described stands for one with any body."""
     if request.method is None:
         return [request]
@@ -152,7 +183,7 @@ def _possible_requests(request: RequestFacts, described: DescribedRequest) -> li
         and request.content_type is None
         and described.body_size is None
     ):
-        requests += [request._replace(body_size=1, content_type=kind) for kind in _BODIES]
+        requests += [request._replace(body_size=1, content_type=kind) for kind in (*_BODIES, *more_types)]
     return [
         one._replace(
             capabilities=needed_by_request(

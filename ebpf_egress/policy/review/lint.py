@@ -6,12 +6,13 @@ from ipaddress import ip_network
 
 from ebpf_egress.config.sources import Problem
 from ebpf_egress.policy import names
-from ebpf_egress.policy.capabilities import DOWNLOAD, READ, READ_METHODS, WRITING
+from ebpf_egress.policy.capabilities import DOWNLOAD, READ, READ_METHODS, UPLOAD, WRITE, WRITING
 from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.load.merge import about
 from ebpf_egress.policy.load.rule import DEFAULT_METHODS
+from ebpf_egress.policy.matchers.git import GitAccess
 from ebpf_egress.policy.review.compare import gaps, in_force
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.stored import timestamp
@@ -37,7 +38,7 @@ def warnings(policy: Policy, now: float, exceptions: Collection[str] = ()) -> li
     for rule in policy.rules:
         found += (about(rule, cause) for cause in _of_rule(policy, rule, rule.id in exceptions, now))
     for entry in policy.index.entries:
-        causes = list(_of_destination(policy, entry))
+        causes = [*_of_destination(policy, entry), *_matcher_bypassed(policy, entry, now)]
         if entry.rule.place not in told and in_force(policy, entry, now):
             causes += _shadowed(policy, entry, now)
         found += (about(entry.rule, cause) for cause in causes)
@@ -82,7 +83,7 @@ def _of_rule(policy: Policy, rule: Rule, is_exception: bool, now: float) -> Iter
         yield f'"{name}" is not in budget.credentials, so this rule allows nothing'
     if rule.capabilities == {DOWNLOAD}:
         yield f"{DOWNLOAD} describes a response, so alone it allows nothing; add {READ}"
-    elif rule.methods and not rule.capabilities & WRITING:
+    elif rule.methods and not rule.operations and not rule.capabilities & WRITING:
         if writes := sorted(rule.methods - READ_METHODS - {"POST"}):
             yield f"its capabilities permit no {', '.join(writes)}; add one that writes, or remove the method"
     elif rule.methods and rule.methods <= READ_METHODS and READ not in rule.capabilities:
@@ -106,6 +107,18 @@ def _of_destination(policy: Policy, entry: IndexEntry) -> Iterator[str]:
         yield f'"{rule.credential}" would cross the network in clear text to {to}; use https://'
     if rule.credential and rule.credential.name and "*" in to.host:
         yield f'"{rule.credential}" would be sent to every host that matches {to.host}'
+
+
+def _matcher_bypassed(policy: Policy, entry: IndexEntry, now: float) -> Iterator[str]:
+    """Warn where a rule with no matcher permits the very writes that this rule's matcher would refuse."""
+    matcher = entry.rule.operations
+    needed = UPLOAD if isinstance(matcher, GitAccess) else WRITE
+    for other in policy.index.covering(entry.destination) if matcher else ():
+        rule = other.rule
+        can_post = needed in rule.capabilities and "POST" in (rule.methods or {"POST"})
+        if can_post and not rule.opaque and not rule.operations and in_force(policy, other, now):
+            yield f'shadowed: rule "{rule.id}" permits any POST to {entry.destination}; give it an except'
+            return
 
 
 def _breadth(destination: Destination) -> str | None:

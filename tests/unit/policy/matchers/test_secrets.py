@@ -10,7 +10,8 @@ INJECTED = b"s3cr3t/value+1"
 # Put together here, so that no scanner takes this file for a leak.
 SECRETS = {
     "private key": b"-----BEGIN " + b"OPENSSH PRIVATE KEY-----",
-    "aws": b"AKIA" + b"Q" * 16,
+    "aws": b"AKIA" + b"Q" * 16 + b"," + b"aB3" * 13 + b"x",
+    "labelled aws": b"aws_secret_access_key = " + b"aB3" * 13 + b"x",
     "github": b"ghp_" + b"a1" * 18,
     "slack": b"xoxb-" + b"123456-" + b"a" * 20,
     "model": b"sk-" + b"ant-" + b"a" * 40,
@@ -41,6 +42,15 @@ def test_secrets_are_found_in_disguise(disguise):
 def test_ordinary_text_holds_no_secret():
     text = b"-----BEGIN PUBLIC KEY----- risk-" + b"a" * 40 + b" commit " + b"9f" * 20 + b" ASIAN task-list"
     assert not holds_secret(text, [INJECTED])
+
+
+def test_an_identifier_or_a_published_example_is_no_secret():
+    example = (
+        b"AKIA" + b"IOSFODNN7EXAMPLE\naws_secret_access_key = wJalrXUtnFEMI/K7MDENG/bPxRfiCY" + b"EXAMPLEKEY"
+    )
+    jwt = b"eyJ" + b"hbGciOiJIUzI1NiJ9.eyJ" + b"zdWIiOiIxMjM0NTY3ODkwIiwibmFtZSI6IkpvaG4gRG9lIn0.sig"
+    for text in (example, jwt, b"AKIA" + b"Q" * 16 + b" in commit " + b"9f" * 20):
+        assert not holds_secret(text, [])
 
 
 def test_a_logged_path_loses_its_secrets():
