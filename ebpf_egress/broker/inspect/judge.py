@@ -172,17 +172,25 @@ class Judge:
             if unreadable:
                 return unreadable
             compressed = body if body and body is not plain else b""
-            target, headers, sent = request.target, request.headers, plain
-            if rule.payload.redact and (
-                redaction := redact(request, plain, values, head_too=not rule.operations)
+            other_bytes = head_bytes(request.target, request.headers, trailers) + compressed
+            content = RequestContent(facts, plain, other_bytes, values)
+            reason = content_refusal(rule, content)
+            if reason is not Reason.SECRET_IN_PAYLOAD or not rule.payload.redact:
+                return reason
+            redaction = redact(request, plain, values, head_too=not rule.operations)
+            if redaction is None:
+                return reason
+            other_bytes = head_bytes(redaction.target, redaction.headers, trailers)
+            if redaction.body is None:
+                return content_refusal(rule, content._replace(other_bytes=other_bytes + compressed))
+            if (
+                rule.operations
+                and operations.read(rule.operations, facts, redaction.body) != facts.operations
             ):
-                target, headers = redaction.target, redaction.headers
-                if redaction.body is not None:
-                    sent, compressed = redaction.body, b""
-                    # A mask must not change what the message asks for.
-                    if rule.operations and operations.read(rule.operations, facts, sent) != facts.operations:
-                        return Reason.SECRET_IN_PAYLOAD
-            content = RequestContent(facts, sent, head_bytes(target, headers, trailers) + compressed, values)
+                return reason  # A mask must not change what the message asks for.
+            return content_refusal(rule, content._replace(body=redaction.body, other_bytes=other_bytes))
+
+        def content_refusal(rule: Rule, content: RequestContent) -> Reason | None:
             return rule.payload.content_refusal(content) or (
                 claimed.content_refusal(content) if claimed else None
             )

@@ -26,9 +26,7 @@ _CHUNK_BYTES = 16 * 1024
 
 def masked(data: bytes, values: Sequence[bytes]) -> tuple[bytes, int]:
     """Return the data with its secrets masked, and their number. One that is well disguised may remain."""
-    if not holds_secret(data, values):
-        return data, 0
-    before = data.count(MASK)
+    original = data
     for value in values:
         if len(value) >= SHORTEST_VALUE:
             data = data.replace(value, MASK)
@@ -52,7 +50,7 @@ def masked(data: bytes, values: Sequence[bytes]) -> tuple[bytes, int]:
         chunks.append(chunk)
         start = end
     data = b"".join(chunks)
-    return data, max(1, data.count(MASK) - before)
+    return (original, 0) if data == original else (data, max(1, data.count(MASK) - original.count(MASK)))
 
 
 def _chunk_end(data: bytes, start: int) -> int:

@@ -44,7 +44,9 @@ AWS_SECRET = re.compile(
 )
 _AWS_MARKS = (b"_ACCESS_KEY", b"_access_key", b"AccessKey", b"AKIA", b"ASIA")
 _TO_THE_END = re.compile(b"(?:" + SHAPES.pattern + b")[^/]*", re.VERBOSE)
-_JSON_ESCAPE = re.compile(rb"\\(?:u00([0-7][0-9A-Fa-f])|([/\\\"])|[nrt])")
+_JSON_ESCAPE = re.compile(rb"\\u00([0-7][0-9A-Fa-f])")
+# NUL stands in for an escaped backslash, so that it starts no other escape.
+_SHORT_ESCAPES = {b"\\\\": b"\0", b"\\n": b" ", b"\\r": b" ", b"\\t": b" ", b'\\"': b'"', b"\\/": b"/"}
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_-]{12,}")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # A search holds the interpreter's lock, so a big body is searched in overlapping windows.
@@ -96,7 +98,7 @@ def _forms(value: bytes) -> Iterator[bytes]:
 
 def _views(data: bytes) -> Iterator[bytes]:
     yield data
-    plain = _JSON_ESCAPE.sub(_unescape, unquote_to_bytes(data.replace(b"\0", b"")))
+    plain = _unescaped(unquote_to_bytes(data.replace(b"\0", b"")))
     if plain != data:
         yield plain
     runs = [run.translate(_URL_SAFE) for run in _BASE64.findall(plain)]
@@ -109,5 +111,9 @@ def _padding(length: int) -> bytes:
     return (b"", b"A==", b"==", b"=")[length % 4]
 
 
-def _unescape(match: re.Match[bytes]) -> bytes:
-    return bytes([int(match[1], 16)]) if match[1] else match[2] or b" "
+def _unescaped(data: bytes) -> bytes:
+    if b"\\" not in data:
+        return data
+    for escape, meaning in _SHORT_ESCAPES.items():
+        data = data.replace(escape, meaning)
+    return _JSON_ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), data).replace(b"\0", b"\\")

@@ -45,8 +45,9 @@ set -e
 git config --global user.name Agent
 git config --global user.email agent@example.test
 git config --global init.defaultBranch main
-git lfs install
 git init -q seed && cd seed
+git commit -q --allow-empty -m created && git push -q "$0" main
+git lfs install
 git lfs track '*.bin' && echo seeded > model.bin && git add . && git commit -qm first
 git push -q "$0" main main:refs/heads/agent/old
 """
@@ -54,7 +55,7 @@ git push -q "$0" main main:refs/heads/agent/old
 
 @pytest.fixture(scope="module")
 def gitea(site):
-    folder, password = site.site.folder / "gitea", secrets.token_hex()
+    folder, password = site.dir / "gitea", secrets.token_hex()
     address, certificate = site.world.place(HOST), site.ca.issue(HOST).both
     settings = SETTINGS.format(folder=folder, address=address, host=HOST, certificate=certificate)
     program = [GITEA, "--config", site.write("app.ini", settings)]
@@ -77,7 +78,7 @@ def work(site, gitea):
         name = secrets.token_hex(4)
         start = f"git clone -q {url} {name} && cd {name} && git commit -q --allow-empty -m {name}"
         policy = contract_flags(site, rule)
-        result = site.egress("run", *policy, *flags, "--run-id", name, "--", "sh", "-ec", f"{start} && {script}")
+        result = site.egress("run", *policy, *flags, "--id", name, "--", "sh", "-ec", f"{start} && {script}")
         site.wait_event(run_id=name, event="run_ended")
         return result, site.events(run_id=name, event="decision", layer="http")
 
@@ -91,7 +92,9 @@ def operations(events, decision):
 def test_a_large_push_with_lfs_lands_and_can_be_proposed(site, gitea, work):
     site.write("large.txt", os.urandom(3 << 20).hex())
     script = "cp ../large.txt . && echo new > new.bin && git add . && git commit -qm large"
-    result, events = work(PUSH, f"cat model.bin && {script} && git push origin HEAD:agent/x", f"https://{HOST}/Acme/App.git")
+    result, events = work(
+        PUSH, f"cat model.bin && {script} && git push origin HEAD:agent/x", f"https://{HOST}/Acme/App.git"
+    )
     assert (result.returncode, result.stdout) == (0, "seeded\n"), result.stderr
     assert "refs/heads/agent/x" in gitea.refs()
     assert {"fetch", "lfs download", "lfs upload", "push refs/heads/agent/x"} <= operations(events, "allow")
@@ -111,7 +114,7 @@ def test_a_large_push_with_lfs_lands_and_can_be_proposed(site, gitea, work):
         ("git push origin HEAD:refs/heads/agent/y HEAD:main", "push refs/heads/main"),
         ("git push -o repo.private=false origin HEAD:agent/z", "push-option repo.private=false"),
         (
-            "head -c 4000000 /dev/urandom > big && git add . && git commit -qm big && git push origin HEAD:main",
+            "head -c 4M /dev/urandom > f && git add f && git commit -qm f && git push origin HEAD:main",
             "push refs/heads/main",
         ),
     ],

@@ -23,15 +23,17 @@ RULE = {
 @pytest.fixture(scope="module")
 def record(site):
     record, address = site.write("calls.txt", ""), site.world.place(HOST)
-    site.world.serve(sys.executable, PROGRAMS / "mcp_server.py", address, site.ca.issue(HOST).both, record, port=443)
-    wait_for(lambda: (site.site.folder / "server-443.log").read_text().count("Uvicorn running") == 3)
+    site.world.serve(
+        sys.executable, PROGRAMS / "mcp_server.py", address, site.ca.issue(HOST).both, record, port=443
+    )
+    wait_for(lambda: (site.dir / "server-443.log").read_text().count("Uvicorn running") == 3)
     return record
 
 
 def test_an_unlisted_tool_is_neither_listed_nor_run(site, record):
     record.write_text("")
     sessions = [f"legacy={STREAMED}", f"legacy={PLAIN}", f"auto={STREAMED}", f"legacy={SSE}"]
-    result = site.egress("run", *contract_flags(site, RULE), "--run-id", "enforced", "--", *CLIENT, *sessions)
+    result = site.egress("run", *contract_flags(site, RULE), "--id", "enforced", "--", *CLIENT, *sessions)
     assert result.returncode == 0, result.stderr
     for seen in json.loads(result.stdout):
         assert (seen["tools"], seen["resources"]) == (["search", "get_issue"], ["docs"])
@@ -43,7 +45,7 @@ def test_an_unlisted_tool_is_neither_listed_nor_run(site, record):
 
 
 def test_an_observed_session_is_proposed_as_an_mcp_rule(site, record):
-    policy = contract_flags(site, {"destination": "other.example.test"}, agent="observed")
+    policy = contract_flags(site, {"destination": f"https://{HOST}/health"}, agent="observed")
     result = site.egress("run", *policy, "--observe", "--", *CLIENT, f"auto={STREAMED}", check=True)
     assert json.loads(result.stdout)[0]["tools"] == ["search", "get_issue", "delete_all"]
     [rule] = json.loads(site.egress("propose", "--agent", "observed", "--json", check=True).stdout)["rules"]

@@ -27,7 +27,9 @@ def test_a_20_mb_model_request_is_masked_and_held_to_its_schema(start, host, ori
     assert origin.requests[0].body == body.replace(TOKEN.encode(), b"REDACTED")
     assert agent.decisions(1)[0]["redacted"] == 1
     body = json.dumps({"messages": messages, "tools": []})
-    assert agent.denial(agent.ask("POST", f"https://{host}/v1", body, JSON, on=connection)) == "schema-mismatch"
+    assert (
+        agent.denial(agent.ask("POST", f"https://{host}/v1", body, JSON, on=connection)) == "schema-mismatch"
+    )
 
 
 def test_an_sdks_conversation_goes_on_without_its_secret(site, host):
@@ -45,5 +47,9 @@ def test_only_the_origins_own_cookies_reach_it(site, start, host, ask):
     agent = start({"destination": host, "cookies": "strip"})
     for cookies in ("mine=2", "mine=2; given=1; given=3", "given=1"):
         assert getattr(agent, ask)("GET", f"https://{host}/", None, {"Cookie": cookies}).status == 200
-    assert [request.headers.get_all("Cookie") for request in origin.requests] == [None, ["given=1"], ["given=1"]]
+    assert [request.headers.get_all("Cookie") for request in origin.requests] == [
+        None,
+        ["given=1"],
+        ["given=1"],
+    ]
     assert [event.get("cookies_stripped", False) for event in agent.decisions(3)] == [True, True, False]
