@@ -72,6 +72,8 @@ class Rule:
     @property
     def has_share(self) -> bool:
         return self.bytes_out is not None or self.requests is not None
+
+    @property
     def http_capabilities(self) -> frozenset[str]:
         """These are what a rule with no matcher would need for all of this rule's requests."""
         return self.operations.http_capabilities if self.operations else self.capabilities

@@ -27,6 +27,8 @@ class ListingFilter:
     """
 
     def __init__(self, matchers: Sequence[McpAccess]) -> None:
+        self.endpoint = b""
+        """Under the older transport, the client posts its calls to this URL and this stream answers them."""
         self._matchers = matchers
         self._held = bytearray()
         self._is_active = self._is_stream = self._after_cr = False
@@ -74,6 +76,8 @@ class ListingFilter:
     def _event(self, event: bytes) -> bytes:
         lines = event.removeprefix(_BOM).split(b"\n")
         data = b"\n".join(line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:"))
+        if b"event: endpoint" in lines or b"event:endpoint" in lines:
+            self.endpoint = data[: limits.HEAD_BYTES]
         filtered = self._document(data)
         if filtered is data:
             return event

@@ -10,8 +10,8 @@ from ebpf_egress.policy.capabilities import CAPABILITIES, EVERYTHING, READ_METHO
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import Destination, parse_destination
 from ebpf_egress.policy.load.credential import read_credential, unmarked
-from ebpf_egress.policy.load.shares import with_share
 from ebpf_egress.policy.load.operations import MATCHER_KEYS, endpoints, read_matcher
+from ebpf_egress.policy.load.shares import with_share
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Rule
 

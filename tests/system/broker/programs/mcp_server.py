@@ -1,6 +1,6 @@
 """The official MCP server: python mcp_server.py ADDRESS CERTIFICATE RECORD
 
-It serves streamed answers on port 443, JSON answers on 444 and the older SSE on 445. Each call goes in RECORD.
+It has streamed answers on port 443, JSON on 444 and the older SSE on 445. Each call goes in RECORD.
 """
 
 import asyncio
@@ -20,10 +20,13 @@ def new_server():
             print(name, file=file)
         return f"{name} ran"
 
+    def reader(name):
+        return lambda: note(name)
+
     for name in ("search", "get_issue", "delete_all"):
         server.add_tool(lambda text="", name=name: note(name), name=name)
     for name in ("docs", "keys"):
-        server.resource(f"lab://{name}/a", name=name)((lambda name: lambda: note(name))(name))
+        server.resource(f"lab://{name}/a", name=name)(reader(name))
     return server
 
 
