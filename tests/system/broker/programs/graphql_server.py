@@ -1,4 +1,4 @@
-"""An Ariadne server: python graphql_server.py ADDRESS CERTIFICATE. The query `ran` lists the mutations run."""
+"""An Ariadne server: python graphql_server.py ADDRESS CERTIFICATE."""
 
 import sys
 
