@@ -38,6 +38,9 @@ class FlowAccounting:
     status: int | None = None
     response_capability: str | None = None
     credential: str | None = None
+    operation: tuple[str, ...] | None = None
+    redacted: int | None = None
+    cookies_stripped = False
     error: str | None = None
     cause: str | None = None
     remedy: str | None = None
@@ -193,6 +196,8 @@ class FlowAccounting:
         )
         if request := self._request:
             event.scheme, event.method, event.path = request.scheme, request.method, self._path
+            event.operation, event.redacted = self.operation, self.redacted
+            event.cookies_stripped = self.cookies_stripped
         return event
 
     def _continuation(self) -> FlowSent:

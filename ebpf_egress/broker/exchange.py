@@ -23,12 +23,15 @@ from ebpf_egress.broker.http.messages import (
 )
 from ebpf_egress.broker.inspect.body import BodyInspector
 from ebpf_egress.broker.inspect.judge import BufferMode, Verdict
+from ebpf_egress.broker.inspect.listings import ListingFilter
+from ebpf_egress.broker.inspect.rewrite import with_header, without_foreign_cookies
 from ebpf_egress.broker.refusals import PendingRefusal
 from ebpf_egress.broker.upstream.destination import LedgerDestination
 from ebpf_egress.broker.upstream.pool import UpstreamConnection
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import DOWNLOAD
 from ebpf_egress.policy.decide.verdict import Decision, refused
+from ebpf_egress.policy.matchers.operations import loggable
 
 
 class ExchangeStage(Enum):
@@ -48,6 +51,7 @@ class Exchange:
     """This is the request as the origin gets it, with the rule's credential."""
     _head: bytes
     _upstream: UpstreamSide | None = None
+    _listing: ListingFilter | None = None
     _task: asyncio.Task[None] | None = None
     _refusal: PendingRefusal | None = None
     _body_bytes = _interims = 0
@@ -176,15 +180,30 @@ class Exchange:
                 return
         if b"set-cookie" in response.fields:
             run.cookies.note(self._request.host, response.headers)
+        if self._listing and not self._listing.head(response):
+            self._refuse(Reason.PAYLOAD_UNREADABLE)
+            return
         self._responding = True
         if self._inspector.trailers is not None:
             self._accounting.log()
         self._downstream.send_response(response)
 
     def response_body(self, piece: bytes) -> None:
-        self._downstream.send_body(piece)
+        if self._listing:
+            self._send_listing(self._listing.feed(piece))
+        else:
+            self._downstream.send_body(piece)
+
+    def _send_listing(self, filtered: bytes | None) -> bool:
+        if filtered is None:
+            self._refuse(Reason.PAYLOAD_UNREADABLE)
+        elif filtered:
+            self._downstream.send_body(filtered)
+        return filtered is not None
 
     def response_end(self, trailers: Headers) -> None:
+        if self._listing and not self._send_listing(self._listing.end()):
+            return
         self._responded = True
         if self._inspector.trailers is not None:
             self._upstream = None
@@ -226,15 +245,22 @@ class Exchange:
         return outcome is not None
 
     async def _judge_in_thread(self, work: Callable[[], Verdict]) -> None:
-        self._verdict = await self._run.in_thread(work)
+        self._take(await self._run.in_thread(work))
         self._task = None
         if self._still_passes():
             self._send()
 
     def _apply_verdict(self, verdict: Verdict) -> None:
-        self._verdict = verdict
+        self._take(verdict)
         if self._accept(verdict.decision):
             self._send()
+
+    def _take(self, verdict: Verdict) -> None:
+        self._verdict = verdict
+        if verdict.redaction:
+            self._accounting.redacted = self._inspector.apply_redaction(verdict)
+        if verdict.facts.operations:
+            self._accounting.operation = loggable(verdict.facts.operations)
 
     def _accept(self, decision: Decision) -> bool:
         self._accounting.decision = decision
@@ -274,6 +300,12 @@ class Exchange:
         request, rule = self._request, self._verdict.decision.rule
         if presented := self._verdict.facts.credentials:
             request = without_placeholders(request, presented)
+        if rule and rule.strips_cookies:
+            sent, request = request, without_foreign_cookies(request, self._verdict.facts, rule)
+            self._accounting.cookies_stripped = request is not sent
+        if rule and rule.operations:
+            self._listing = self._run.judge.listing_filter(self._verdict, self._run.now())
+            request = with_header(request, b"Accept-Encoding", b"identity") if self._listing else request
         if rule and rule.credential:
             try:
                 request = self._run.credentials.inject(request, rule.credential)
@@ -367,11 +399,32 @@ class Exchange:
         self._accounting.deny(reason)
         inspector = self._inspector
         if self._connection.address:  # A caller of /v1/fetch reads JSON, whatever it fetched.
-            self._refusal = PendingRefusal(self._request, inspector.pieces, inspector.trailers is not None)
+            self._refusal = PendingRefusal(
+                self._request, inspector.pieces, inspector.trailers is not None, self._event_stream()
+            )
         self._finish()
         if self._refusal and self._refusal.wants_body:
             self._downstream.set_paused(False)
         self._run.schedule_refusal(reason, partial(self._send_refusal, reason))
+
+    def _event_stream(self) -> Callable[[bytes], None] | None:
+        """Find the open MCP event stream that told the client to post this request."""
+        request = self._request
+        for flow in (
+            self._run.open_flows if self._run.policy.has_matchers and request.method == "POST" else ()
+        ):
+            if (
+                isinstance(flow, Exchange)
+                and flow._listing
+                and flow._request.host == request.host
+                and flow._listing.endpoint.endswith(request.target)
+            ):
+                return flow._send_event
+        return None
+
+    def _send_event(self, event: bytes) -> None:
+        if self._stage is RELAYING:
+            self._downstream.send_body(event)
 
     def _send_refusal(self, reason: Reason) -> None:
         self._connection.refused_at = self._run.tick

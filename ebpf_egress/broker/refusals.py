@@ -20,6 +20,7 @@ LocalReply = tuple[ResponseHead, bytes]
 # A JSON-RPC error must repeat its request's id, so a refusal waits this long for this much of the body.
 CALL_SECONDS = 5
 CALL_BYTES = 1 << 20
+PUSH_SECONDS = 120
 JSON_RPC_ERROR = -32003  # This is in the range that JSON-RPC 2.0 leaves to servers.
 GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
 GIT_ERROR_BAND = b"\x03"
@@ -79,18 +80,34 @@ def in_protocol(request: RequestHead, reply: LocalReply, body: bytes = b"") -> L
 class PendingRefusal:
     """Sends one refusal, after gathering the request's body if the reply depends on it."""
 
-    def __init__(self, request: RequestHead, pieces: Sequence[bytes], ended: bool) -> None:
-        """`pieces` are the start of the body, and `ended` says that they are all of it."""
-        self._request = request
+    def __init__(
+        self,
+        request: RequestHead,
+        pieces: Sequence[bytes],
+        ended: bool,
+        stream: Callable[[bytes], None] | None = None,
+    ) -> None:
+        """`pieces` are the start of the body, and `ended` says that they are all of it.
+
+        A client of MCP's older transport reads answers only from the event stream that `stream` writes to.
+        """
+        self._request, self._stream = request, stream
+        # git reads no answer until it has sent its packfile, and hangs after an early one.
+        self._drains = request.fields.get(b"content-type") == b"application/x-git-receive-pack-request"
         self._body = bytearray()
+        self._cut_short = False
         self._send: Callable[[], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self.wants_body = _is_mcp(request) and (ended or b"expect" not in request.fields)
+        self.wants_body = (_is_mcp(request) or bool(stream) or self._drains) and (
+            ended or b"expect" not in request.fields
+        )
         for piece in pieces:
             self.add(piece)
         self.wants_body &= not ended
 
     def add(self, piece: bytes) -> None:
+        if self._drains:
+            return
         if self.wants_body and len(self._body) + len(piece) <= CALL_BYTES:
             self._body += piece
         else:
@@ -106,11 +123,26 @@ class PendingRefusal:
             send()
 
     def send(self, reply: LocalReply, write: Callable[[ResponseHead, bytes], None]) -> None:
-        self._send = lambda: write(*in_protocol(self._request, reply, bytes(self._body)))
+        self._send = lambda: write(*self._worded(reply))
         if self.wants_body:
-            self._timer = asyncio.get_running_loop().call_later(CALL_SECONDS, self.end)
+            self._timer = asyncio.get_running_loop().call_later(
+                PUSH_SECONDS if self._drains else CALL_SECONDS, self._give_up
+            )
         else:
             self.end()
+
+    def _give_up(self) -> None:
+        self._cut_short = True
+        self.end()
+
+    def _worded(self, reply: LocalReply) -> LocalReply:
+        if self._drains and self._cut_short:
+            return reply  # Only a status stops git now.
+        said = msgspec.json.decode(reply[1], type=_RefusalDocument)
+        if self._stream and (errors := _json_rpc_errors(bytes(self._body), said)):
+            self._stream(b"event: message\ndata: %s\n\n" % errors)
+            return _reply(202, b"application/json", reply[1])
+        return in_protocol(self._request, reply, bytes(self._body))
 
 
 def _is_mcp(request: RequestHead) -> bool:

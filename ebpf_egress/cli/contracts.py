@@ -104,6 +104,12 @@ def configure_explain(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-H", "--header", action="append", default=[], metavar="'NAME: VALUE'")
     parser.add_argument("--body-size", type=_typed(scalars.size), metavar="SIZE")
     parser.add_argument("--download", action="store_true", help="the response is a file")
+    parser.add_argument(
+        "--operation",
+        action="append",
+        default=[],
+        help="a git, GraphQL or MCP operation, as the log spells it",
+    )
     parser.add_argument("--address", type=_typed(names.parse_address), help="what the host resolves to")
     _add_common(parser)
     add_policy_flags(parser)
@@ -112,7 +118,7 @@ def configure_explain(parser: argparse.ArgumentParser) -> None:
 def explain_command(args: argparse.Namespace) -> int:
     address = args.address and str(args.address)
     request = explain.DescribedRequest(
-        args.url, args.method, args.header, args.body_size, args.download, address
+        args.url, args.method, args.header, args.body_size, args.download, address, args.operation
     )
     flags = policy_flags(args)
     if not args.run:

@@ -91,6 +91,9 @@ class DecisionEvent(Event, kw_only=True, tag="decision"):
     method: str | None = None
     path: str | None = None
     status: int | None = None
+    operation: tuple[str, ...] | None = None
+    redacted: int | None = None  # It counts the secrets that were masked.
+    cookies_stripped: bool = False
     response_capability: str | None = None
     credential: str | None = None
     declined_upgrade: str | None = None

@@ -75,6 +75,7 @@ class Reason(IntEnum):
     CLASS_DESTINATIONS_EXHAUSTED = 68
     RESOURCE_NOT_ALLOWED = 82
     RESPONSE_UNREADABLE = 83
+    OPERATION_NOT_ALLOWED = 90
 
     @cached_property
     def slug(self) -> str:

@@ -20,6 +20,7 @@ _WORDING = {
     Reason.ADDRESS_GUARD: ("the host has a private address that no rule opens", _ASK),
     Reason.RULE_EXPIRED: ("the rule that allowed it has expired", _ASK),
     Reason.RULE_DROPPED: ("the run has given up the rule that allowed it", _ASK),
+    Reason.OPERATION_NOT_ALLOWED: ("its rule does not allow this operation", _ASK),
     Reason.PATH_AMBIGUOUS: ("its path can be read in more than one way", _MEND),
     Reason.PAYLOAD_NOT_ALLOWED: ("it carries more than its rule allows", _MEND),
     Reason.PAYLOAD_TOO_LARGE: ("its body is larger than its rule allows", _MEND),

@@ -38,6 +38,18 @@ class StoredPayloadClass(_Strict, frozen=True):
     content_types: tuple[str, ...] | None
     json_schema: dict[str, object] | bool | None
     forbid: tuple[str, ...]
+    redact: tuple[str, ...] = ()
+
+
+class StoredGit(_Strict, frozen=True):
+    push: tuple[str, ...]
+    options: tuple[str, ...] = ()
+
+
+class StoredMcp(_Strict, frozen=True):
+    tools: tuple[str, ...]
+    resources: tuple[str, ...] = ()
+    prompts: tuple[str, ...] = ()
 
 
 class StoredSigningScope(_Strict, frozen=True):
@@ -75,6 +87,10 @@ class StoredRule(_Strict, frozen=True, kw_only=True):
     class_: str = field(name="class")
     capabilities: tuple[str, ...]
     methods: tuple[str, ...] | None = None
+    git: StoredGit | Literal["fetch"] | None = None
+    graphql: tuple[str, ...] | None = None
+    mcp: StoredMcp | None = None
+    cookies: Literal["deny", "strip"] = "deny"
     payload_class: str
     payload: StoredPayloadClass | None = None
     credential: StoredCredential | tuple[StoredCredential, ...] | str | None = None

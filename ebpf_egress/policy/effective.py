@@ -141,6 +141,11 @@ class Policy:
         return RuleIndex(self.rules)
 
     @cached_property
+    def has_matchers(self) -> bool:
+        """This is true if a rule has `git`, `graphql` or `mcp`."""
+        return any(rule.operations for rule in self.rules)
+
+    @cached_property
     def dropped_index(self) -> RuleIndex:
         return RuleIndex(self.dropped)
 

@@ -4,12 +4,15 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from datetime import UTC, datetime
 from ipaddress import ip_network
+from typing import Literal
 
 import msgspec
 
 from ebpf_egress.config.sources import PolicyError, quoted, refusal
 from ebpf_egress.model.stored_policy import (
     VERSION,
+    StoredGit,
+    StoredMcp,
     StoredPayloadClass,
     StoredPolicy,
     StoredRule,
@@ -18,6 +21,10 @@ from ebpf_egress.model.stored_policy import (
 from ebpf_egress.policy import paths
 from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.destinations import Destination, parse_destination
+from ebpf_egress.policy.matchers.git import GitAccess
+from ebpf_egress.policy.matchers.graphql import GraphqlAccess
+from ebpf_egress.policy.matchers.mcp import McpAccess
+from ebpf_egress.policy.matchers.operations import OperationMatcher
 from ebpf_egress.policy.payloads import BUILT_IN, FORBIDDABLE, PayloadClass
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.stored_credential import decode_credential, encode_credential
@@ -59,7 +66,7 @@ def unreadable(cause: Exception) -> PolicyError:
 
 
 def encode_rule(rule: Rule) -> StoredRule:
-    destinations = rule.destinations
+    destinations, matcher = rule.destinations, rule.operations
     is_narrowed = any(destination.part_of for destination in destinations)
     return StoredRule(
         id=rule.id,
@@ -71,6 +78,12 @@ def encode_rule(rule: Rule) -> StoredRule:
         class_=rule.class_,
         capabilities=tuple(capability for capability in CAPABILITIES if capability in rule.capabilities),
         methods=None if rule.methods is None else tuple(sorted(rule.methods)),
+        git=_encode_git(matcher) if isinstance(matcher, GitAccess) else None,
+        graphql=matcher.allowed if isinstance(matcher, GraphqlAccess) else None,
+        mcp=StoredMcp(matcher.tools, matcher.resources, matcher.prompts)
+        if isinstance(matcher, McpAccess)
+        else None,
+        cookies="strip" if rule.strips_cookies else "deny",
         payload_class=rule.payload_class,
         payload=None if rule.payload_class in BUILT_IN else encode_payload_class(rule.payload),
         credential=None if rule.credential is None else encode_credential(rule.credential),
@@ -95,6 +108,8 @@ def decode_rule(rule: StoredRule) -> Rule:
         class_=rule.class_,
         capabilities=frozenset(rule.capabilities),
         methods=None if rule.methods is None else frozenset(rule.methods),
+        operations=_decode_matcher(rule),
+        strips_cookies=rule.cookies == "strip",
         payload=(
             BUILT_IN[rule.payload_class]
             if rule.payload is None
@@ -113,12 +128,29 @@ def decode_rule(rule: StoredRule) -> Rule:
 
 
 def encode_payload_class(payload: PayloadClass) -> StoredPayloadClass:
-    return StoredPayloadClass(payload.max_bytes, payload.content_types, payload.json_schema, payload.forbid)
+    return StoredPayloadClass(
+        payload.max_bytes, payload.content_types, payload.json_schema, payload.forbid, payload.redact
+    )
 
 
 def decode_payload_class(name: str, payload: StoredPayloadClass) -> PayloadClass:
     _check_known("forbid", payload.forbid, FORBIDDABLE)
-    return PayloadClass(name, payload.max_bytes, payload.content_types, payload.json_schema, payload.forbid)
+    _check_known("redact", payload.redact, FORBIDDABLE)
+    return PayloadClass(
+        name, payload.max_bytes, payload.content_types, payload.json_schema, payload.forbid, payload.redact
+    )
+
+
+def _encode_git(access: GitAccess) -> StoredGit | Literal["fetch"]:
+    return StoredGit(access.push, access.options) if access.push else "fetch"
+
+
+def _decode_matcher(rule: StoredRule) -> OperationMatcher | None:
+    if rule.git:
+        return GitAccess(rule.git.push, rule.git.options) if isinstance(rule.git, StoredGit) else GitAccess()
+    if rule.mcp:
+        return McpAccess(rule.mcp.tools, rule.mcp.resources, rule.mcp.prompts)
+    return None if rule.graphql is None else GraphqlAccess(rule.graphql)
 
 
 def _decode_destination(rule: StoredRule, text: str, written: str) -> Destination:

@@ -18,7 +18,9 @@ from ebpf_egress.policy.capabilities import READ_METHODS, WRITING
 from ebpf_egress.policy.credentials import Credential
 from ebpf_egress.policy.destinations import DEFAULT_PORTS, Destination
 from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.load.operations import with_paths_of
 from ebpf_egress.policy.load.rule import METHODS
+from ebpf_egress.policy.matchers import git, operations
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.stored import encode_rule
 from ebpf_egress.policy.stored_credential import written_path_fields
@@ -27,6 +29,7 @@ from ebpf_egress.text import duration, printable
 HEADROOM = 2
 MAX_HOSTS_FOR_A_WILDCARD = 20
 MAX_NEW_RULES = 200
+MAX_OPERATIONS = 1000
 REVIEW = "REVIEW"
 # These are the dimensions in the order in which a contract lists them.
 _BUDGETED = [DIMENSIONS[name] for name in StoredBudget.__struct_fields__ if name in DIMENSIONS]
@@ -75,6 +78,7 @@ class _RuleTraffic:
     places: dict[Destination, dict[_OriginKey, paths.Segments]] = field(default_factory=dict)
     methods: set[str] = field(default_factory=set)
     capabilities: set[str] = field(default_factory=set)
+    operations: set[str] = field(default_factory=set)
 
     def note(self, declared: Destination, seen: Destination, event: DecisionEvent) -> None:
         origins, origin = self.places.setdefault(declared, {}), (seen.scheme, seen.host, seen.port)
@@ -83,11 +87,25 @@ class _RuleTraffic:
             origins[origin] = _shared(origins.get(origin, folder), folder)
         self.methods.add(event.method or "")
         self.capabilities |= capabilities_of(event)
+        if len(self.operations) < MAX_OPERATIONS:
+            self.operations.update(event.operation or ())
 
     def narrowed(self) -> Rule:
         destinations = tuple(dict.fromkeys(to for declared in self.places for to in self._within(declared)))
         if self.rule.opaque:
             return replace(self.rule, destinations=destinations)
+        if declared := self.rule.operations:
+            matcher = declared.fitted_to(self.operations) or declared
+            destinations = with_paths_of(
+                matcher, tuple(replace(to, path=to.written.path, part_of=None) for to in self.places)
+            )
+            return replace(
+                self.rule,
+                destinations=destinations,
+                operations=matcher,
+                methods=matcher.methods,
+                capabilities=matcher.capabilities,
+            )
         methods = frozenset(self.methods) if self.methods <= set(METHODS) else None
         excepted = tuple(
             prefix
@@ -186,7 +204,9 @@ class _RunSurvey:
     def _note_observed(self, event: DecisionEvent) -> None:
         seen = next(iter(_destinations_of(event)), None)
         own = event.credential == "own"
-        key = seen and (replace(seen, path=None), bool(event.method), own)
+        matcher = operations.proposed(event.operation or ())
+        endpoint = _endpoint(event) if matcher else None
+        key = seen and (replace(seen, path=endpoint), bool(event.method), own, endpoint and type(matcher))
         if not seen or not key or (key not in self._observed and len(self._observed) >= MAX_NEW_RULES):
             self._left_out += 1
             return
@@ -195,6 +215,8 @@ class _RunSurvey:
             rule = Rule("observed", (), event.class_ or "unknown", purpose=purpose)
             if event.method:
                 rule = replace(rule, capabilities=frozenset(), credential=Credential() if own else None)
+            if endpoint is not None:
+                rule = replace(rule, operations=matcher)
             self._observed[key] = _RuleTraffic(rule)
         self._observed[key].note(key[0], seen, event)
 
@@ -258,6 +280,7 @@ def _is_within(rule: Rule, policy: Policy) -> bool:
     return bool(
         own
         and rule.capabilities <= own.capabilities
+        and (own.operations is None or own.operations.covers(rule.operations))
         and (own.methods is None or (rule.methods is not None and rule.methods <= own.methods))
         and all(any(declared.covers(to) for declared in own.destinations) for to in rule.destinations)
     )
@@ -277,6 +300,13 @@ def _destinations_of(event: DecisionEvent) -> list[Destination]:
         except ValueError:
             break
     return found
+
+
+def _endpoint(event: DecisionEvent) -> paths.Segments | None:
+    """Give the repository or the API's path that a request with operations went to, if it is plain."""
+    path = event.path or "/"
+    segments = paths.resolve(paths.split((git.repository_of(path) or path).removesuffix(".git")))
+    return segments if _folder((*segments, "")) == segments else None
 
 
 def _folder(path: paths.Segments) -> paths.Segments:
@@ -306,8 +336,12 @@ def _written(rule: Rule) -> dict[str, object]:
         del fields["capabilities"]
     elif rule.opaque:
         fields["capabilities"] = ["tunnel"]
-    elif rule.capabilities & WRITING or (rule.methods or READ_METHODS) - READ_METHODS:
+    elif rule.capabilities & WRITING or (
+        not rule.operations and (rule.methods or READ_METHODS) - READ_METHODS
+    ):
         fields.setdefault("justification", f"{REVIEW}: say why this agent may write here")
+    for implied_key in ("methods", "capabilities", "exact") if rule.operations else ():
+        fields.pop(implied_key, None)
     if len(stored.destination) == 1:
         fields["destination"] = stored.destination[0]
     return fields | written_path_fields(rule)

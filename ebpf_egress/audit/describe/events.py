@@ -58,6 +58,9 @@ def grounds(decision: DecisionEvent) -> str:
         notes.append(f"rule {decision.rule}")
     elif decision.nearest_rule:
         notes.append(f"nearest rule {decision.nearest_rule}")
+    notes += decision.operation or ()
+    if decision.redacted:
+        notes.append(f"{decision.redacted} secret(s) masked")
     if decision.debit.bytes_out:
         notes.append(size(decision.debit.bytes_out))
     if decision.count and decision.count > 1:

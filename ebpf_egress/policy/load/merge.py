@@ -126,7 +126,9 @@ def _credential_names(rule: Rule) -> tuple[bool, tuple[str, ...]]:
 
 def share_requests(one: Rule, other: Rule) -> bool:
     """Say whether one request could pass the methods and capabilities of both rules."""
-    shared = one.capabilities & other.capabilities
+    if one.operations and other.operations and one.operations.key != other.operations.key:
+        return False
+    shared = one.http_capabilities & other.http_capabilities
     lists = [rule.methods for rule in (one, other) if rule.methods is not None]
     if not lists:
         return bool(shared & {READ, *WRITING})

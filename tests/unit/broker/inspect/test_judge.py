@@ -17,7 +17,7 @@ READS = "destination: a.test/v1"
 SOCKETS = f"destination: a.test, capabilities: [authenticated-write], {WRITES}"
 UPGRADE = ("Connection: Upgrade", "Upgrade: websocket")
 DELETE = "X-HTTP-Method-Override: DELETE"
-TOKEN = "AKIA" + "Q" * 16
+TOKEN = "ghp_" + "a1" * 18
 TOP = "payload_classes: {clean: {forbid: [secrets]}, small: {max_bytes: 4}}"
 EXTRA_HEADERS = [
     *[()] * 4,
@@ -58,6 +58,9 @@ def judged(rules, line, *headers, body=b"", claim=None):
 def agreed(rules, line, *headers, body=b""):
     """Return the reason and the rule or nearest rule, once the judge and `explain` are seen to agree."""
     decision, answer = judged(rules, line, *headers, body=body), ask(rules, line, *headers)
+    if body and rules.has_matchers:  # A matcher reads the body, which `explain` does not have.
+        assert decision.allowed <= (answer["decision"] == "allow")
+        return decision.reason.slug, None
     assert (decision.allowed, decision.reason.slug) == (answer["decision"] == "allow", answer["reason"])
     assert decision.capability == answer["capability"]
     rule = decision.rule or decision.nearest_rule
