@@ -6,7 +6,11 @@ from typing import TypeVar
 
 from ebpf_egress.ipc.channel import Channel
 from ebpf_egress.model.events import Process
+from ebpf_egress.model.holds import Attempt
 from ebpf_egress.model.worker import (
+    HoldAnswer,
+    HoldQuestion,
+    HoldWithdrawn,
     HostAddresses,
     LocateAnswer,
     LocateQuestion,
@@ -17,15 +21,16 @@ from ebpf_egress.model.worker import (
 )
 
 DaemonChannel = Channel[MessageFromWorker, MessageToWorker]
-_Question = LocateQuestion | NarrowQuestion
-_Answer = TypeVar("_Answer", LocateAnswer, NarrowAnswer)
+_Question = LocateQuestion | NarrowQuestion | HoldQuestion
+_AnyAnswer = LocateAnswer | NarrowAnswer | HoldAnswer
+_Answer = TypeVar("_Answer", LocateAnswer, NarrowAnswer, HoldAnswer)
 
 
 class DaemonQuestions:
     def __init__(self, channel: DaemonChannel, daemon_up: asyncio.Event) -> None:
         self._channel, self._daemon_up = channel, daemon_up
         self._calls = itertools.count()
-        self._waiting: dict[int, tuple[_Question, asyncio.Future[LocateAnswer | NarrowAnswer]]] = {}
+        self._waiting: dict[int, tuple[_Question, asyncio.Future[_AnyAnswer]]] = {}
 
     async def locate(self, run: int, host: str, port: int, process: Process | None) -> HostAddresses:
         """Have the daemon resolve a host, debit its name and guard its addresses."""
@@ -36,7 +41,16 @@ class DaemonQuestions:
         """Have the daemon narrow a run. Return what was wrong, or None once the narrowing is in force."""
         return (await self._ask(NarrowQuestion(next(self._calls), run, drop), NarrowAnswer)).problem
 
-    def receive(self, answer: LocateAnswer | NarrowAnswer) -> None:
+    async def hold(self, run: int, attempt: Attempt, process: Process | None) -> HoldAnswer:
+        """Have the daemon hold a denial for as long as a person may still decide on it."""
+        question = HoldQuestion(next(self._calls), run, attempt, process)
+        try:
+            return await self._ask(question, HoldAnswer)
+        except asyncio.CancelledError:
+            self._channel.send(HoldWithdrawn(question.call))
+            raise
+
+    def receive(self, answer: _AnyAnswer) -> None:
         """Wake the task that asked, unless it has been cancelled."""
         _, future = self._waiting.get(answer.call, (None, None))
         if future and not future.done():
@@ -49,7 +63,7 @@ class DaemonQuestions:
                 self._channel.send(question)
 
     async def _ask(self, question: _Question, expected: type[_Answer]) -> _Answer:
-        future: asyncio.Future[LocateAnswer | NarrowAnswer] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[_AnyAnswer] = asyncio.get_running_loop().create_future()
         self._waiting[question.call] = question, future
         try:
             if self._daemon_up.is_set():

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+import select
 import socket
 
 from ebpf_egress.broker.accounting import FlowAccounting
 from ebpf_egress.broker.connection import DownstreamConnection
+from ebpf_egress.broker.holding import FlowHold
 from ebpf_egress.broker.http.messages import Refused
 from ebpf_egress.broker.transport.splice import SplicePump
 from ebpf_egress.broker.upstream.destination import LedgerDestination
@@ -18,39 +20,52 @@ from ebpf_egress.policy.request import RequestFacts
 
 class Tunnel:
     def __init__(
-        self, connection: DownstreamConnection, sock: socket.socket, host: str, hello: bytes = b""
+        self,
+        connection: DownstreamConnection,
+        sock: socket.socket,
+        host: str,
+        hello: bytes = b"",
+        *,
+        tls: bool = True,
     ) -> None:
         """`hello` is all that has been read from `sock`, which begins with the ClientHello.
 
-        With none, only a `tcp://` rule can permit the connection.
+        With none, or without `tls`, only a `tcp://` rule can permit the connection.
         """
         port = connection.destination.port
         self._connection = connection
         self._run = connection.run
         self._sockets = [sock]
-        self._facts = RequestFacts("https" if hello else "tcp", host, port)
+        tls = tls and bool(hello)
+        self._hello = hello
+        self._hold: FlowHold | None = None
+        self._is_held = False
+        self._facts = RequestFacts("https" if tls else "tcp", host, port)
         self._pumps: list[SplicePump] = []
         self._stopped = False
         self._address: str | None = None
         self._own_addresses: tuple[str, ...] = ()
         self._choices: list[Decision] = []
-        self._accounting = FlowAccounting(connection, "tls" if hello else "connect", host, port, None)
+        self._accounting = FlowAccounting(connection, "tls" if tls else "connect", host, port, None)
         self._task: asyncio.Task[None] | None = None
         connection.abort = self._close
         connection.deadline = math.inf
         if reason := self._run.admit(self):
             self.stop(reason)
-        elif self._passes():
-            self._task = asyncio.create_task(self._open(hello))
+        else:
+            self._begin()
 
     def each_second(self) -> None:
-        pass
+        if self._is_held and self._client_has_gone():
+            self._accounting.held = "abandoned"
+            self.stop(self._accounting.decision.reason)
 
     def log_now(self) -> None:
         """A tunnel is logged before its first byte leaves, so nothing is left to do."""
 
     def reconsider(self) -> None:
-        self._passes()
+        if not self._is_held:
+            self._passes()
 
     def stop(self, reason: Reason) -> None:
         if self._sockets and not self._stopped:
@@ -60,11 +75,37 @@ class Tunnel:
             self._halt()
             self._run.schedule_refusal(reason, self._close)
 
+    def _begin(self) -> None:
+        run, connection = self._run, self._connection
+        if connection.destination.unlisted_host is not None:
+            self._accounting.decision = decision = decide(run.policy, self._facts, run.now())
+            self._hold = FlowHold.of(connection, decision, self._facts, None)
+        if self._hold:
+            self._is_held, self._task = True, asyncio.create_task(self._await_decision(self._hold))
+        elif self._passes():
+            self._task = asyncio.create_task(self._open(self._hello))
+
+    async def _await_decision(self, hold: FlowHold) -> None:
+        approved = await hold.wait()
+        self._is_held, self._accounting.held = False, hold.outcome
+        if approved and self._client_has_gone():
+            self._accounting.held, approved = "abandoned", False
+        if not approved:
+            self.stop(self._accounting.decision.reason)
+        elif self._passes():
+            await self._open(self._hello)
+
+    def _client_has_gone(self) -> bool:
+        closed = select.poll()
+        closed.register(self._sockets[0], select.POLLRDHUP)
+        return bool(closed.poll(0))
+
     def _passes(self) -> bool:
         """Judge the tunnel, with its address once that is known, and stop it if it is not permitted."""
         run, facts, now = self._run, self._facts, self._run.now()
-        decision = decide(run.policy, facts, now)
-        permitting = candidates(run.policy, facts, now)
+        policy = ((self._hold and self._hold.judge) or run.judge).policy
+        decision = decide(policy, facts, now)
+        permitting = candidates(policy, facts, now)
         if address := self._address:
             permitting = [r for r in permitting if may_connect(r, facts.host, address, self._own_addresses)]
             if decision.allowed and not permitting:
@@ -77,7 +118,8 @@ class Tunnel:
         if run.judge.passes(decision):
             return True
         reason = decision.reason
-        if reason is Reason.HOST_NOT_ALLOWED:  # The kernel gives these reasons for the tunnels it checks.
+        if reason is Reason.HOST_NOT_ALLOWED and original.unlisted_host is None:
+            # The kernel gives these reasons for the tunnels it checks.
             named = self._connection.server_name
             reason = Reason.SERVER_NAME_MISMATCH if named else Reason.SERVER_NAME_MISSING
         self.stop(reason)

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ebpf_egress import client
 from ebpf_egress.cli.policy_flags import add_budget_flags, policy_flags
@@ -18,7 +18,43 @@ def _configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the run's status")
 
 
-configure_finish = configure_revoke = configure_detach = _configure
+configure_finish = configure_detach = _configure
+
+
+def _configure_runs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", nargs="?")
+    parser.add_argument("--agent", help="in place of RUN: every active run of this agent")
+    parser.add_argument("--json", action="store_true", help="print the run's status; with --agent, a list")
+
+
+def _for_runs(args: argparse.Namespace, act: Callable[[str], tuple[Mapping[str, object], str]]) -> int:
+    """Act on the run, or on each of the agent's. One that fails does not keep the rest from their turn."""
+    if (args.run is None) == (args.agent is None):
+        raise InvalidInput("name one run, or give --agent")
+    if args.run is not None:
+        return _report(args, *act(args.run))
+    runs = [
+        run["id"] for run in client.status()["runs"] if (run["agent"], run["state"]) == (args.agent, "active")
+    ]
+    if not runs:
+        raise EgressError(f'the agent "{args.agent}" has no active run on this node')
+    done = []
+    for run in reversed(runs):  # A child run comes before the parent whose end would end it.
+        try:
+            status, message = act(run)
+            done.append(status)
+        except EgressError as error:
+            message = f"run {run}: {error}"
+        _say(message)
+    if args.json:
+        print(json.dumps({"runs": done}))
+    return int(len(done) < len(runs))
+
+
+def configure_revoke(parser: argparse.ArgumentParser) -> None:
+    _configure_runs(parser)
+    parser.add_argument("--by", metavar="WHO", help="the person who decides this")
+    parser.add_argument("--ticket", help="where the reason is written down")
 
 
 def finish_command(args: argparse.Namespace) -> int:
@@ -27,8 +63,11 @@ def finish_command(args: argparse.Namespace) -> int:
 
 
 def revoke_command(args: argparse.Namespace) -> int:
-    status = client.revoke(args.run)
-    return _report(args, status, f"run {status['id']} {status['state']}")
+    def revoke(run: str) -> tuple[Mapping[str, object], str]:
+        status = client.revoke(run, by=args.by, ticket=args.ticket)
+        return status, f"run {status['id']} {status['state']}"
+
+    return _for_runs(args, revoke)
 
 
 def detach_command(args: argparse.Namespace) -> int:
@@ -59,12 +98,12 @@ def narrow_command(args: argparse.Namespace) -> int:
 
 
 def _configure_authorization(parser: argparse.ArgumentParser) -> None:
-    _configure(parser)
     parser.add_argument("--by", metavar="WHO", required=True, help="the person who authorises this")
     parser.add_argument("--ticket", required=True, help="where the reason is written down")
 
 
 def configure_widen(parser: argparse.ArgumentParser) -> None:
+    _configure_runs(parser)
     _configure_authorization(parser)
     parser.add_argument("--allow", metavar="DESTINATION", action="append", default=[])
     parser.add_argument("-c", "--contract", dest="contracts", metavar="FILE", action="append", default=[])
@@ -72,20 +111,27 @@ def configure_widen(parser: argparse.ArgumentParser) -> None:
 
 
 def widen_command(args: argparse.Namespace) -> int:
-    status = client.widen(
-        args.run,
-        by=args.by,
-        ticket=args.ticket,
-        allow=args.allow,
-        contracts=args.contracts,
-        duration=args.duration,
-    )
-    for warning in status["warnings"]:
-        _say(f"warning: {warning}")
-    return _report(args, status, f"added {', '.join(status['added'])} to run {status['id']}")
+    def widen(run: str) -> tuple[Mapping[str, object], str]:
+        status = client.widen(
+            run,
+            by=args.by,
+            ticket=args.ticket,
+            allow=args.allow,
+            contracts=args.contracts,
+            duration=args.duration,
+        )
+        for warning in status["warnings"]:
+            _say(f"warning: {warning}")
+        for denial in status.get("still_denied", ()):
+            _say(f"still denied: {denial}")
+        grants = "".join(f"; {grant}" for grant in status.get("grants", ()))
+        return status, f"added {', '.join(status['added'])} to run {status['id']}{grants}"
+
+    return _for_runs(args, widen)
 
 
 def configure_reauthorize(parser: argparse.ArgumentParser) -> None:
+    _configure(parser)
     _configure_authorization(parser)
     parser.add_argument("--id", help="the new run's id (default: a new one)")
     add_budget_flags(parser)

@@ -56,8 +56,10 @@ class RunCalls:
 
     async def revoke(self, caller: Caller, call: control.RevokeCall) -> Run:
         run = self._runs.find(call.run)
+        by = None if call.by is None else run_requests.stated_text("by", call.by)
+        ticket = None if call.ticket is None else run_requests.stated_text("ticket", call.ticket)
         if run.active:
-            run.revoked_by = run_requests.operator(caller)
+            run.revoked_by, run.revocation = run_requests.operator(caller), (by, ticket)
             self._manager.end(run, "revoked", "operator")
         else:
             await self._release_launched(run)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
+from ebpf_egress.model.holds import Attempt
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.rules import Budget, Rule
 from ebpf_egress.runs import admission, totals
@@ -54,6 +55,7 @@ class RunChanges:
             return  # An agent must not fill the log by saying it again.
         run.set_policy(policy)
         run.record.narrowings += 1
+        run.denials.once.withdraw()
         self._log.narrowed(run, drop, operator)
         self._manager.save(run)
         await self.put_in_force(run)
@@ -75,6 +77,21 @@ class RunChanges:
         self._manager.save(run)
         await self.put_in_force(run)
         return added
+
+    async def allow_once(
+        self, run: Run, attempt: Attempt, parse: Callable[[Policy], tuple[Rule, ...]], approval: Approval
+    ) -> str:
+        """Log the rule that `parse` gives, and offer it to the next such attempt alone. Give its id."""
+        rule = (await self._derive(run, "widen", lambda policy: policy.widened(parse(policy)))).rules[-1]
+        self._log.require_widening(run, run.policy, (rule,), approval, rule.expires_at)
+        run.record.rule_ids.append(rule.id)  # Its shares are counted under this number.
+        run.rule_numbers[rule.id] = len(run.record.rule_ids)
+        run.denials.once.offer(attempt, rule)
+        run.remember_call(approval.call_id, [rule.id])
+        run.revision += 1  # The broker must learn to ask for it.
+        self._manager.save(run)
+        await self.put_in_force(run)
+        return rule.id
 
     async def _derive(self, run: Run, verb: str, change: Callable[[Policy], Policy]) -> Policy:
         """Work out a run's next policy in a thread. The caller must set it before it awaits anything."""
@@ -107,6 +124,7 @@ class RunChanges:
         record = _successor(old.record, admission.new_id(run_id, approval.call_id), bool(sandbox))
         if self._runs.get(record.id):
             raise InvalidInput(f'the run id "{record.id}" has been used; each is used once')
+        record.relayed_reauthorizations += approval.via is not None
         new = Run(record, policy, Lifecycle())
         new.remember_call(approval.call_id, [])
         new.start_clock(self._clock)
@@ -127,9 +145,12 @@ def _successor(old: RunRecord, run_id: str, with_sandbox: bool) -> RunRecord:
         task=old.task,
         labels=old.labels,
         reauthorize_command=old.reauthorize_command,
+        approve_command=old.approve_command,
+        recovery=old.recovery,
+        relayed_reauthorizations=old.relayed_reauthorizations,
         parent=old.id,
     )
     if with_sandbox:
         new.attach_point, new.request_digest = old.attach_point, old.request_digest
-        new.aliases = [*old.aliases, old.id]
+        new.aliases, new.was_refused = [*old.aliases, old.id], old.was_refused
     return new

@@ -2,16 +2,19 @@
 
 import shlex
 from collections.abc import Mapping
+from urllib.parse import quote
 
 import msgspec
 
 from ebpf_egress.audit.describe.status import state
 from ebpf_egress.audit.log import query, records
 from ebpf_egress.errors import EgressError
-from ebpf_egress.model.events import Alert, Event, RunEnded
+from ebpf_egress.model.events import Alert, DecisionEvent, Event, EventDestination, Held, RunEnded
 from ebpf_egress.text import printable
 
 _SHOWN = 10
+_HOST_SHOWN, _PATH_SHOWN = 64, 64
+_APPROVE = "ebpf-egress approve {id} --by WHO --ticket TICKET"
 _NOT_IN_LAST_DECISIONS = ("v", "node", "prev", "hash", "run_id", "agent", "identity", "sandbox")
 
 
@@ -35,6 +38,49 @@ def notification(folder: str, event: Event, command: str | None = None) -> Mappi
         "reauthorize": command,
         "text": _text(event, f"ended as {cause}. To let it carry on: ") + command,
     }
+
+
+def hold_notice(event: Held, command: str | None) -> Mapping[str, object]:
+    """`command` replaces `ebpf-egress approve`, and has {run} and {id} in it."""
+    approve = _approve(command, event.run_id, event.id)
+    credential = ", with the contract's credential" if event.rule.get("credential") else ""
+    message = (
+        f"holds {_attempt(event.method or event.scheme, event.destination, event.path)} ({event.reason}) "
+        f"until {event.expires_at[11:19]} UTC. To allow just that{credential}: "
+    )
+    return {**_fields(event), "approve": approve, "text": _text(event, message) + approve}
+
+
+def denial_notice(event: DecisionEvent, left_out: int, command: str | None) -> Mapping[str, object]:
+    """`left_out` counts the run's denials that were not notified since the last that was."""
+    how = event.method or ("a lookup of" if event.layer == "dns" else event.protocol)
+    more = f", and {left_out} more since the last notification" if left_out else ""
+    message = f"denied {_attempt(how, event.destination, event.path)} ({event.reason}){more}. "
+    notice = {**_fields(event), "left_out": left_out}
+    if not event.id:
+        look = f"ebpf-egress status {shlex.quote(event.run_id)}"
+        return notice | {"text": _text(event, message + "To see more: ") + look}
+    approve = _approve(command, event.run_id, event.id)
+    return notice | {"approve": approve, "text": _text(event, message + "To allow it: ") + approve}
+
+
+def _approve(command: str | None, run_id: str, denial_id: str) -> str:
+    return (command or _APPROVE).replace("{run}", run_id).replace("{id}", denial_id)
+
+
+def _attempt(how: str | None, to: EventDestination, path: str | None) -> str:
+    """Show an agent's words so that no chat tool takes them for a link, a mention or markup.
+
+    A preview would fetch a link, and so carry its path out. A long host keeps its end, its domain.
+    """
+    host, path = to.host or to.ip or "", path or ""
+    port = f":{to.port}" if to.port else ""
+    where = quote(host[-_HOST_SHOWN:], safe=":") + port + quote(path, safe="/%")[:_PATH_SHOWN]
+    inert = where.replace(".", "[.]").replace("//", "/[/]")
+    inert = (
+        "\u2026" * (len(host) > _HOST_SHOWN) + inert + "\u2026" * (len(quote(path, safe="/%")) > _PATH_SHOWN)
+    )
+    return f"`{quote(how or '', safe=' ')} {inert}`"
 
 
 def _fields(event: Event) -> dict[str, object]:

@@ -17,7 +17,7 @@ import msgspec
 
 from ebpf_egress.audit.log import records
 from ebpf_egress.audit.notify.targets import NotDelivered, NotifyTarget, from_setting
-from ebpf_egress.config.settings import NotifySetting, WebhookSetting
+from ebpf_egress.config.targets import NotifySetting, WebhookSetting
 
 MAX_PENDING = 10_000
 FIRST_RETRY_SECONDS = 1.0
@@ -33,7 +33,17 @@ class Outbox:
         settings = {root / _folder_name(target): target for target in targets}
         _readdress(root, list(settings))
         syncer = ThreadPoolExecutor(1, "outbox-sync")
-        self._queues = [_TargetQueue(path, from_setting(t, ca), syncer) for path, t in settings.items()]
+        self._ca = ca
+        self._queues = [_TargetQueue(path, self.target(t), syncer) for path, t in settings.items()]
+        for target in targets:  # A target that is listed twice is told once of what either entry asks for.
+            self._queues[list(settings).index(root / _folder_name(target))].events |= target.events
+
+    def target(self, setting: NotifySetting) -> NotifyTarget:
+        """Give a target that is reached as the outbox's own are."""
+        return from_setting(setting, self._ca)
+
+    def wants(self, event: str) -> bool:
+        return any(event in queue.events for queue in self._queues)
 
     @property
     def pending(self) -> int:
@@ -43,11 +53,13 @@ class Outbox:
     def problems(self) -> list[str]:
         return [problem for queue in self._queues for problem in queue.problems()]
 
-    def put(self, payload: Mapping[str, object]) -> None:
+    def put(self, payload: Mapping[str, object], event: str = "alert") -> None:
+        """`event` is the word by which a target's `events` ask for this."""
         key = f"{time.time_ns():020d}-{os.urandom(4).hex()}"
         body = records.encode({**payload, "notification_id": key})
         for queue in self._queues:
-            queue.put(key, body)
+            if event in queue.events:
+                queue.put(key, body)
 
     async def deliver(self) -> None:
         """Deliver notifications until cancelled."""
@@ -97,6 +109,7 @@ class _TargetQueue:
 
     def __init__(self, folder: Path, target: NotifyTarget, syncer: ThreadPoolExecutor) -> None:
         self._folder, self._target, self._syncer = folder, target, syncer
+        self.events: frozenset[str] = frozenset()
         self._fresh: asyncio.Queue[str] = asyncio.Queue()
         self._failed: deque[str] = deque()
         self._has_failed = asyncio.Event()
