@@ -85,7 +85,7 @@ GLOBAL enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 		return ALLOWED;
 	}
 
-	/* The grant for port 0 only records the name that --observe resolved. Nothing can listen there. */
+	/* The grant for port 0 is for --observe and --on-deny. Nothing can listen there. */
 	struct grant *grant = flow->port ? find_grant(flow, 0, flow->port) : NULL;
 	reason = grant ? take_grant(flow, grant, now) : ADDRESS_NOT_RESOLVED;
 
@@ -97,6 +97,12 @@ GLOBAL enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 			reason = take_grant(flow, grant, now);
 		else if (grant && grant->path == PATH_DIRECT)
 			take_grant(flow, grant, now);
+	}
+	/* Under --on-deny explain or hold, a steered grant for port 0 leads the other TCP ports to the broker. */
+	if (reason == ADDRESS_NOT_RESOLVED && flow->protocol == IPPROTO_TCP && flow->port) {
+		grant = find_grant(flow, 0, 0);
+		if (grant && grant->path == PATH_STEERED)
+			reason = take_grant(flow, grant, now);
 	}
 	if (flow->path == PATH_TUNNEL && sandbox->flags & SANDBOX_SPLICES)
 		flow->path = PATH_STEERED;

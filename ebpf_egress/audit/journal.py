@@ -86,7 +86,7 @@ class Journal:
     def tell(self, event: Event, command: str | None = None) -> None:
         """Notify operators, if the event calls for it. `command` replaces `ebpf-egress reauthorize`."""
         if payload := notification(self.folder, event, command):
-            self.outbox.put(payload)
+            self.outbox.put(payload, "ended" if isinstance(event, RunEnded) else "alert")
 
     def maintain(self) -> None:
         self.log.maintain()

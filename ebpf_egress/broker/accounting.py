@@ -4,7 +4,6 @@ from time import time
 
 from ebpf_egress.audit.decisions import FREE, decision_event
 from ebpf_egress.audit.log.records import timestamp
-from ebpf_egress.broker import limits
 from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.http.messages import Refused, RequestHead
 from ebpf_egress.broker.upstream.destination import LedgerDestination
@@ -19,12 +18,12 @@ from ebpf_egress.model.events import (
 )
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.remedies import FAILURES, REMEDIES
-from ebpf_egress.model.worker import FlowCut
+from ebpf_egress.model.worker import LOGGED_PATH_BYTES, FlowCut
 from ebpf_egress.policy.decide.verdict import Decision, refused
 from ebpf_egress.policy.matchers.secrets import redacted
 
 # More of the path is searched than is logged, so that a secret which straddles the cut is still redacted.
-_SEARCHED_PATH_BYTES = 2 * limits.LOGGED_PATH_BYTES
+_SEARCHED_PATH_BYTES = 2 * LOGGED_PATH_BYTES
 # A request that is logged later than this after it left is given that time, and not the time of logging.
 _PROMPT_SECONDS = 0.05
 _UNJUDGED = refused(Reason.MALFORMED_REQUEST)
@@ -44,8 +43,9 @@ class FlowAccounting:
     error: str | None = None
     cause: str | None = None
     remedy: str | None = None
+    held: str | None = None
 
-    _path: str | None = None
+    path: str | None = None
     _remaining: Remaining | None = None
     _bytes_out = _destinations = 0  # These have been debited since the flow's last event.
     _slot = 0  # This in-flight record holds them until the next event is in the log.
@@ -75,7 +75,7 @@ class FlowAccounting:
             path = redacted(
                 request.target.partition(b"?")[0][:_SEARCHED_PATH_BYTES], run.credentials.values()
             )
-            self._path = path[: limits.LOGGED_PATH_BYTES].decode("ascii", "backslashreplace")
+            self.path = path[:LOGGED_PATH_BYTES].decode("ascii", "backslashreplace")
 
     def debit(self, size: int) -> Reason:
         """Record the bytes and debit the kernel's ledger. Unless this returns ALLOWED, they must not leave.
@@ -195,7 +195,7 @@ class FlowAccounting:
             allowed_in_observe_mode=allowed_in_observe_mode,
         )
         if request := self._request:
-            event.scheme, event.method, event.path = request.scheme, request.method, self._path
+            event.scheme, event.method, event.path = request.scheme, request.method, self.path
             event.operation, event.redacted = self.operation, self.redacted
             event.cookies_stripped = self.cookies_stripped
         return event
@@ -206,7 +206,7 @@ class FlowAccounting:
             part=self._part,
             started_at=timestamp(self._began),
             destination=EventDestination(self._host, self.address, self._port),
-            path=self._path,
+            path=self.path,
             rule=(self._recorded and self._recorded.rule) or None,
             debit=FREE,
         )
@@ -218,6 +218,7 @@ class FlowAccounting:
             self._note_upgrade(event, self._request)
         if self.error or self.cause:
             event.error, event.cause, event.remedy = self.error, self.cause, self.remedy or event.remedy
+        event.held = self.held
         if self._request:
             event.status, event.response_capability = self.status, self.response_capability
             event.credential = self.credential
@@ -261,6 +262,6 @@ class FlowAccounting:
                 rule=(self._recorded and self._recorded.rule) or None,
                 flow=self._flow,
                 method=self._request.method if self._request else None,
-                path=self._path,
+                path=self.path,
             )
             run.context.channel.send(FlowCut(run.view.number, flow))

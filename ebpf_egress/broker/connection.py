@@ -29,6 +29,9 @@ class DownstreamConnection:
         """The connection is reset once the run's tick has passed this."""
         self.closing = False
         """The client has been sent its last response, and may take a moment to read it."""
+        self.has_ended = False
+        """The client has closed its side of an HTTP/1.1 connection."""
+        self.on_end: Callable[[], None] | None = None
         self.refused_at = -math.inf
         self.is_drained = False
         run.connections.add(self)
@@ -41,6 +44,11 @@ class DownstreamConnection:
 
     def set_timeout(self, seconds: float) -> None:
         self.deadline = self.run.tick + seconds
+
+    def ended(self) -> None:
+        self.has_ended = True
+        if self.on_end:
+            self.on_end()
 
     def run_ended(self) -> None:
         """Reset the connection. A client that was just refused first gets a moment to read why."""

@@ -9,6 +9,7 @@ from ebpf_egress.broker import limits
 from ebpf_egress.broker.accounting import FlowAccounting
 from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.credentials.header import without_placeholders
+from ebpf_egress.broker.holding import EXPLANATIONS, FlowHold
 from ebpf_egress.broker.http import http1
 from ebpf_egress.broker.http.interfaces import DownstreamSide, UpstreamSide
 from ebpf_egress.broker.http.messages import (
@@ -54,6 +55,7 @@ class Exchange:
     _listing: ListingFilter | None = None
     _task: asyncio.Task[None] | None = None
     _refusal: PendingRefusal | None = None
+    _hold: FlowHold | None = None
     _body_bytes = _interims = 0
     _responding = _responded = _downloads = _retried = _downstream_congested = False
 
@@ -82,7 +84,10 @@ class Exchange:
     def start(self) -> None:
         if reason := self._denial or self._run.admit(self):
             self._refuse(reason)
-            return
+        else:
+            self._judge()
+
+    def _judge(self) -> None:
         verdict = self._inspector.judge_head()
         if verdict.buffering is BufferMode.NOTHING:
             self._apply_verdict(verdict)
@@ -136,6 +141,8 @@ class Exchange:
     def downstream_closed(self) -> None:
         if self._stage is HOLDING:
             self._accounting.deny(Reason.PAYLOAD_UNREADABLE)
+        elif self._accounting.held == "abandoned":
+            self._accounting.deny(self._accounting.decision.reason)
         elif self._stage is WAITING:
             self._accounting.error = "abandoned"
         self._finish()
@@ -173,7 +180,7 @@ class Exchange:
             return
         run = self._run
         self._accounting.status = response.status
-        if decision := run.judge.response(self._verdict, response, run.now()):
+        if decision := self._inspector.judge.response(self._verdict, response, run.now()):
             self._downloads = True
             self._accounting.response_capability = DOWNLOAD
             if not self._accept(decision):
@@ -252,8 +259,34 @@ class Exchange:
 
     def _apply_verdict(self, verdict: Verdict) -> None:
         self._take(verdict)
+        if not verdict.decision.allowed and self._holds(verdict):
+            return
         if self._accept(verdict.decision):
             self._send()
+
+    def _holds(self, verdict: Verdict) -> bool:
+        """Start to wait for a person's decision, if this denial may be held. Say whether it may."""
+        connection, accounting = self._connection, self._accounting
+        if self._hold or connection.has_ended:
+            return False
+        hold = self._hold = FlowHold.of(connection, verdict.decision, verdict.facts, accounting.path)
+        if hold:
+            # Unless a decision comes, it is the client that gave up. Its request must not be sent after that.
+            accounting.decision, accounting.held = verdict.decision, "abandoned"
+            connection.on_end = partial(self._refuse, verdict.decision.reason)
+            self._wait(self._await_decision(hold))
+        return bool(hold)
+
+    async def _await_decision(self, hold: FlowHold) -> None:
+        approved = await hold.wait()
+        self._task = self._connection.on_end = None
+        self._accounting.held = hold.outcome
+        if approved:
+            self._inspector.hold_judge, self._began = lambda: hold.judge, self._run.tick
+            self._downstream.set_paused(False)
+            self._judge()
+        else:
+            self._refuse(self._verdict.decision.reason)
 
     def _take(self, verdict: Verdict) -> None:
         self._verdict = verdict
@@ -270,7 +303,7 @@ class Exchange:
         return False
 
     def _still_passes(self) -> bool:
-        decision = self._run.judge.again(self._verdict, self._downloads, self._run.now())
+        decision = self._inspector.judge.again(self._verdict, self._downloads, self._run.now())
         if not decision.allowed and self._stage is RELAYING:
             self._accounting.log()
         self._verdict = self._verdict._replace(decision=decision)
@@ -319,7 +352,7 @@ class Exchange:
         """Open an upstream connection. The destination is debited first, and the bytes once it is open."""
         run, request = self._run, self._request
         await run.context.daemon_up.wait()
-        choices = run.judge.choices(request, self._verdict, run.now())
+        choices = self._inspector.judge.choices(request, self._verdict, run.now())
         process = self._connection.destination.process
         decision, located = await run.locator.locate(request.host, request.port, process, choices)
         self._verdict = self._verdict._replace(decision=decision)
@@ -429,7 +462,8 @@ class Exchange:
     def _send_refusal(self, reason: Reason) -> None:
         self._connection.refused_at = self._run.tick
         decision = self._accounting.decision
-        reply = refusal(reason, self._run.view.id, decision.detail if decision.reason is reason else None)
+        detail = EXPLANATIONS.get(self._accounting.held) or decision.detail
+        reply = refusal(reason, self._run.view.id, detail if decision.reason is reason else None)
         if self._responding:
             self._downstream.abort()
         elif self._refusal:
@@ -444,6 +478,8 @@ class Exchange:
         self._accounting.log()
         self._accounting.close(self._responded)
         self._run.open_flows.discard(self)
+        if self._hold:
+            self._connection.on_end = None
         if self._task:
             self._task.cancel()
         if self._upstream:

@@ -13,7 +13,6 @@ HELD_BODY_BYTES = 32 * MIB
 BODY_START_BYTES = 8 * KIB
 INTERIM_RESPONSES = 64
 INLINE_BODY_BYTES = 4 * KIB
-LOGGED_PATH_BYTES = 1024
 
 # These bound one connection.
 STREAMS = 100
@@ -40,6 +39,7 @@ EVENT_BACKLOG_BYTES = 8 * MIB
 # These are waits, in seconds. Most are counted in ticks, which are cheaper than timers.
 TICK_SECONDS = 1.0
 HEAD_SECONDS = 30
+SILENT_CLIENT_SECONDS = 1
 HELD_BODY_SECONDS = 120
 DIAL_SECONDS = 15
 NEXT_ADDRESS_SECONDS = 0.25

@@ -27,6 +27,7 @@ from ebpf_egress.model.worker import (
     ConnectionCounts,
     ForgetHostAddresses,
     ForgetRun,
+    HoldAnswer,
     LocateAnswer,
     LoggedAnswer,
     MessageToWorker,
@@ -66,7 +67,7 @@ class BrokerWorker:
         match message:
             case ServeConnection(number, destination):
                 self._accept(number, destination)
-            case LocateAnswer() | NarrowAnswer():
+            case LocateAnswer() | NarrowAnswer() | HoldAnswer():
                 self._questions.receive(message)
             case UpdateRun(view, call):
                 self._update(view)

@@ -22,6 +22,10 @@ _OTHERS = (
     "task",
     "on_terminal",
     "observe",
+    "on_deny",
+    "hold_for",
+    "fail_on_deny",
+    "kill_after",
 )
 _METAVARS = {Unit.BYTES: "SIZE", Unit.COUNT: "COUNT", Unit.SECONDS: "DURATION"}
 
@@ -68,6 +72,19 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--observe", action="store_true", help="log what would be denied, and let it pass")
     add_budget_flags(parser)
+    group = parser.add_argument_group("denials and recovery")
+    group.add_argument(
+        "--on-deny",
+        choices=("refuse", "explain", "hold"),
+        help="whether an unlisted name fails to resolve (the default), gets a 403, or waits for `approve`",
+    )
+    group.add_argument("--hold-for", metavar="DURATION", help="how long a held denial waits (default: 5m)")
+    group.add_argument("--fail-on-deny", action="store_true", help="exit 121, not 0, if anything was denied")
+    group.add_argument(
+        "--kill-after",
+        metavar="DURATION",
+        help="kill an isolated or frozen sandbox unless it is reauthorized",
+    )
 
 
 def add_budget_flags(parser: argparse.ArgumentParser) -> None:

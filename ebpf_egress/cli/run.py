@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     from ebpf_egress.model.status import RunStatus
 
+DENIED = 121
 NEVER_STARTED = 125
 EXIT_CODES = {"revoked": 122, "budget_exhausted": 123, "expired": 124}
 
@@ -38,8 +39,8 @@ def configure_run(parser: argparse.ArgumentParser) -> None:
     parser.error = refuse  # type: ignore[method-assign]
     parser.usage = "%(prog)s POLICY [--user USER] [--result-file FILE] -- COMMAND..."
     parser.epilog = (
-        "Exits with the command's status, or 122 revoked, 123 budget exhausted, 124 window over, "
-        "125 never started, 126 not executable, 127 not found."
+        "Exits with the command's status, or 121 denied (--fail-on-deny), 122 revoked, 123 budget exhausted, "
+        "124 window over, 125 never started, 126 not executable, 127 not found."
     )
     add_policy_flags(parser)
     parser.add_argument("--user", metavar="USER[:GROUP]", help="run as this user (default: who called sudo)")
@@ -85,7 +86,7 @@ def _run(args: argparse.Namespace) -> int:
     try:
         status = calls.finish(run["id"], exit_status=own_status, follow=True, start=True)
         if started:
-            code = EXIT_CODES.get(status["state"], own_status)
+            code = _exit_code(status, own_status)
             _write(*summarise(status))
         if result_file:
             result_file.write(json.dumps(status).encode() + b"\n")
@@ -109,7 +110,11 @@ def wait_command(args: argparse.Namespace) -> int:
         print(json.dumps(status))
     else:
         _write(*summarise(status))
-    return EXIT_CODES.get(status["state"], status.get("exit_status") or 0)
+    return _exit_code(status, status.get("exit_status") or 0)
+
+
+def _exit_code(status: RunStatus, own_status: int) -> int:
+    return EXIT_CODES.get(status["state"], own_status or (DENIED if status.get("failed_on_deny") else 0))
 
 
 def _summariser() -> Callable[[RunStatus], Iterable[str]]:

@@ -10,6 +10,7 @@ import time
 from ebpf_egress import client
 from ebpf_egress.audit.describe import status as describe
 from ebpf_egress.cli import tables
+from ebpf_egress.cli.approvals import pending_table
 from ebpf_egress.cli.tables import Cell, Table
 from ebpf_egress.model.dimensions import DIMENSIONS
 from ebpf_egress.text import size
@@ -73,9 +74,10 @@ def _parts(status: NodeStatus, detailed: bool) -> list[Cell | Table]:
         parts.append(Cell(warning, _OBSERVE))
     if not runs:
         return [*parts, Cell("no runs to show" + ("; --all lists ended ones" if counts else ""), "dim")]
+    held = pending_table(status.get("pending", []))
     if detailed:
-        return [*parts, *_details(runs[0])]
-    return [*parts, _list(runs, stacked=sys.stdout.isatty())]
+        return [*parts, *_details(runs[0]), held]
+    return [*parts, _list(runs, stacked=sys.stdout.isatty()), held]
 
 
 def _list(runs: list[RunStatus], stacked: bool) -> Table:
@@ -130,8 +132,11 @@ def _details(run: RunStatus) -> list[Cell | Table]:
         Table(["DESTINATION", "SENT"], [[_sent_to(row), size(row["bytes_out"])] for row in sent[:_TOP]]),
         *_more(sent),
         Table(
-            ["DENIED", "REASON", "TIMES", "WOULD BE ALLOWED BY"],
-            [[describe.place(r), r["reason"], r["count"], r.get("suggestion") or ""] for r in denied[:_TOP]],
+            ["DENIED", "REASON", "TIMES", "ID", "WOULD BE ALLOWED BY"],
+            [
+                [describe.place(r), r["reason"], r["count"], r.get("id", ""), r.get("suggestion") or ""]
+                for r in denied[:_TOP]
+            ],
         ),
         *_more(denied),
         *(Cell(line) for row in run.get("failed", [])[:_TOP] for line in describe.failure(row)),

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ebpf_egress.model.audit_record import AuditRecord
     from ebpf_egress.model.flags import PolicyFlags
     from ebpf_egress.model.reconciliation import Reconciliation
-    from ebpf_egress.model.status import Labels, NodeStatus, RunStatus, WidenedStatus
+    from ebpf_egress.model.status import Labels, NodeStatus, PendingDenial, RunStatus, WidenedStatus
 
     _Path = str | os.PathLike[str]
     _Limit = str | int | float | None
@@ -30,13 +30,16 @@ __all__ = [
     "EgressError",
     "InvalidInput",
     "UnknownRun",
+    "approve",
     "attach",
     "detach",
     "events",
     "finish",
     "narrow",
+    "pending",
     "reauthorize",
     "reconcile",
+    "reject",
     "revoke",
     "status",
     "wait",
@@ -63,6 +66,10 @@ def attach(
     window: _Limit = None,
     on_terminal: str | None = None,
     observe: bool = False,
+    on_deny: str | None = None,
+    hold_for: _Limit = None,
+    fail_on_deny: bool = False,
+    kill_after: _Limit = None,
     config: str | None = None,
 ) -> RunStatus:
     """Enforce on one cgroup, interface or container, and give the new run's status.
@@ -94,6 +101,10 @@ def attach(
         "window": window,
         "on_terminal": on_terminal,
         "observe": observe,
+        "on_deny": on_deny,
+        "hold_for": None if hold_for is None else str(hold_for),
+        "fail_on_deny": fail_on_deny,
+        "kill_after": None if kill_after is None else str(kill_after),
     }
     return _calls.attach(
         flags, cgroup=folder, interface=interface, pid=pid, sandbox=labels, start=True, config=config
@@ -110,9 +121,11 @@ def finish(run: str, *, config: str | None = None) -> RunStatus:
     return _calls.finish(run, start=True, config=config)
 
 
-def revoke(run: str, *, config: str | None = None) -> RunStatus:
-    """End a run as revoked."""
-    return _calls.revoke(run, config=config)
+def revoke(
+    run: str, *, by: str | None = None, ticket: str | None = None, config: str | None = None
+) -> RunStatus:
+    """End a run as revoked. `by` and `ticket` go on record."""
+    return _calls.revoke(run, by=by, ticket=ticket, config=config)
 
 
 def detach(run: str, *, config: str | None = None) -> RunStatus:
@@ -160,6 +173,27 @@ def reauthorize(
         "window": window,
     }
     return _calls.reauthorize(run, flags, by=by, ticket=ticket, start=True, config=config)
+
+
+def pending(run: str | None = None, *, config: str | None = None) -> list[PendingDenial]:
+    """List the denials that are held, of one run or of all. With no daemon, none is."""
+    try:
+        return _calls.pending(run, config=config)
+    except DaemonDown:
+        return []
+
+
+def approve(
+    id: str, *, by: str, ticket: str, once: bool = False, duration: _Limit = None, config: str | None = None
+) -> WidenedStatus:
+    """Widen a run by the narrowest rule for one of its denials: once, for `duration`, or until its end."""
+    lasts = None if duration is None else str(duration)
+    return _calls.approve(id, by=by, ticket=ticket, once=once, duration=lasts, config=config)
+
+
+def reject(id: str, *, by: str, ticket: str | None = None, config: str | None = None) -> RunStatus:
+    """Refuse a held denial now."""
+    return _calls.reject(id, by=by, ticket=ticket, config=config)
 
 
 def reconcile(run: str, *, config: str | None = None) -> Reconciliation:

@@ -12,12 +12,20 @@ from ebpf_egress.errors import DaemonDown
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from typing import Any
 
     from ebpf_egress.model.control import RemoteAuthorization
     from ebpf_egress.model.flags import PolicyFlags
     from ebpf_egress.model.reconciliation import Reconciliation
     from ebpf_egress.model.replies import LaunchReply, TrustReply, UninstallReply
-    from ebpf_egress.model.status import Labels, NodeHealth, NodeStatus, RunStatus, WidenedStatus
+    from ebpf_egress.model.status import (
+        Labels,
+        NodeHealth,
+        NodeStatus,
+        PendingDenial,
+        RunStatus,
+        WidenedStatus,
+    )
 
 
 def launch(flags: PolicyFlags) -> LaunchReply:
@@ -35,6 +43,7 @@ def attach(
     processes: str | None = None,
     sandbox: Labels | None = None,
     reauthorize_command: str | None = None,
+    approve_command: str | None = None,
     authorization: RemoteAuthorization | None = None,
     start: bool = False,
     config: str | None = None,
@@ -52,8 +61,14 @@ def attach(
         sandbox=sandbox,
         reauthorize_command=reauthorize_command,
         authorization=authorization and _plain(authorization),
+        **_given(approve_command=approve_command),
     )
     return status
+
+
+def _given(**arguments: object) -> dict[str, Any]:
+    """Leave out what is not used, since an older daemon refuses an argument that it does not know."""
+    return {name: value for name, value in arguments.items() if value not in (None, False)}
 
 
 def _plain(given: RemoteAuthorization) -> dict[str, object]:
@@ -106,8 +121,10 @@ def finish(
     return status
 
 
-def revoke(run: str, *, config: str | None = None) -> RunStatus:
-    status: RunStatus = call("revoke", start=True, config=config, run=run)
+def revoke(
+    run: str, *, by: str | None = None, ticket: str | None = None, config: str | None = None
+) -> RunStatus:
+    status: RunStatus = call("revoke", start=True, config=config, run=run, **_given(by=by, ticket=ticket))
     return status
 
 
@@ -136,6 +153,25 @@ def reauthorize(
     status: RunStatus = call(
         "reauthorize", start=start, config=config, run=run, by=by, ticket=ticket, flags=flags
     )
+    return status
+
+
+def pending(run: str | None = None, *, config: str | None = None) -> list[PendingDenial]:
+    held: list[PendingDenial] = call("pending", config=config, run=run)
+    return held
+
+
+def approve(
+    id: str, *, by: str, ticket: str, once: bool, duration: str | None, config: str | None = None
+) -> WidenedStatus:
+    status: WidenedStatus = call(
+        "approve", start=True, config=config, id=id, by=by, ticket=ticket, once=once, duration=duration
+    )
+    return status
+
+
+def reject(id: str, *, by: str, ticket: str | None, config: str | None = None) -> RunStatus:
+    status: RunStatus = call("reject", start=True, config=config, id=id, by=by, ticket=ticket)
     return status
 
 

@@ -6,32 +6,15 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
 from ebpf_egress.config import document, paths, scalars
 from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.files import read_sources
 from ebpf_egress.config.servers import parse_server
 from ebpf_egress.config.sources import PolicyError, Problem, Source, refusal
+from ebpf_egress.config.targets import ApproverSetting, NotifySetting, read_approver, read_notify
 
 REQUIREMENTS = ("justification", "expires_at", "identity")
-
-
-@dataclass(frozen=True)
-class WebhookSetting:
-    """Each notification is posted to this URL."""
-
-    url: str
-
-
-@dataclass(frozen=True)
-class ExecSetting:
-    """Each notification is given to this command on its standard input."""
-
-    argv: tuple[str, ...]
-
-
-NotifySetting = WebhookSetting | ExecSetting
 
 
 @dataclass(frozen=True)
@@ -45,6 +28,7 @@ class Settings:
     contracts_dir: str = "/etc/ebpf-egress/contracts"
     credentials_dir: str = "/etc/ebpf-egress/credentials"
     notify: tuple[NotifySetting, ...] = ()
+    approver: ApproverSetting | None = None
     require: tuple[str, ...] = ()
     control_group: str | None = None
     metrics: str | None = None
@@ -108,38 +92,21 @@ def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[s
         "grant_quota": _count_up_to(1 << 18),
         "event_buffer": _ring_size,
     }
-    fields = Fields(file, problems, node, ["version", *single, "upstream_dns", "require", "notify"])
+    fields = Fields(
+        file, problems, node, ["version", *single, "upstream_dns", "require", "notify", "approver"]
+    )
     fields.get("version", scalars.version)
     return {key: fields.get(key, parse) for key, parse in single.items() if key in fields} | {
         "upstream_dns": fields.each("upstream_dns", _dns_server),
         "require": fields.each("require", scalars.one_of(REQUIREMENTS), may_be_empty=True),
-        "notify": tuple(
-            _target(fields.within(n, ("webhook", "exec"), "notify")) for n in fields.items("notify")
-        ),
+        "notify": read_notify(fields, path),
+        "approver": read_approver(fields, path),
     }
-
-
-def _target(fields: Fields) -> NotifySetting:
-    if ("webhook" in fields) == ("exec" in fields):
-        fields.complain("give either webhook: URL or exec: [COMMAND, ARGUMENT...]")
-    if "webhook" in fields:
-        return WebhookSetting(fields.get("webhook", _url) or "")
-    words = [word.value for word in fields.items("exec")]
-    if "exec" in fields and not (words and all(isinstance(word, str) for word in words)):
-        fields.complain("exec: write a list of words, such as [/usr/local/bin/page, --urgent]")
-    return ExecSetting(tuple(map(str, words)))
 
 
 def _no_tilde(text: str) -> str:
     if text.startswith("~"):
         raise ValueError("~ would mean a different folder to each caller; write the whole path")
-    return text
-
-
-def _url(text: str) -> str:
-    url = urlsplit(text)
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-        raise ValueError("write a URL that starts with https:// or http://")
     return text
 
 

@@ -14,7 +14,17 @@ PREFIX = "ebpf-egress/"
 CONTRACT = PREFIX + "contract"
 _LISTS = ("reach", "credentials")
 _LIMITS = [dimension.flag.replace("_", "-") for dimension in DIMENSIONS.values() if dimension.flag]
-_VALUES = ("id", "identity", "task", *_LIMITS, "on-terminal")
+_VALUES = (
+    "id",
+    "identity",
+    "task",
+    *_LIMITS,
+    "on-terminal",
+    "on-deny",
+    "hold-for",
+    "fail-on-deny",
+    "kill-after",
+)
 _ACTIONS = ("kill", "freeze", "isolate")
 _STEM = re.compile(r"\w[\w.-]{0,199}")
 
@@ -26,7 +36,7 @@ def opts_in(annotations: Mapping[str, str]) -> bool:
 
 def attach_flags(annotations: Mapping[str, str], contracts_dir: str) -> PolicyFlags:
     """Give the flags for a sandbox that opts in, under the names that `client.attach` takes."""
-    flags: dict[str, str | list[str]] = {}
+    flags: dict[str, str | list[str] | bool] = {}
     for key, value in annotations.items():
         if not _is_ours(key) or key == CONTRACT:
             continue
@@ -43,6 +53,10 @@ def attach_flags(annotations: Mapping[str, str], contracts_dir: str) -> PolicyFl
         raise InvalidInput(
             f'annotation "{PREFIX}on-terminal" is "{flags["on_terminal"]}"; use kill, freeze or isolate'
         )
+    if "fail_on_deny" in flags:
+        if (word := str(flags["fail_on_deny"]).lower()) not in ("true", "false"):
+            raise InvalidInput(f'annotation "{PREFIX}fail-on-deny" is "{word}"; use true or false')
+        flags["fail_on_deny"] = word == "true"
     if CONTRACT not in annotations:
         raise InvalidInput(f'annotations under "{PREFIX}" narrow a contract; name one with "{CONTRACT}"')
     flags["contracts"] = [_contract_path(annotations[CONTRACT].strip(), contracts_dir)]

@@ -41,6 +41,7 @@ class AttachCall(Call, frozen=True, tag="attach"):
     sandbox: Labels | None = None
     reauthorize_command: str | None = None
     authorization: RemoteAuthorization | None = None
+    approve_command: str | None = None  # It is as `reauthorize_command`, with {id} for the denial's.
 
 
 class TrustCall(Call, frozen=True, tag="trust"):
@@ -70,6 +71,8 @@ class FinishCall(Call, frozen=True, tag="finish"):
 
 class RevokeCall(Call, frozen=True, tag="revoke"):
     run: str
+    by: str | None = None
+    ticket: str | None = None
 
 
 class DetachCall(Call, frozen=True, tag="detach"):
@@ -94,6 +97,24 @@ class ReauthorizeCall(Call, frozen=True, tag="reauthorize"):
     by: str
     ticket: str
     flags: PolicyFlags
+
+
+class PendingCall(Call, frozen=True, tag="pending"):
+    run: str | None = None
+
+
+class ApproveCall(Call, frozen=True, tag="approve"):
+    id: str
+    by: str
+    ticket: str
+    once: bool = False
+    duration: str | None = None
+
+
+class RejectCall(Call, frozen=True, tag="reject"):
+    id: str
+    by: str
+    ticket: str | None = None
 
 
 class ReconcileCall(Call, frozen=True, tag="reconcile"):
@@ -126,6 +147,9 @@ AnyCall = (
     | NarrowCall
     | WidenCall
     | ReauthorizeCall
+    | PendingCall
+    | ApproveCall
+    | RejectCall
     | ReconcileCall
     | AlertCall
     | HandoverCall

@@ -70,6 +70,9 @@ class DecisionEvent(Event, kw_only=True, tag="decision"):
     decision: Literal["allow", "deny"]
     reason: str
     detail: str | None = None
+    id: str | None = None  # A denial that `approve` takes has this.
+    held: str | None = None  # This is a HoldOutcome.
+    answered: bool = False  # This denied lookup got an address of ours, under --on-deny.
     would_deny: bool = False
     class_: str | UnsetType = field(default=UNSET, name="class")
     capability: str | UnsetType | None = UNSET
@@ -149,6 +152,7 @@ class RunStarted(Event, kw_only=True, tag="run_started"):
     task: str | None
     parent: str | None
     hook: str | None
+    on_deny: str = "refuse"
 
 
 class Narrowed(Event, kw_only=True, tag="narrowed"):
@@ -168,6 +172,7 @@ class Authorization(Event, kw_only=True):
     uid: int
     sudo_uid: int | None = None
     call_id: str | None = None  # Each attempt of one command has the same id, so that it is applied once.
+    via: str | None = None  # This is `approver` if the node's approver relayed the decision.
     policy: StoredPolicy
     policy_hash: str
 
@@ -176,6 +181,29 @@ class Widened(Authorization, kw_only=True, tag="widened"):
     expires_at: float | None
     rules: tuple[StoredRule, ...]
     budget: BudgetUsage
+    approves: str | None = None  # This is the id of the denial that was approved.
+    once: bool = False  # One request may use `rules`, which are therefore not in `policy`.
+
+
+class Held(Event, kw_only=True, tag="held"):
+    id: str
+    destination: EventDestination
+    scheme: str
+    method: str | None
+    path: str | None
+    reason: str
+    rule: dict[str, object]
+    expires_at: str
+    process: Process | None
+
+
+class Rejected(Event, kw_only=True, tag="rejected"):
+    id: str
+    by: str
+    ticket: str | None
+    uid: int
+    sudo_uid: int | None = None
+    via: str | None = None
 
 
 class Reauthorized(Authorization, kw_only=True, tag="reauthorized"):
@@ -206,6 +234,8 @@ class RunEnded(TotalsEvent, kw_only=True, tag="run_ended"):
     # A run that an operator revoked has these.
     uid: int | None = None
     sudo_uid: int | None = None
+    by: str | None = None
+    ticket: str | None = None
 
 
 class Reconciled(Event, kw_only=True, tag="reconciled"):
@@ -279,6 +309,8 @@ AnyEvent = (
     | RunStarted
     | Narrowed
     | Widened
+    | Held
+    | Rejected
     | Reauthorized
     | Summary
     | RunEnded

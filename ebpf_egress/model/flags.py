@@ -23,3 +23,7 @@ class PolicyFlags(TypedDict, total=False):
     task: str | None
     on_terminal: str | None
     observe: bool | None
+    on_deny: str | None
+    hold_for: str | None
+    fail_on_deny: bool | None
+    kill_after: str | None

@@ -8,6 +8,7 @@ from typing import Literal, NotRequired, TypedDict
 State = Literal["active", "completed", "budget_exhausted", "expired", "revoked"]
 Hook = Literal["run", "cgroup", "interface", "container"]
 OnTerminal = Literal["kill", "freeze", "isolate"]
+OnDeny = Literal["refuse", "explain", "hold"]
 # The caller of `attach` says in these what the sandbox is, such as a container's id or a pod's name.
 Labels = dict[str, object]
 INVOCATION_LABEL = "systemd_invocation_id"  # The run of a unit that has our drop-in carries this label.
@@ -60,7 +61,10 @@ class DenialTotal(Endpoint):
     method: NotRequired[str]
     path: NotRequired[str]
     search_domain: NotRequired[str]
+    capability: NotRequired[str]  # The nearest rule lacks this.
+    answered: NotRequired[bool]  # This lookup got an address of ours, under --on-deny explain or hold.
     count: int
+    id: NotRequired[str]  # Only a status has this, which `approve` takes.
     suggestion: NotRequired[str | None]  # Only a status has this: the rule that would allow it.
 
 
@@ -104,6 +108,23 @@ class Totals(TypedDict):
     refused: NotRequired[RefusedDebit | None]
 
 
+class PendingDenial(TypedDict):
+    """This denial is held. `rule` is the narrowest rule that would allow it, as a contract would state it."""
+
+    id: str
+    run_id: str
+    agent: str
+    destination: Endpoint
+    scheme: str
+    method: str | None
+    path: str | None
+    reason: str
+    rule: dict[str, object]
+    held_at: str
+    expires_at: str
+    waiting: int  # This many like requests wait. With none, their client has given up.
+
+
 class RunStatus(TypedDict):
     id: str
     agent: str
@@ -127,6 +148,8 @@ class RunStatus(TypedDict):
     ended_at: str | None
     exit_status: int | None
     service_lost: NotRequired[list[ServiceLoss]]  # A daemon of the first release leaves this out.
+    on_deny: NotRequired[OnDeny]
+    failed_on_deny: NotRequired[bool]  # It has --fail-on-deny, and something was denied.
     # A list of runs leaves these out.
     destinations: NotRequired[list[DestinationTotal]]
     denied: NotRequired[list[DenialTotal]]
@@ -137,6 +160,8 @@ class RunStatus(TypedDict):
 class WidenedStatus(RunStatus):
     added: list[str]  # These are the ids of the new rules.
     warnings: list[str]
+    grants: NotRequired[list[str]]  # This puts each new rule into words.
+    still_denied: NotRequired[list[str]]  # The run has tried these on the new rules' hosts.
 
 
 class LogHealth(TypedDict):
@@ -174,3 +199,4 @@ class NodeHealth(TypedDict):
 class NodeStatus(TypedDict):
     node: NodeHealth
     runs: list[RunStatus]
+    pending: NotRequired[list[PendingDenial]]

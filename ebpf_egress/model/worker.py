@@ -7,8 +7,9 @@ the kernel's ledger.
 from msgspec import Struct
 
 from ebpf_egress.model.events import BrokerEvent, FlowAtEnd, Process
+from ebpf_egress.model.holds import Attempt, HoldOutcome
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.model.stored_policy import StoredPolicy
+from ebpf_egress.model.stored_policy import StoredPolicy, StoredRule
 
 # A daemon adopts the last one's workers only if this is the same. Raise it with any change that the code on
 # either side of an upgrade would misread, in these messages or in the events and policies that they carry.
@@ -17,6 +18,8 @@ WORKER_PROTOCOL = b"1"
 API_ADDRESS = "192.0.0.8"
 # The daemon resets a run's further connections while this many are open in the broker.
 MAX_RUN_CONNECTIONS = 512
+# A longer path is cut short in its event.
+LOGGED_PATH_BYTES = 1024
 # The daemon kills a worker that takes longer than this to confirm a new policy or the end of a run.
 WORKER_REPLY_SECONDS = 20
 
@@ -29,6 +32,8 @@ class OriginalDestination(Struct, frozen=True, gc=False):
     process: Process | None = None
     # If this is set, the address is a synthetic one of this name, and a `tcp://` rule covers the port.
     relayed_host: str | None = None
+    # If this is set, only --on-deny brought the connection here. It is empty for a shared address.
+    unlisted_host: str | None = None
 
 
 class RunView(Struct, frozen=True, kw_only=True):
@@ -46,6 +51,10 @@ class RunView(Struct, frozen=True, kw_only=True):
     revision: int
     # No tunnel may use these addresses and ports, since the sandbox has them for an inspected name too.
     shared: frozenset[tuple[str, int]] = frozenset()
+    # If this is set, the worker asks the daemon before it refuses what a person could approve.
+    asks: bool = False
+    hold_for: float = 0
+    narrowings: int = 0
 
 
 class HostAddresses(Struct, frozen=True):
@@ -154,6 +163,15 @@ class LoggedAnswer(WorkerMessage, frozen=True):
     seq: int
 
 
+class HoldAnswer(WorkerMessage, frozen=True):
+    """`once` is a rule for this request alone. It lapses when the run's `narrowings` are no longer these."""
+
+    call: int
+    outcome: HoldOutcome | None
+    once: StoredRule | None = None
+    narrowings: int = 0
+
+
 MessageToWorker = (
     WorkerSettings
     | LoggedAnswer
@@ -167,6 +185,7 @@ MessageToWorker = (
     | ShareCookies
     | LocateAnswer
     | NarrowAnswer
+    | HoldAnswer
 )
 
 
@@ -228,6 +247,21 @@ class NarrowQuestion(WorkerMessage, frozen=True):
     drop: list[str]
 
 
+class HoldQuestion(WorkerMessage, frozen=True):
+    """The worker has denied this attempt. The daemon replies with `HoldAnswer` when any hold is over."""
+
+    call: int
+    run: int
+    attempt: Attempt
+    process: Process | None
+
+
+class HoldWithdrawn(WorkerMessage, frozen=True):
+    """The request of this `HoldQuestion` no longer waits."""
+
+    call: int
+
+
 MessageFromWorker = (
     RecordDecisions
     | LoggedQuestion
@@ -238,6 +272,8 @@ MessageFromWorker = (
     | ShareCookies
     | LocateQuestion
     | NarrowQuestion
+    | HoldQuestion
+    | HoldWithdrawn
 )
 
 

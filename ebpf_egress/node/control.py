@@ -127,7 +127,7 @@ def _flag(key: str, value: object) -> object:
     """
     if key in ("contracts", "allow", "reach", "credentials"):
         return [str(item) for item in _items(value)]
-    if key == "observe":
+    if key in ("observe", "fail_on_deny"):
         return bool(value)
     if key in ("id", "task", "on_terminal") and not isinstance(value, str):
         raise InvalidInput(f"--{key.replace('_', '-')} takes 1 to {TEXT_LIMIT} characters")

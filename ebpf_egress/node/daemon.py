@@ -25,8 +25,9 @@ from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.programs import Programs
 from ebpf_egress.kernel.tables import Tables
 from ebpf_egress.model import control
-from ebpf_egress.model.events import Alert, DaemonRecovered
+from ebpf_egress.model.events import Alert, DaemonRecovered, Event
 from ebpf_egress.model.replies import UninstallReply
+from ebpf_egress.model.worker import HoldAnswer, HoldQuestion
 from ebpf_egress.node import listeners, run_requests, systemd
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.control import Caller, ControlServer
@@ -36,6 +37,7 @@ from ebpf_egress.node.health.dns import DnsCheck
 from ebpf_egress.node.health.monitor import HealthMonitor
 from ebpf_egress.node.health.reserve import DescriptorReserve
 from ebpf_egress.node.metrics import Metrics
+from ebpf_egress.node.recovery_calls import RecoveryCalls
 from ebpf_egress.node.run_calls import RunCalls
 from ebpf_egress.node.services import SandboxServices
 from ebpf_egress.node.start_calls import StartCalls
@@ -85,9 +87,8 @@ class Daemon:
         self._cgroup_root, pins = mounts.cgroup_root(), programs.folder
 
         self._metrics, self._background = Metrics(), Background()
-        journal = self._journal = open_journal(
-            settings, control_gid(settings), self._metrics.observe, Unlogged(pins)
-        )
+        self._observers = [self._metrics.observe]
+        journal = self._journal = open_journal(settings, control_gid(settings), self._observe, Unlogged(pins))
         clock = self._clock = Clock(store)
         self._end_reserve = EndReserve(os.path.join(settings.state_dir, paths.RESERVED_ENDS))
         self._outages = Outages(os.path.join(settings.state_dir, paths.HEARTBEAT), clock)
@@ -102,7 +103,7 @@ class Daemon:
         hooks = self._hooks = Hooks(programs, listeners.claim_steering(fd_store))
 
         services = self._services = SandboxServices(
-            settings, pins, runs, hooks, journal, addresses, self._narrow, fd_store
+            settings, pins, runs, hooks, journal, addresses, self._narrow, fd_store, self._hold
         )
         options = SandboxOptions(addresses.current, settings.splice_tunnels, settings.grant_quota)
         enforcer = self._enforcer = Enforcer(ledger, self._tables, hooks, services, options)
@@ -117,6 +118,8 @@ class Daemon:
             settings, pin_root, runs, manager, enforcer, journal, clock, self._monitor, departures
         )
         self._calls = RunCalls(runs, manager, changes, log, clock, settings.require)
+        self._denials = RecoveryCalls(settings, runs, changes, journal)
+        self._observers.append(self._denials.observe)
         dns, broker = DnsCheck(services.upstream), services.broker
         checks = node_checks(
             settings,
@@ -132,7 +135,7 @@ class Daemon:
             reserve,
         )
         self._health = HealthMonitor(settings.node_name, checks, dns, reserve, store, runs, journal, broker)
-        self._status = StatusCalls(runs, ledger, self._health)
+        self._status = StatusCalls(runs, ledger, self._health, self._denials.holds)
         self._control = ControlServer(self._perform, self._inside_run, reserve)
 
     async def recover(self) -> None:
@@ -232,6 +235,7 @@ class Daemon:
                 journal.maintain()
                 self._services.record_left()
             self._outages.tick(self._runs.open.values(), journal.writable)
+            self._denials.tick()
             self._services.store.maintain()
             self._services.broker.set_log_writable(journal.writable)
             systemd.notify("WATCHDOG=1")
@@ -246,6 +250,7 @@ class Daemon:
                 or not self._background.idle
                 or self._control.callers
                 or journal.outbox.pending
+                or self._denials.busy
                 or self._departures.recent
             ):
                 busy_at = now
@@ -264,6 +269,13 @@ class Daemon:
 
     async def _narrow(self, run: Run, drop: list[str]) -> None:
         await self._changes.narrow(run, drop, None)
+
+    async def _hold(self, question: HoldQuestion) -> HoldAnswer:
+        return await self._denials.hold(question)
+
+    def _observe(self, event: Event) -> None:
+        for observe in self._observers:
+            observe(event)
 
     def _inside_run(self, pid: int) -> bool:
         try:
@@ -299,9 +311,17 @@ class Daemon:
                 return status(await self._calls.narrow(caller, call))
             case control.WidenCall():
                 run, added, warnings = await self._calls.widen(caller, call)
-                return {**status(run), "added": added, "warnings": warnings}
+                self._denials.holds.review()
+                return self._status.widened(run, added, warnings)
             case control.ReauthorizeCall():
                 return status(await self._calls.reauthorize(caller, call))
+            case control.PendingCall():
+                return self._denials.pending(call)
+            case control.ApproveCall():
+                run, added = await self._denials.approve(caller, call)
+                return self._status.widened(run, added, [])
+            case control.RejectCall():
+                return status(self._denials.reject(caller, call))
             case control.ReconcileCall():
                 return await self._log.reconcile(self._runs.find(call.run))
             case control.AlertCall():

@@ -1,6 +1,7 @@
 """Stands between one sandbox's lookups and their answers: judges, debits, guards, grants and logs."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Collection
 
@@ -14,10 +15,12 @@ from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import HostAddresses
 from ebpf_egress.policy.decide import guard, reach
 from ebpf_egress.policy.decide.verdict import Decision, refused
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.names import is_address
 from ebpf_egress.resolver.replies import is_host_name
 from ebpf_egress.resolver.service import NameVerdict
 from ebpf_egress.resolver.upstream import UpstreamDns
+from ebpf_egress.runs import unlisted
 from ebpf_egress.runs.clock import uptime
 from ebpf_egress.runs.failures import count_failure
 from ebpf_egress.runs.grants import QuotaFull
@@ -52,10 +55,33 @@ class SandboxDnsPolicy:
         return self._orig_dst.last().process
 
     def ask(self, name: str, sender: Process | None) -> NameVerdict:
-        reason = self._judge_and_debit(name, sender)
+        if self._is_explained(name):
+            event = _event(_NO_SUCH_HOST, name, None, sender)
+            event.answered = True
+            self._count(event)
+            return NameVerdict.UNLISTED
+        reason = self._judge_and_debit(name, sender, self._sandbox.run.policy)
         if reason is Reason.ALLOWED:
             return NameVerdict.ANSWER
         return NameVerdict.NXDOMAIN if reason in _OUT_OF_REACH else NameVerdict.SERVFAIL
+
+    def admit_unlisted(self, name: str, family: int) -> str | None:
+        with contextlib.suppress(QuotaFull):
+            return self._sandbox.reach.admit_unlisted(self._sandbox.run, name, family, uptime())
+        return None
+
+    def _is_explained(self, name: str) -> bool:
+        """Say whether this name is merely unlisted, in a run that leads such names to the broker."""
+        run = self._sandbox.run
+        return (
+            run.record.recovery.explains
+            and run.active
+            and is_host_name(name)
+            and not is_address(name)
+            and reach.name_decision(run.policy, name, run.now()).reason is Reason.HOST_NOT_ALLOWED
+            and not self._search_domain(name)
+            and not unlisted.is_search_attempt(name)
+        )
 
     def admit(self, name: str, addresses: list[str], ttl: float, sender: Process | None) -> list[str] | None:
         sandbox, now = self._sandbox, uptime()
@@ -100,7 +126,7 @@ class SandboxDnsPolicy:
         """Give the addresses that the broker may dial for a host."""
         if is_address(host):
             number, found, ttl = 0, [host], ADDRESS_TTL
-        elif reason := self._judge_and_debit(host, sender):
+        elif reason := self._judge_and_debit(host, sender, self._sandbox.run.dialling_policy):
             return HostAddresses(reason)
         else:
             number = self._sandbox.reach.grants.number(host)
@@ -114,10 +140,10 @@ class SandboxDnsPolicy:
         own = tuple(a for a in passed if any(str(form) in self._own_addresses for form in guard.readings(a)))
         return HostAddresses(Reason.ALLOWED, number, passed, own, ttl)
 
-    def _judge_and_debit(self, name: str, sender: Process | None) -> Reason:
+    def _judge_and_debit(self, name: str, sender: Process | None, policy: Policy) -> Reason:
         run = self._sandbox.run
         well_formed = is_host_name(name) and not is_address(name)
-        decision = reach.name_decision(run.policy, name, run.now()) if well_formed else _NO_SUCH_HOST
+        decision = reach.name_decision(policy, name, run.now()) if well_formed else _NO_SUCH_HOST
         observed = run.record.observe and well_formed and decision.reason is not Reason.HOST_DENIED
         if not decision.allowed and not observed:
             domain = self._search_domain(name) if decision.reason is Reason.HOST_NOT_ALLOWED else None
@@ -149,7 +175,7 @@ class SandboxDnsPolicy:
 
     def _why_not(self, host: str, address: str) -> Decision:
         run = self._sandbox.run
-        decision = reach.address_decision(run.policy, host, address, run.now(), self._own_addresses)
+        decision = reach.address_decision(run.dialling_policy, host, address, run.now(), self._own_addresses)
         if reach.is_denied(run.policy, address) and decision.reason is not Reason.HOST_DENIED:
             return refused(Reason.HOST_DENIED)
         if decision.allowed or (run.record.observe and decision.reason is not Reason.HOST_DENIED):

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from typing import get_args
 
+import msgspec
 import orjson
 
 from ebpf_egress.errors import InvalidInput
@@ -11,6 +12,7 @@ from ebpf_egress.model.dimensions import DIMENSIONS
 from ebpf_egress.model.flags import PolicyFlags
 from ebpf_egress.model.status import OnTerminal
 from ebpf_egress.node.control import TEXT_LIMIT, Caller
+from ebpf_egress.node.recovery_flags import recovery_options
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.assemble import assemble
 from ebpf_egress.runs.admission import RunRequest
@@ -36,14 +38,20 @@ def optional_text(flag: str, value: str | None) -> str | None:
     return None if value is None else required_text(flag, value)
 
 
+def stated_text(flag: str, value: str | None) -> str:
+    """Read --by or --ticket. A command that was pasted as a notification gave it names nobody."""
+    text = required_text(flag, value)
+    if text in ("WHO", "TICKET"):
+        raise InvalidInput(f"--{flag} is still the placeholder {text}; put the real one there")
+    return text
+
+
 def operator(caller: Caller) -> Operator:
     return Operator(caller.uid, caller.sudo_uid)
 
 
 def approval(caller: Caller, by: str | None, ticket: str | None) -> Approval:
-    return Approval(
-        required_text("by", by), required_text("ticket", ticket), operator(caller), caller.call_id
-    )
+    return Approval(stated_text("by", by), stated_text("ticket", ticket), operator(caller), caller.call_id)
 
 
 async def run_request(caller: Caller, flags: PolicyFlags, require: tuple[str, ...], now: float) -> RunRequest:
@@ -63,10 +71,12 @@ async def run_request(caller: Caller, flags: PolicyFlags, require: tuple[str, ..
         _ACTIONS[action] if action else None,
         bool(flags.get("observe")),
         caller.call_id,
+        recovery=recovery_options(flags),
     )
 
 
 def digest(request: RunRequest) -> str:
     """Give the same text for an `attach` that is repeated. Records hold it, so it must not change."""
     asked = [request.policy and request.policy.hash, request.task, request.on_terminal, request.observe]
-    return hashlib.sha256(orjson.dumps(asked)).hexdigest()
+    options = msgspec.to_builtins(request.recovery)
+    return hashlib.sha256(orjson.dumps([*asked, options] if options else asked)).hexdigest()

@@ -6,6 +6,8 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from ebpf_egress.audit.journal import Journal
 from ebpf_egress.config.settings import Settings
 from ebpf_egress.ipc.sockets import reset
@@ -13,7 +15,14 @@ from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.orig_dst import OrigDstMaps, OrigDstTable
 from ebpf_egress.model.events import BrokerEvent, DecisionEvent, FlowAtEnd, Process
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.model.worker import HostAddresses, OriginalDestination, RunView, WorkerSettings
+from ebpf_egress.model.worker import (
+    HoldAnswer,
+    HoldQuestion,
+    HostAddresses,
+    OriginalDestination,
+    RunView,
+    WorkerSettings,
+)
 from ebpf_egress.node import listeners
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.broker_events import log_left_requests
@@ -25,6 +34,7 @@ from ebpf_egress.policy.shares import is_metered
 from ebpf_egress.resolver.limits import TokenBucket
 from ebpf_egress.resolver.service import Resolver
 from ebpf_egress.resolver.upstream import UpstreamDns, system_servers
+from ebpf_egress.runs import unlisted
 from ebpf_egress.runs.clock import uptime
 from ebpf_egress.runs.decisions import true_destination
 from ebpf_egress.runs.failures import count_failure
@@ -68,9 +78,10 @@ class SandboxServices:
         addresses: OwnAddresses,
         narrow: Callable[[Run, list[str]], Awaitable[None]],
         store: FdStore,
+        hold: Callable[[HoldQuestion], Awaitable[HoldAnswer]],
     ) -> None:
         """`narrow` carries out an agent's own request to drop reach."""
-        self.store = store
+        self.store, self._hold = store, hold
         self.kept_listeners: set[int] = set()
         """These sandboxes have the last daemon's listeners, so their lookups and connections only waited."""
         self._accepting = True
@@ -201,6 +212,9 @@ class SandboxServices:
     async def narrow(self, run: int, drop: list[str]) -> None:
         await self._narrow(self._runs.open[run], drop)
 
+    async def hold(self, question: HoldQuestion) -> HoldAnswer:
+        return await self._hold(question)
+
     def _await_connections(self, served: _Served, stream: socket.socket) -> None:
         if self._accepting and stream.fileno() >= 0:
             self._loop.add_reader(stream.fileno(), self._accept, served, stream)
@@ -244,6 +258,9 @@ class SandboxServices:
                 destination = OriginalDestination(
                     destination.address, destination.port, destination.process, host
                 )
+            elif served.sandbox.run.record.recovery.explains:
+                host = unlisted.host_at(served.sandbox.reach.grants, destination.address, destination.port)
+                destination = replace(destination, unlisted_host=host)
             self.broker.set_log_writable(self._journal.writable)
             self.broker.hand_over(connection, _view(served), destination)
 
@@ -251,7 +268,9 @@ class SandboxServices:
 def _view(served: _Served) -> RunView:
     run, view, shared = served.sandbox.run, served.view, served.sandbox.reach.coalescing.shared
     if view is None or (view.number, view.revision, view.shared) != (run.number, run.revision, shared):
-        budgeted = (rule.id for rule in run.policy.rules if is_metered(run.policy.budget, rule))
+        budgeted = (
+            rule.id for rule in (*run.policy.rules, *run.denials.once) if is_metered(run.policy.budget, rule)
+        )
         view = served.view = RunView(
             number=run.number,
             id=run.id,
@@ -262,5 +281,8 @@ def _view(served: _Served) -> RunView:
             observe=run.record.observe,
             revision=run.revision,
             shared=shared,
+            asks=run.record.recovery.on_deny == "hold" or run.denials.once.offered,
+            hold_for=run.record.recovery.hold_for,
+            narrowings=run.record.narrowings,
         )
     return view

@@ -95,6 +95,7 @@ class StartCalls:
             labels=call.sandbox,
             digest=run_requests.digest(request),
             reauthorize_command=call.reauthorize_command,
+            approve_command=call.approve_command,
         )
         async with self._attaching:
             with await discovery.existing(call.cgroup, call.interface, call.pid, call.processes) as found:
@@ -105,6 +106,8 @@ class StartCalls:
                     raise InvalidInput(
                         f"an interface has no processes to {request.on_terminal}: use --on-terminal isolate"
                     )
+                if request.recovery.kill_after and not process_cgroup(found.point):
+                    raise InvalidInput("an interface has no processes to kill: leave out --kill-after")
                 run = self._admit(request, "isolate")
                 await self._manager.start(run, found.point, found.take_namespace(), approval)
                 self._departures.attached(run)

@@ -5,28 +5,45 @@ import itertools
 
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.model.control import StatusCall
-from ebpf_egress.model.status import NodeStatus, RunStatus
+from ebpf_egress.model.status import NodeStatus, RunStatus, WidenedStatus
 from ebpf_egress.node.health.monitor import HealthMonitor
+from ebpf_egress.runs import suggestions
+from ebpf_egress.runs.holds import Holds
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.status import describe
 from ebpf_egress.runs.table import RunTable
 
 
 class StatusCalls:
-    def __init__(self, runs: RunTable, ledger: Ledger, health: HealthMonitor) -> None:
+    def __init__(self, runs: RunTable, ledger: Ledger, health: HealthMonitor, holds: Holds) -> None:
+        self._holds = holds
         self._runs, self._ledger, self._health = runs, ledger, health
 
     def of(self, run: Run) -> RunStatus:
         return describe(run, self._ledger, detailed=True)
 
+    def widened(self, run: Run, added: list[str], warnings: list[str]) -> WidenedStatus:
+        grants, denied = suggestions.grants(run, added), suggestions.still_denied(run, added)
+        return {
+            **self.of(run),
+            "added": added,
+            "warnings": warnings,
+            "grants": grants,
+            "still_denied": denied,
+        }
+
     async def status(self, call: StatusCall) -> NodeStatus:
         node = await self._health.report()
         if call.run is not None:
-            return NodeStatus(node=node, runs=[self.of(self._runs.find(call.run))])
+            return NodeStatus(
+                node=node, runs=[self.of(self._runs.find(call.run))], pending=self._holds.pending(call.run)
+            )
         shown: dict[int, RunStatus] = {}
         ended = map(self._runs.get, self._runs.latest_ids() if call.all else ())
         for run in itertools.chain(list(self._runs.open.values()), ended):
             if run and run.number not in shown:
                 shown[run.number] = describe(run, self._ledger)
                 await asyncio.sleep(0)  # Lookups must not wait for a long list.
-        return NodeStatus(node=node, runs=[shown[number] for number in sorted(shown)])
+        return NodeStatus(
+            node=node, runs=[shown[number] for number in sorted(shown)], pending=self._holds.pending()
+        )

@@ -22,6 +22,9 @@ from ebpf_egress.model.worker import (
     FlowCut,
     ForgetHostAddresses,
     ForgetRun,
+    HoldAnswer,
+    HoldQuestion,
+    HoldWithdrawn,
     HostAddresses,
     LeftWorker,
     LocateAnswer,
@@ -78,6 +81,9 @@ class BrokerHost(Protocol):
     async def narrow(self, run: int, drop: list[str]) -> None:
         """Narrow a run at its agent's request, and return once that is in force."""
 
+    async def hold(self, question: HoldQuestion) -> HoldAnswer:
+        """Answer once a denial is not, or no longer, held."""
+
 
 @dataclass
 class _WorkerAssignment:
@@ -106,8 +112,10 @@ class BrokerPool:
         self._resuming: list[asyncio.Future[None]] = []
         self._health = WorkerHealth()
         self._log_writable = True
+        self._leaving = False
         self._unconfirmed: dict[WorkerProcess, LoggedAnswer] = {}  # These wait until the log is writable.
         self._tasks: set[asyncio.Task[None]] = set()
+        self._held: dict[tuple[WorkerProcess, int], asyncio.Task[None]] = {}  # by the question's call
 
     @property
     def pids(self) -> list[int]:
@@ -188,6 +196,7 @@ class BrokerPool:
 
         A call that is made after this never returns, since only the next daemon can carry it out.
         """
+        self._leaving = True
         await _all_done([worker.call(SuspendWorker, HANDOVER_SECONDS) for worker in self._workers])
         for run, assignment in self._runs.items():
             self._report_refused(run, assignment, None)
@@ -262,6 +271,8 @@ class BrokerPool:
         if child := worker.handle.child:
             self._health.died(child.returncode, time.monotonic())
         self._host.record_left()
+        for key in [key for key in self._held if key[0] is worker]:
+            self._held.pop(key).cancel()
         for run, assignment in self._workers.pop(worker).items():
             if child:
                 del self._runs[run]
@@ -290,6 +301,10 @@ class BrokerPool:
                 self._spawn(self._locate(worker, message))
             case NarrowQuestion():
                 self._spawn(self._narrow(worker, message))
+            case HoldQuestion(call):
+                self._held[worker, call] = asyncio.create_task(self._hold(worker, message))
+            case HoldWithdrawn(call) if (worker, call) in self._held:
+                self._held.pop((worker, call)).cancel()
 
     def _share_cookies(self, source: WorkerProcess, message: ShareCookies) -> None:
         self._cookies.setdefault(message.run, CookieDigests()).add(message.digests)
@@ -308,6 +323,15 @@ class BrokerPool:
             located = await self._host.locate(question.run, question.host, question.port, question.process)
         finally:
             worker.channel.send(LocateAnswer(question.call, located))
+
+    async def _hold(self, worker: WorkerProcess, question: HoldQuestion) -> None:
+        answer = HoldAnswer(question.call, None)
+        try:
+            answer = await self._host.hold(question)
+        finally:
+            # A daemon that is stopping leaves the question to the next.
+            if self._held.pop((worker, question.call), None) and not self._leaving:
+                worker.channel.send(answer)
 
     async def _narrow(self, worker: WorkerProcess, question: NarrowQuestion) -> None:
         problem: str | None = "the node could not narrow this run"

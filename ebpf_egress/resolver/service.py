@@ -47,6 +47,7 @@ class NameVerdict(Enum):
     ANSWER = wire.NOERROR
     NXDOMAIN = wire.NXDOMAIN
     SERVFAIL = wire.SERVFAIL
+    UNLISTED = -1  # It gets an address of ours, and nothing about it goes upstream.
 
 
 class DnsPolicy(Protocol):
@@ -64,6 +65,9 @@ class DnsPolicy(Protocol):
 
     def ask(self, name: str, sender: Process | None) -> NameVerdict:
         """Judge, debit and log a name, spelt as by `wire.spell`."""
+
+    def admit_unlisted(self, name: str, family: int) -> str | None:
+        """Grant an address of ours to a name that is UNLISTED, unless there is no room."""
 
     def admit(self, name: str, addresses: list[str], ttl: float, sender: Process | None) -> list[str] | None:
         """Guard and grant the addresses. Give those to answer with, or None if granting failed."""
@@ -258,6 +262,12 @@ class Resolver:
             return _Answer(write_answer(query, query.error))
         name, family = query.name, query.family
         verdict = self._policy.ask(name, sender)
+        if verdict is NameVerdict.UNLISTED:
+            if family is None:
+                return _Answer(write_answer(query, wire.NOERROR))
+            if address := self._policy.admit_unlisted(name, family):
+                return _Answer(write_answer(query, wire.NOERROR, [address], 0, limit))
+            verdict = NameVerdict.NXDOMAIN
         if verdict is not NameVerdict.ANSWER:
             return _Answer(write_answer(query, verdict.value))  # Never repeated: each denial is counted.
         if family is None:

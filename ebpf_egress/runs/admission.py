@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
+from ebpf_egress.model.holds import RecoveryOptions
 from ebpf_egress.model.status import Labels, OnTerminal
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs import descriptors
@@ -33,6 +34,8 @@ class RunRequest(NamedTuple):
     labels: Labels | None = None
     digest: str | None = None  # the same for an `attach` that is repeated
     reauthorize_command: str | None = None
+    approve_command: str | None = None
+    recovery: RecoveryOptions = RecoveryOptions()
     parent: str | None = None  # the run on another node that it follows
 
 
@@ -52,6 +55,10 @@ def admit(runs: RunTable, request: RunRequest, default_action: OnTerminal) -> Ru
     if runs.problem:  # Until every record is saved, the store may lack a task's hold or a sandbox's release.
         raise CannotEnforce(f"{runs.problem}; no run starts until they can be written")
     descriptors.require_room(len(runs.open) + 1)
+    if request.recovery.kill_after and (request.on_terminal or default_action) == "kill":
+        raise InvalidInput(
+            "--kill-after needs --on-terminal isolate or freeze; this run is killed at its end"
+        )
     run = _pending_reauthorization(runs, request)
     if run is None:
         if request.policy is None:
@@ -64,7 +71,8 @@ def admit(runs: RunTable, request: RunRequest, default_action: OnTerminal) -> Ru
     record = run.record
     record.on_terminal = request.on_terminal or default_action
     record.labels, record.request_digest = request.labels, request.digest
-    record.reauthorize_command = request.reauthorize_command
+    record.reauthorize_command, record.approve_command = request.reauthorize_command, request.approve_command
+    record.recovery = request.recovery
     run.remember_call(request.call_id, [])
     return run
 

@@ -23,7 +23,7 @@ class CoalescingCheck:
 
     def __init__(self, run: Run, grants: Grants) -> None:
         self._policy, self._observe, self._now = run.policy, run.record.observe, run.now()
-        self._grants = grants
+        self._grants, self._explains = grants, run.record.recovery.explains
         self._paths: dict[str, dict[int, RoutePath]] = {}
 
     @cached_property
@@ -68,6 +68,8 @@ class CoalescingCheck:
         paths = self.paths(host)
         inspected = any(paths.get(port) is RoutePath.BROKER for port in self._mixed_ports)
         for address in synthetic.choices(real, self._grants.number(host), inspected):
+            if self._explains and address in synthetic.unlisted_addresses(6 if ":" in address else 4):
+                continue
             if all(
                 other is path and path is not RoutePath.DIRECT and (address, port) not in self.shared
                 for port, path in paths.items()

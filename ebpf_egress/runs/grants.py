@@ -75,6 +75,9 @@ class Grants:
             self._numbers[name], self._names[number] = number, name
         return self._numbers[name]
 
+    def knows(self, name: str) -> bool:
+        return name in self._numbers
+
     def name(self, number: int) -> str | None:
         return self._names.get(number)
 

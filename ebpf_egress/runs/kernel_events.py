@@ -7,7 +7,7 @@ from ebpf_egress.audit.journal import Journal
 from ebpf_egress.kernel.events import KernelDecision, KernelEvent, LedgerClosed, ResetWanted, UnreadableEvent
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.model.events import EventsLost
-from ebpf_egress.runs import decisions, denials
+from ebpf_egress.runs import decisions
 from ebpf_egress.runs.enforcer import Enforcer
 from ebpf_egress.runs.failures import count_failure
 from ebpf_egress.runs.run import Run
@@ -43,7 +43,7 @@ class KernelEventHandler:
             case KernelDecision():
                 described = decisions.from_kernel(run, event, self._ledger.remaining_at(event))
                 if event.denied:
-                    run.denials.kernel_rows[event.denial_key] = denials.row_of(described)
+                    run.denials.note_kernel(event.denial_key, described)
                     count_failure(run, described)
                 self._journal.emit_decisions([described])
             case LedgerClosed():

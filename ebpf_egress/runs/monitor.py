@@ -16,6 +16,7 @@ from ebpf_egress.runs.lifecycle import ReleaseRequested
 from ebpf_egress.runs.manager import RunManager
 from ebpf_egress.runs.run_log import RunLog
 from ebpf_egress.runs.sandbox import Sandbox
+from ebpf_egress.text import duration
 
 SANDBOXES_AT_A_TIME = 50
 
@@ -83,6 +84,11 @@ class SandboxMonitor:
             self._background.start(self._changes.put_in_force(run))
         if not run.active and run.record.on_terminal == "kill":
             self._manager.apply_on_terminal(run)  # Something may have been started in it since.
+        end, grace = run.life.stated_end, run.record.recovery.kill_after
+        if end and grace and sandbox.processes and time.time() >= end.at + grace:
+            message = f"nobody reauthorized run {run.id} within {duration(grace)}, so its sandbox is killed"
+            self._log.alert_once(run, "kill-after", message)
+            sandbox.processes.kill()
 
     def _is_gone(self, point: AttachPoint) -> bool:
         return self._hooks.is_gone(point) or (

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Collection
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.tables import (
@@ -19,7 +19,7 @@ from ebpf_egress.policy.decide import guard, reach, synthetic
 from ebpf_egress.policy.names import Network
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.shares import is_metered
-from ebpf_egress.runs import accounts
+from ebpf_egress.runs import accounts, unlisted
 from ebpf_egress.runs.coalescing import OBSERVED_WEB_PORTS, CoalescingCheck
 from ebpf_egress.runs.grants import Grants, QuotaFull, ResolvedAddress
 from ebpf_egress.runs.run import Run
@@ -78,8 +78,11 @@ class KernelReach:
         self.grants.note_real_address(answer, real)
         return answer.address
 
+    def admit_unlisted(self, run: Run, name: str, family: int, now: float) -> str:
+        return unlisted.admit(self.grants, lambda answer: self._grants_for(run, answer), name, family, now)
+
     def may_dial(self, run: Run, host: str, address: str, port: int) -> bool:
-        routes = reach.routes(run.policy, host, address, run.now(), self._own)
+        routes = reach.routes(run.dialling_policy, host, address, run.now(), self._own)
         return any(r.protocol == "tcp" and r.port == port for r in routes) or self._allowed_in_observe_mode(
             run, host, address
         )
@@ -90,7 +93,7 @@ class KernelReach:
         """
         self.coalescing = CoalescingCheck(run, self.grants)
         try:
-            for rule in run.policy.rules:
+            for rule in (*run.policy.rules, *run.denials.once):
                 if is_metered(run.policy.budget, rule):
                     self._enter(run, rule)
             self._sync_networks(run)
@@ -113,6 +116,12 @@ class KernelReach:
             self._tables.remove_network(key)
 
     def _grants_for(self, run: Run, answer: ResolvedAddress) -> dict[GrantTarget, Grant]:
+        grants, address = self._listed_grants(run, answer), answer.address
+        if not run.record.recovery.explains or address in self._own or ip_address(address).is_loopback:
+            return grants
+        return grants | unlisted.other_ports(answer) if grants or synthetic.is_synthetic(address) else {}
+
+    def _listed_grants(self, run: Run, answer: ResolvedAddress) -> dict[GrantTarget, Grant]:
         name, address = answer
         host = self.grants.name(name) or ""
         if synthetic.is_synthetic(address):

@@ -6,6 +6,7 @@ that a later release can be rolled back. Limits are not here, but in the policy,
 
 from msgspec import Struct, field, structs
 
+from ebpf_egress.model.holds import RecoveryOptions
 from ebpf_egress.model.status import (
     DenialTotal,
     FailureTotal,
@@ -34,6 +35,12 @@ class RunRecord(Struct):
     labels: Labels | None = field(default=None, name="label")
     request_digest: str | None = field(default=None, name="request")  # to know the same `attach` again
     reauthorize_command: str | None = None
+    approve_command: str | None = None
+    recovery: RecoveryOptions = RecoveryOptions()
+    was_refused: bool = False  # by a denial, in this run or in one whose sandbox it took over
+    unapproved: int = 0  # its holds that were rejected or have expired
+    relayed_reauthorizations: int = 0  # by the approver, in the chain of runs that led to this one
+    approver_rejected: bool = False
     parent: str | None = None
     inherited_rules: int = 0  # this many of the first `rule_ids` draw on the shares of its parent or task
     origins: dict[str, str] = {}  # for those of them that its parent knows by another id, that id

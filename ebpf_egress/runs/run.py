@@ -37,6 +37,7 @@ class Run:
         self.summarised = (uptime(), 0, 0)  # the time of its last summary, and the bytes and denials in it
         self.open_flows: list[FlowAtEnd] = []  # those that its end cut
         self.revoked_by: tuple[int, int | None] | None = None  # the operator's uid and sudo_uid
+        self.revocation: tuple[str | None, str | None] = None, None  # the --by and --ticket of `revoke`
         self._life = life or record.lifecycle()
         self._changed = asyncio.Event()
         self.changing = asyncio.Lock()  # held while its next policy is worked out
@@ -52,6 +53,11 @@ class Run:
     def policy(self) -> Policy:
         self._take_policy(self._read_policy(self))
         return self.policy
+
+    @property
+    def dialling_policy(self) -> Policy:
+        """The broker is given addresses under this, which has the rules of `approve --once` too."""
+        return self.denials.once.beside(self.policy)
 
     @property
     def identity(self) -> str | None:

@@ -43,6 +43,9 @@ class Approval(NamedTuple):
     ticket: str
     operator: Operator
     call_id: str | None
+    via: str | None = None
+    denial_id: str | None = None
+    once: bool = False
 
 
 class RunLog:
@@ -74,6 +77,7 @@ class RunLog:
             uid=approval.operator.uid,
             sudo_uid=approval.operator.sudo_uid,
             call_id=approval.call_id,
+            via=approval.via,
             budget=budget,
             policy=run.policy.to_stored(),
             policy_hash=run.policy.hash,
@@ -89,6 +93,9 @@ class RunLog:
             uid=approval.operator.uid,
             sudo_uid=approval.operator.sudo_uid,
             call_id=approval.call_id,
+            via=approval.via,
+            approves=approval.denial_id,
+            once=approval.once,
             expires_at=expires_at,
             rules=tuple(map(encode_rule, rules)),
             budget=totals.headline(run, self._ledger)[0],
@@ -154,6 +161,7 @@ class RunLog:
             flows[:LISTED_OPEN_FLOWS],
             len(flows[LISTED_OPEN_FLOWS:]),
         )
+        ended.by, ended.ticket = run.revocation
         self._journal.emit_end(ended, command, done)
 
     def last_totals(self, run: Run) -> None:
@@ -231,6 +239,7 @@ def _started(run: Run) -> events.RunStarted:
             task=record.task,
             parent=record.parent,
             hook=record.hook,
+            on_deny=record.recovery.on_deny,
         )
     )
 

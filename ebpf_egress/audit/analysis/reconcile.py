@@ -41,6 +41,7 @@ from ebpf_egress.model.status import DestinationTotal
 from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.stored import decode_rule
 
 MAX_ROWS = 500  # Each list in the result is cut to this length, since the result is itself logged.
 _MAX_ATTEMPTS = 10_000
@@ -119,6 +120,7 @@ class _Reconciler:
         self._attempts: Counter[tuple[str, str]] = Counter()
         self._findings: dict[tuple[str, str | None], ReconcileFinding] = {}
         self._events_lost = 0
+        self._once: dict[str, Rule] = {}
         self._checked: set[tuple[object, ...]] = set()
 
     def add(self, event: Event) -> None:
@@ -131,6 +133,8 @@ class _Reconciler:
             case RunStarted() | Narrowed() | Widened():
                 self._policies.append((seconds(event.ts), Policy.from_stored(event.policy)))
                 self._checked.clear()
+                if isinstance(event, Widened) and event.once:
+                    self._once.update((rule.id, decode_rule(rule)) for rule in event.rules)
                 self._started |= isinstance(event, RunStarted)
             case TotalsEvent() if not isinstance(self._totals, RunEnded):
                 self._totals = event
@@ -187,6 +191,9 @@ class _Reconciler:
             return True
         if _permits(self._policies[-1][1], event):
             self._checked.add(key)
+            return True
+        once = self._once.get(event.rule or "")
+        if once and _permits(self._policies[-1][1].widened([once]), event):
             return True
         horizon = seconds(event.ts) - _LATE_SECONDS
         superseded = zip(self._policies, self._policies[1:], strict=False)
@@ -307,7 +314,10 @@ class _Reconciler:
             reached = self._reached[where] = _Contacted(EventDestination(row["host"], row["ip"], row["port"]))
         if reached is not None:
             reached.bytes_out = (reached.bytes_out or 0) + row["bytes_out"]
-            if self._started and not any(_rules_for(p, reached.destination) for _, p in self._policies):
+            is_named = reached.rules & self._once.keys() or any(
+                _rules_for(p, reached.destination) for _, p in self._policies
+            )
+            if self._started and not is_named:
                 self._undeclared(reached, "reached, though no rule names it")
 
 

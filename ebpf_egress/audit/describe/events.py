@@ -13,9 +13,11 @@ from ebpf_egress.model.events import (
     Event,
     FlowAtEnd,
     FlowSent,
+    Held,
     Narrowed,
     Reauthorized,
     Reconciled,
+    Rejected,
     RunEnded,
     RunStarted,
     TotalsEvent,
@@ -54,6 +56,7 @@ def open_flow(flow: FlowAtEnd) -> str:
 def grounds(decision: DecisionEvent) -> str:
     """Say why it was decided so, and which process asked."""
     notes = [decision.reason if decision.is_denial else decision.error, decision.cause]
+    notes += [decision.detail, decision.held and f"hold {decision.held}"]
     if decision.rule:
         notes.append(f"rule {decision.rule}")
     elif decision.nearest_rule:
@@ -69,7 +72,7 @@ def grounds(decision: DecisionEvent) -> str:
         notes.append(f"{decision.process.comm}[{decision.process.pid}]")
     if decision.remedy:
         notes.append(f"remedy: {decision.remedy}")
-    return ", ".join(filter(None, notes))
+    return ", ".join(filter(None, (*notes, decision.id)))
 
 
 def details(event: Event) -> str:
@@ -101,7 +104,13 @@ def summary(event: Event) -> str | None:
             added = ", ".join(to for rule in event.rules for to in rule.destination)
             expiries = [rule.expires_at for rule in event.rules if rule.expires_at]
             until = f" until {min(expiries)[:19]}Z" if expiries else ""
-            return f"{_who(event)}: {added}{until}"
+            return f"{_who(event)}: {added}{', once' if event.once else ''}{until}"
+        case Held():
+            to = event.destination
+            where = host_port(to.host, to.ip, to.port) + (event.path or "")
+            return f"{event.method or event.scheme} {where}  {event.reason}, as {event.id}"
+        case Rejected():
+            return f"by {event.by} (uid {event.uid}): {event.id}"
         case Reauthorized():
             limit = amount(BYTES_OUT.name, event.policy.budget.bytes_out)
             return f"{_who(event)}: follows {event.parent}, may send {limit}"

@@ -54,6 +54,7 @@ class DownstreamHttp1:
                 self._listener.request_end([])
             if self._upgraded or (self._responding and not self._reader.buffer):
                 self._connection.drained()
+            self._connection.ended()
 
     def lost(self) -> None:
         self._connection.closing = True

@@ -1,6 +1,7 @@
 """Reads a new connection's first bytes, and hands it to an HTTP server, with or without TLS, or a tunnel."""
 
 import asyncio
+import re
 import socket
 
 from ebpf_egress.broker import limits
@@ -16,9 +17,15 @@ from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import API_ADDRESS, OriginalDestination
 from ebpf_egress.policy.decide.reach import is_denied, is_inspected
+from ebpf_egress.policy.decide.verdict import decide
 from ebpf_egress.policy.names import normal_host
+from ebpf_egress.policy.request import RequestFacts
 
 TLS_PORT = 443
+WEB_PORTS = (80, TLS_PORT)
+# On an unlisted port, these choose between a refusal in HTTP and a reset. They allow nothing.
+_REQUEST_LINE = re.compile(rb"[A-Z]{3,16} (/|\*|http)")
+_ALPN_FOR_HTTP = re.compile(rb"\x08http/1\.1|\x00\x03\x02h2")
 
 
 class ProtocolSniffer:
@@ -40,6 +47,14 @@ class ProtocolSniffer:
             Tunnel(self._connection, sock, destination.relayed_host)
         else:
             self._watcher.reading(sock.fileno(), self._readable)
+            if destination.unlisted_host and destination.port not in WEB_PORTS:
+                self._loop.call_later(limits.SILENT_CLIENT_SECONDS, self._silent, destination.unlisted_host)
+
+    def _silent(self, host: str) -> None:
+        """A client that says nothing may be waiting for its server to speak first."""
+        if not self._first and not self._aborted:
+            self._watcher.reading(self._sock.fileno(), None)
+            Tunnel(self._connection, self._sock, host)
 
     def _readable(self) -> None:
         try:
@@ -70,7 +85,11 @@ class ProtocolSniffer:
     def _sniff_plain(self) -> None:
         run, destination = self._run, self._connection.destination
         observed = run.view.observe and destination.port != TLS_PORT
-        if destination.address != API_ADDRESS and destination.port not in run.plain_ports and not observed:
+        if destination.unlisted_host is not None and _REQUEST_LINE.match(self._first):
+            self._serve(Transport(run.scheduler, self, self._first))
+        elif destination.unlisted_host:
+            Tunnel(self._connection, self._sock, destination.unlisted_host, self._first, tls=False)
+        elif destination.address != API_ADDRESS and destination.port not in run.plain_ports and not observed:
             self._deny(Reason.NOT_TLS)
         elif len(self._first) < len(PREFACE) and PREFACE.startswith(self._first):
             self._read_until(len(self._first) + 1)
@@ -86,20 +105,31 @@ class ProtocolSniffer:
         if hello.state is HelloState.INVALID:
             self._deny(hello.reason)
             return
-        host = connection.destination.address
+        host = connection.destination.unlisted_host or connection.destination.address
         if hello.name is not None:
             if not _is_normal(hello.name):
                 self._deny(Reason.SERVER_NAME_MISMATCH)
                 return
             host = connection.server_name = hello.name
         policy = run.policy
-        if is_denied(policy, host) or not is_inspected(policy, host, connection.destination.port, run.now()):
-            Tunnel(connection, self._sock, host, self._first)
+        inspects = not is_denied(policy, host) and is_inspected(
+            policy, host, connection.destination.port, run.now()
+        )
+        if not inspects and not self._explains(host):
+            is_tunnel = hello.name is not None or not connection.destination.unlisted_host
+            Tunnel(connection, self._sock, host, self._first, tls=is_tunnel)
             return
         connection.scheme, connection.server_name = "https", host
         transport = Transport(run.scheduler, self, self._first)
         transport.start_tls(run.context.tls.server_context(host), None)
         self._serve(transport)
+
+    def _explains(self, host: str) -> bool:
+        """Say whether this is HTTPS to an unlisted name or port, which is decrypted to be refused or held."""
+        run, to = self._run, self._connection.destination
+        if to.unlisted_host is None or not (to.port == TLS_PORT or _ALPN_FOR_HTTP.search(self._first)):
+            return False
+        return not decide(run.policy, RequestFacts("https", host, to.port), run.now()).allowed
 
     def _read_until(self, wanted: int) -> None:
         self._wanted = wanted

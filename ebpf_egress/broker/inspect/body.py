@@ -33,6 +33,8 @@ class BodyInspector:
     trailers: Headers | None = None
     """This is None until the request has ended."""
     held_bytes = 0
+    hold_judge: Callable[[], Judge | None] | None = None
+    """This gives the judge that has the rule of `approve --once`."""
     _ceiling: int | None = None
     _push: PushReader | None = None
     _commands: tuple[str, ...] | None = None
@@ -45,12 +47,16 @@ class BodyInspector:
         if request.length == 0:
             self.trailers = []
 
+    @property
+    def judge(self) -> Judge:
+        return (self.hold_judge and self.hold_judge()) or self._run.judge
+
     def judge_head(self) -> Verdict:
         """Return the verdict on the head, which says how much of the body must be held."""
         run, request = self._run, self._request
         cookies = request.fields.get(b"cookie")
         foreign = run.cookies.foreign(request.host, cookies) if cookies else []
-        self.verdict = run.judge.head(request, foreign, run.now())
+        self.verdict = self.judge.head(request, foreign, run.now())
         self._ceiling = None
         return self.verdict
 
@@ -88,19 +94,19 @@ class BodyInspector:
             if not ended and self.held_bytes < wanted:
                 return None
             start = b"".join(self.pieces)[: limits.BODY_START_BYTES]
-            self.verdict = run.judge.start(request, self.verdict.facts, start, run.now())
+            self.verdict = self.judge.start(request, self.verdict.facts, start, run.now())
         if self.verdict.buffering is BufferMode.NOTHING:
             return self.verdict
         if self._ceiling is None:
-            self._ceiling = run.judge.ceiling(self.verdict.facts, run.now())
+            self._ceiling = self.judge.ceiling(self.verdict.facts, run.now())
         if max(self.held_bytes, request.length or 0) > self._ceiling:
-            return run.judge.whole(request, self.verdict, None, [], [], run.now())
+            return self.judge.whole(request, self.verdict, None, [], [], run.now())
         if self.trailers is None:
             return None
         body = b"".join(self.pieces)
         self.pieces = [body] if body else []
         work = partial(
-            run.judge.whole, request, self.verdict, body, self.trailers, run.credentials.values(), run.now()
+            self.judge.whole, request, self.verdict, body, self.trailers, run.credentials.values(), run.now()
         )
         size = len(body) + (len(request.target) if self.verdict.matcher else 0)
         is_small = size <= limits.INLINE_BODY_BYTES and b"content-encoding" not in request.fields

@@ -72,7 +72,7 @@ class Admission:
             )
 
         interface = sandboxes.host_interface(request.interfaces)
-        only_isolates = flags.get("on_terminal", "isolate") == "isolate"
+        only_isolates = flags.get("on_terminal", "isolate") == "isolate" and "kill_after" not in flags
         processes = None if only_isolates else sandboxes.cgroup_of(pod, self.cgroup_root)
         sandboxes.share_trust(pod, self.pods_dir, with_placeholders(calls.trust(), flags), name)
         run = objects.new_run(name, pod, self.node, parent["metadata"]["name"] if parent else None)

@@ -4,7 +4,7 @@ The broker resolves the name for itself. No rule and no upstream answer can make
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from ipaddress import ip_network
 
 from ebpf_egress.policy.decide import guard
@@ -20,6 +20,7 @@ _POOLS: dict[tuple[int, bool], Network] = {  # by IP version, and by whether the
 }
 NETWORKS = tuple(_POOLS.values())
 HALF_POOL = 127
+UNLISTED_ADDRESSES = 48
 
 
 @lru_cache(maxsize=4096)
@@ -37,3 +38,9 @@ def choices(real: str, name_number: int, inspected: bool) -> Iterator[str]:
     pool = _POOLS[parse_address(real).version, guard.is_guarded(real)]
     first = 1 if inspected else 1 + HALF_POOL
     return (str(pool[first + (name_number + step) % HALF_POOL]) for step in range(HALF_POOL))
+
+
+@cache
+def unlisted_addresses(version: int) -> tuple[str, ...]:
+    """Give the end of the public pool, which a run keeps for unlisted names if it has them answered."""
+    return tuple(str(_POOLS[version, False][place]) for place in range(-UNLISTED_ADDRESSES, 0))

@@ -7,7 +7,8 @@ from ebpf_egress.audit import journal as journal_module
 from ebpf_egress.audit.journal import open_journal
 from ebpf_egress.audit.log import query
 from ebpf_egress.audit.log.writer import LogUnwritable
-from ebpf_egress.config.settings import ExecSetting, Settings
+from ebpf_egress.config.settings import Settings
+from ebpf_egress.config.targets import ExecSetting
 from tests.support.events import decision, ended
 from tests.support.logs import files_limited_to
 

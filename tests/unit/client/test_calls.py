@@ -42,6 +42,12 @@ SENT = {
         lambda: calls.reauthorize("r", FLAGS, by="b", ticket="t"),
         ["r", "b", "t", FLAGS],
     ),
+    control.PendingCall: (lambda: calls.pending("r"), ["r"]),
+    control.ApproveCall: (
+        lambda: calls.approve("d", by="b", ticket="t", once=True, duration="1h"),
+        ["d", "b", "t", True, "1h"],
+    ),
+    control.RejectCall: (lambda: calls.reject("d", by="b", ticket="t"), ["d", "b", "t"]),
     control.ReconcileCall: (lambda: client.reconcile("r"), ["r"]),
     control.AlertCall: (lambda: calls.alert("k", "m"), ["k", "m"]),
     control.HandoverCall: (lambda: calls.request_handover(None), []),

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from ebpf_egress.config import settings
+from ebpf_egress.config import settings, targets
 from ebpf_egress.errors import InvalidInput
 
 SAMPLE = """\
@@ -42,8 +42,8 @@ def test_a_file_means_the_same_however_it_was_saved(load, tmp_path, saved):
         state_dir=str(tmp_path / "state"),
         upstream_dns=("203.0.113.53", "[2001:db8::53]:5353"),
         notify=(
-            settings.WebhookSetting("https://hooks.example.test/page"),
-            settings.ExecSetting(("/usr/local/bin/page", "--urgent")),
+            targets.WebhookSetting("https://hooks.example.test/page"),
+            targets.ExecSetting(("/usr/local/bin/page", "--urgent")),
         ),
         require=("justification", "identity"),
         metrics="127.0.0.1:9464",

@@ -11,7 +11,7 @@ import uvloop
 
 from ebpf_egress.audit.notify import outbox, targets
 from ebpf_egress.audit.notify.outbox import Outbox
-from ebpf_egress.config.settings import ExecSetting, WebhookSetting
+from ebpf_egress.config.targets import ExecSetting, WebhookSetting
 from tests.support.events import HOSTILE
 
 
