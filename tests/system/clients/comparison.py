@@ -9,7 +9,7 @@ from tests.support.contracts import contract_flags
 from tests.system.clients.apps import BLOB
 from tests.system.clients.services import Services
 
-WORK_SECONDS = 150
+WORK_SECONDS = 300
 _numbers = itertools.count(1)
 
 

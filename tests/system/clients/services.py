@@ -29,7 +29,7 @@ http {{
         gzip on; gzip_proxied any; gzip_types text/plain application/json;
         location / {{
             proxy_pass http://127.0.0.1:{port};
-            proxy_http_version 1.1; proxy_buffering off; proxy_request_buffering off; proxy_force_ranges on;
+            proxy_http_version 1.1; proxy_buffering off; proxy_force_ranges on;
             proxy_set_header Host $http_host;
             proxy_set_header X-Protocol $server_protocol;
         }}

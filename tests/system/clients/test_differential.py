@@ -12,7 +12,7 @@ from ebpf_egress.lab.impairment import impaired
 from tests.system.clients.comparison import Comparison
 from tests.system.clients.work import WORK
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(700)
 
 
 def cases(clients):
@@ -54,7 +54,7 @@ def test_on_a_perfect_link(direct, client, sandbox, path):
     compare(direct, client, sandbox, path)
 
 
-@cases(WORK if os.environ.get("ALL_CLIENTS") else ["grpc", "git-ssh"])
+@cases(WORK if os.environ.get("ALL_CLIENTS") else ["anthropic-node", "grpc", "uv"])
 def test_at_100_ms_and_1_percent_loss(direct, client, sandbox, path):
     direct.unenforced(WORK[client])  # The control's result is the one on a perfect link.
     with impaired(direct.lab, rtt=0.1, loss=0.01):

@@ -55,15 +55,18 @@ def _curl(version):
 
 
 def _git(url, setup):
-    """The pack is over git's `http.postBuffer`, so over HTTP it goes in chunks."""
+    """The pack is over git's `http.postBuffer`, so over HTTP it goes in chunks.
+
+    Debian 12's git can hang on such a push by HTTP/2, unenforced too, so the push uses HTTP/1.1.
+    """
     return f"""
         export GIT_AUTHOR_DATE='1700000000 +0000' GIT_COMMITTER_DATE='1700000000 +0000'
         git config --global user.name a; git config --global user.email a@example.test
         git init -q -b main mine; cd mine
         {setup}
         cp ../blob packed; cat ../blob ../blob >large.bin
-        git add .; git commit -q -m first; git push -q {url} main
-        cd; git clone -q {url} copy; cd copy
+        git add .; git commit -q -m first; git -c http.version=HTTP/1.1 push -q {url} main >&2
+        cd; git clone -q {url} copy >&2; cd copy
         head -c {len(BLOB)} large.bin | sha256sum; sha256sum <packed; git log --format=%s
     """
 
@@ -92,7 +95,8 @@ print(s3.get_object(Bucket="b", Key="a dir/café+1")["Body"].read().decode())
 parts = TransferConfig(multipart_threshold=5 << 20, multipart_chunksize=5 << 20)
 s3.upload_fileobj(io.BytesIO(bytes(5 << 20) + blob), "b", "large", Config=parts)
 print(s3.head_object(Bucket="b", Key="large")["ContentLength"])
-print(hashlib.sha256(s3.get_object(Bucket="b", Key="large", Range="bytes=5242880-")["Body"].read()).hexdigest())
+end = s3.get_object(Bucket="b", Key="large", Range="bytes=5242880-")
+print(hashlib.sha256(end["Body"].read()).hexdigest())
 s3.delete_object(Bucket="b", Key="large")
 try:
     s3.get_object(Bucket="b", Key="large")
@@ -126,12 +130,13 @@ error = channel.unary_unary("/lab/Fail").future(b"").exception()
 print(error.code().name, error.details())
 """
 _PSQL = f"""
-    seq 100000 | psql -qAt "host={DATABASE} user=postgres sslmode=verify-full sslrootcert=$LAB/lab-ca/ca.pem" \
+    export PGSSLMODE=verify-full PGSSLROOTCERT=$LAB/lab-ca/ca.pem
+    seq 100000 | psql -qAt -h {DATABASE} -U postgres \
         -c 'create temp table t (n int)' -c '\\copy t from pstdin' -c 'select sum(n) from t' \
         -c '\\copy t to rows'
     wc -l <rows
 """
-_SSH = f'git config --global core.sshCommand "ssh -F none -i $LAB/{SSH}/key -o UserKnownHostsFile=$LAB/{SSH}/known_hosts"'
+_SSH = f'export GIT_SSH_COMMAND="ssh -F none -i $LAB/{SSH}/key -o UserKnownHostsFile=$LAB/{SSH}/known_hosts"'
 _INSTALLED = f"--index-url https://{PYPI}/simple --target lib tiny; sha256sum <lib/heavy/data"
 _CLONED = f"{DIGEST} - {DIGEST} - first"
 
