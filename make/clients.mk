@@ -1,4 +1,5 @@
-NEWEST_PYTHON ?= 3.15
+# orjson has no wheel for 3.15, so installing there takes a Rust compiler.
+NEWEST_PYTHON ?= 3.14
 NEWEST := .cache/python-$(NEWEST_PYTHON)
 
 .PHONY: test-clients test-newest-python
