@@ -15,6 +15,8 @@ print(*{{name.partition(".")[0] for name in set(sys.modules) - before}})
 """
 LIGHT = {"ebpf_egress", "__future__", "importlib", "_socket", "collections", "errno", "time"}
 LAUNCHER = {"ctypes", "_ctypes", "struct", "_struct", "select", "termios", "pwd", "grp"}
+if sys.version_info >= (3, 14):  # ctypes imports these.
+    LAUNCHER |= {"sysconfig", "threading", "_contextvars", "_weakrefset"}
 
 
 @pytest.mark.parametrize(("command", "allowed"), [("run", LIGHT | LAUNCHER), ("status", LIGHT)])

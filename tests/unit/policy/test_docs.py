@@ -32,7 +32,9 @@ def test_the_table_of_reasons_is_whole():
 
 
 def test_the_lists_and_bounds_are_the_codes():
-    words = [*CAPABILITIES, *CREDENTIAL_HEADERS, *map(str, SPECIAL)]
+    # Since 3.13, Python ends a mapped address with a dotted quad.
+    ranges = [str(each).replace("::ffff:0.0.0.0", "::ffff:0:0") for each in SPECIAL]
+    words = [*CAPABILITIES, *CREDENTIAL_HEADERS, *ranges]
     assert [word for word in words if f"`{word}`" not in PAGE] == []
     table = PAGE.partition("| Part of the request |")[2].partition("\n\n")[0]
     bounds = [value for name, value in vars(payloads).items() if name.startswith("MAX_")]
