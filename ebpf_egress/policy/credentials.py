@@ -7,6 +7,8 @@ from functools import cached_property
 from hashlib import sha256
 from typing import NamedTuple
 
+from ebpf_egress.config.secret_formats import SecretFormat
+
 PLACEHOLDER = "ebpf-egress-placeholder"
 PATH_MARK = "{credential}"
 # A client's own SigV4 signature is in these headers.
@@ -67,6 +69,11 @@ class Presented(NamedTuple):
 class SigningScope(NamedTuple):
     service: str
     region: str
+
+    @property
+    def is_s3(self) -> bool:
+        """These services sign a path as it is, and take a body that is not signed."""
+        return self.service in ("s3", "s3-object-lambda", "s3-outposts", "s3express")
 
 
 class PathSlot(NamedTuple):
@@ -137,6 +144,15 @@ class Credential:
         removed = {name.lower() for part in self.injected for name in part.replaces}
         removed.update(part.header.lower() for part in self.injected if part.in_header)
         return frozenset(removed.union(SIGV4_HEADERS if self.signs else ()))
+
+    @cached_property
+    def signs_body(self) -> bool:
+        """The signature needs the body's hash, so the body is held unless the client states that."""
+        return any(part.sigv4 and not part.sigv4.is_s3 for part in self.injected)
+
+    @cached_property
+    def secret_format(self) -> SecretFormat:
+        return "aws" if self.sigv4 else "pem" if self.client_cert else "text"
 
     @property
     def in_header(self) -> bool:

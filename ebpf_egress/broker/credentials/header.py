@@ -12,22 +12,22 @@ from ebpf_egress.policy.credentials import Presented
 class HeaderInjector(Struct, frozen=True, gc=False):
     """Sends the secret after a prefix, as in `Authorization: Bearer SECRET`."""
 
-    header: str
-    prefix: str
+    header: bytes
+    prefix: bytes
 
     def inject(self, request: RequestHead, secret: bytes) -> None:
-        _replace_header(request, self.header.encode(), self.prefix.encode() + secret)
+        request.headers.append((self.header, self.prefix + secret))
 
 
 class BasicInjector(Struct, frozen=True, gc=False):
     """Sends the secret as the password of HTTP Basic authentication."""
 
-    header: str
-    user: str
+    header: bytes
+    user: bytes
 
     def inject(self, request: RequestHead, secret: bytes) -> None:
-        token = base64.b64encode(self.user.encode() + b":" + secret)
-        _replace_header(request, self.header.encode(), b"Basic " + token)
+        token = base64.b64encode(self.user + b":" + secret)
+        request.headers.append((self.header, b"Basic " + token))
 
 
 def without_placeholders(request: RequestHead, presented: Sequence[Presented]) -> RequestHead:
@@ -42,8 +42,3 @@ def without_placeholders(request: RequestHead, presented: Sequence[Presented]) -
 def remove_headers(request: RequestHead, names: frozenset[bytes]) -> None:
     """CGI-style servers read X_Api_Key as X-Api-Key, so `names` are in lower case and have no "_"."""
     request.headers = [each for each in request.headers if each[0].lower().replace(b"_", b"-") not in names]
-
-
-def _replace_header(request: RequestHead, name: bytes, value: bytes) -> None:
-    remove_headers(request, frozenset((name.lower().replace(b"_", b"-"),)))
-    request.headers.append((name, value))

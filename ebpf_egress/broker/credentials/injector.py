@@ -13,4 +13,5 @@ class Injector(Protocol):
 
         The request has been allowed, and this is the shallow copy of it that goes upstream, so nothing that
         is set on it reaches the audit log. Several injectors can be applied to the same copy in turn.
+        The copy has its own list of headers, without those that the rule replaces.
         """

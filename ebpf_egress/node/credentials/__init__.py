@@ -1,0 +1,1 @@
+"""Fetches the credentials that the node does not store, and shares them with the broker."""
