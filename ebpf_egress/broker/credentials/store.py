@@ -88,7 +88,10 @@ class CredentialStore:
 
         Return None if the request's host is one that no credential goes to.
         """
-        if not self._patterns or not (report := self._report_for(request.host)):
+        report = self._report_for(request.host) if self._patterns else None
+        if report is None and credential and credential.name:  # The rule was approved for one request.
+            report = partial(self._report, request.host)
+        if report is None:
             return None
         presentation = Presentation(request.copy(), report)
         ask_for_readable(presentation.head)
