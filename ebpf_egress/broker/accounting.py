@@ -40,6 +40,7 @@ class FlowAccounting:
     operation: tuple[str, ...] | None = None
     redacted: int | None = None
     cookies_stripped = False
+    credential_owners: dict[str, str] | None = None
     error: str | None = None
     cause: str | None = None
     remedy: str | None = None
@@ -145,7 +146,7 @@ class FlowAccounting:
                 self._record(self._recorded)
                 self.response_capability = needed
         else:
-            self.credential = None
+            self.credential = self.credential_owners = None
         self._record(denial)
 
     def close(self, complete: bool) -> None:
@@ -173,6 +174,7 @@ class FlowAccounting:
             event = self._recorded = self._passing(self.decision)
             self._recorded_decision = self.decision
             event.flow, event.credential = self._flow, self.credential
+            event.credential_owners = self.credential_owners
         event.run_id = self._run.view.id
         if not (slot := in_flight.put(event, size, self._destinations)):
             return False
@@ -222,6 +224,7 @@ class FlowAccounting:
         if self._request:
             event.status, event.response_capability = self.status, self.response_capability
             event.credential = self.credential
+            event.credential_owners = None if self._logged else self.credential_owners
         if self._total and not self._logged and time() - self._began > _PROMPT_SECONDS:
             event.ts = timestamp(self._began)
         self._logged = True

@@ -9,6 +9,7 @@ from ebpf_egress.broker import limits
 from ebpf_egress.broker.accounting import FlowAccounting
 from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.credentials.header import without_placeholders
+from ebpf_egress.broker.credentials.store import OWN_CREDENTIAL, Presentation
 from ebpf_egress.broker.holding import EXPLANATIONS, FlowHold
 from ebpf_egress.broker.http import http1
 from ebpf_egress.broker.http.interfaces import DownstreamSide, UpstreamSide
@@ -51,6 +52,7 @@ class Exchange:
     _outbound: RequestHead
     """This is the request as the origin gets it, with the rule's credential."""
     _head: bytes
+    _presentation: Presentation | None = None
     _upstream: UpstreamSide | None = None
     _listing: ListingFilter | None = None
     _task: asyncio.Task[None] | None = None
@@ -180,6 +182,8 @@ class Exchange:
             return
         run = self._run
         self._accounting.status = response.status
+        if response.status == 401 and self._presentation:
+            run.credentials.rejected(self._presentation)
         if decision := self._inspector.judge.response(self._verdict, response, run.now()):
             self._downloads = True
             self._accounting.response_capability = DOWNLOAD
@@ -239,6 +243,12 @@ class Exchange:
         else:
             self._accounting.cause = fault.cause
             self._refuse(fault.reason)
+
+    def refuse(self, reason: Reason) -> None:
+        """The response cannot be masked, or the request's chunks cannot be signed."""
+        if reason is Reason.RESPONSE_UNREADABLE and self._stage is not OVER:
+            self._accounting.fail(Refused(reason))
+        self._refuse(reason)
 
     # These reach the verdict, and check it again later.
 
@@ -318,11 +328,14 @@ class Exchange:
     # These send the request upstream.
 
     def _send(self) -> None:
+        run, rule = self._run, self._verdict.decision.rule
+        if rule and rule.credential and run.credentials.must_wait(rule.credential):
+            self._wait(self._connect())
+            return
         if not self._prepare():
             return
-        run, rule = self._run, self._verdict.decision.rule
         if run.context.daemon_up.is_set() and (
-            upstream := run.upstreams.take(self._request, rule, self._connection)
+            upstream := run.upstreams.take(self._outbound, rule, self._connection)
         ):
             self._send_on(upstream)
         else:
@@ -339,12 +352,16 @@ class Exchange:
         if rule and rule.operations:
             self._listing = self._run.judge.listing_filter(self._verdict, self._run.now())
             request = with_header(request, b"Accept-Encoding", b"identity") if self._listing else request
-        if rule and rule.credential:
-            try:
-                request = self._run.credentials.inject(request, rule.credential)
-            except Refused as unavailable:
-                self._refuse(unavailable.reason)
-                return False
+        body = None if self._inspector.trailers is None else self._inspector.pieces
+        try:
+            self._presentation = self._run.credentials.present(
+                request, rule.credential if rule else None, body
+            )
+        except Refused as unavailable:
+            self._refuse(unavailable.reason)
+            return False
+        if self._presentation:
+            request = self._presentation.head
         self._outbound, self._head = request, http1.request_head(request)
         return True
 
@@ -359,16 +376,20 @@ class Exchange:
         self._accounting.destination = LedgerDestination(
             located.name_number, located.addresses[0], request.port
         )
-        cost = self._inspector.first_cost(self._head)
-        if not self._still_passes() or not self._debit(self._accounting.cost_before_dialling(cost)):
+        if decision.rule and decision.rule.credential:
+            await run.credentials.wait(decision.rule.credential)
+        if not self._still_passes() or not self._prepare():
             return
-        upstream = await run.upstreams.open(request, decision.rule, located, self._connection)
+        cost = self._inspector.first_cost(self._head)
+        if not self._debit(self._accounting.cost_before_dialling(cost)):
+            return
+        upstream = await run.upstreams.open(self._outbound, decision.rule, located, self._connection)
         if not run.context.daemon_up.is_set():
             run.upstreams.discard(upstream)
             self._wait(self._connect())
             return
         self._task = None
-        if self._still_passes() and self._prepare():
+        if self._still_passes():
             self._send_on(upstream)
         else:
             run.upstreams.discard(upstream)
@@ -377,13 +398,18 @@ class Exchange:
         request, inspector, rule = self._request, self._inspector, self._verdict.decision.rule
         self._accounting.destination = upstream.destination
         fits = not inspector.pieces or self._fits_payload_class()
+        presentation = self._presentation
         if rule and rule.credential and (rule.credential.name or self._verdict.facts.credentials):
             self._accounting.credential = str(rule.credential)
+            self._accounting.credential_owners = (presentation and presentation.owners) or OWN_CREDENTIAL
         if not fits or not self._debit(inspector.first_cost(self._head)):
             self._run.upstreams.discard(upstream)
             return
         self._stage = RELAYING
-        side = self._upstream = upstream.send(self, self._outbound, self._head)
+        if presentation:
+            side = self._upstream = self._run.credentials.send(presentation, self, upstream, self._head)
+        else:
+            side = self._upstream = upstream.send(self, self._outbound, self._head)
         if self._downstream_congested:
             side.set_paused(True)
         if request.length != 0:

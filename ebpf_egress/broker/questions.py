@@ -18,12 +18,14 @@ from ebpf_egress.model.worker import (
     MessageToWorker,
     NarrowAnswer,
     NarrowQuestion,
+    TokenAnswer,
+    TokenQuestion,
 )
 
 DaemonChannel = Channel[MessageFromWorker, MessageToWorker]
-_Question = LocateQuestion | NarrowQuestion | HoldQuestion
-_AnyAnswer = LocateAnswer | NarrowAnswer | HoldAnswer
-_Answer = TypeVar("_Answer", LocateAnswer, NarrowAnswer, HoldAnswer)
+_Question = LocateQuestion | NarrowQuestion | HoldQuestion | TokenQuestion
+_AnyAnswer = LocateAnswer | NarrowAnswer | HoldAnswer | TokenAnswer
+_Answer = TypeVar("_Answer", LocateAnswer, NarrowAnswer, HoldAnswer, TokenAnswer)
 
 
 class DaemonQuestions:
@@ -49,6 +51,10 @@ class DaemonQuestions:
         except asyncio.CancelledError:
             self._channel.send(HoldWithdrawn(question.call))
             raise
+
+    async def renew_token(self, name: str, identity: str | None, rejected: float | None) -> None:
+        """Have the daemon fetch a token if one is due. It comes as an `IssuedToken` before this returns."""
+        await self._ask(TokenQuestion(next(self._calls), name, identity, rejected), TokenAnswer)
 
     def receive(self, answer: _AnyAnswer) -> None:
         """Wake the task that asked, unless it has been cancelled."""

@@ -13,6 +13,7 @@ from ebpf_egress.broker import limits
 from ebpf_egress.broker.client_handshakes import ClientHandshakes
 from ebpf_egress.broker.credentials.cookies import CookieJar
 from ebpf_egress.broker.credentials.store import CredentialStore
+from ebpf_egress.broker.credentials.tokens import TokenCache
 from ebpf_egress.broker.decision_queue import DecisionQueue
 from ebpf_egress.broker.in_flight import InFlightRecords
 from ebpf_egress.broker.inspect.judge import Judge
@@ -27,7 +28,7 @@ from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.model.dimensions import TERMINAL_REASONS
 from ebpf_egress.model.events import Remaining
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.model.worker import RunView, ShareCookies
+from ebpf_egress.model.worker import CredentialMasked, RunView, ShareCookies
 from ebpf_egress.policy.effective import Policy
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ class RunContext:
     ledger: Ledger
     in_flight: InFlightRecords
     credentials_dir: str
+    tokens: TokenCache
     daemon_up: asyncio.Event
     """This is clear between two daemons. No request or tunnel may start then, as it might never be logged."""
     draining: bool = False
@@ -85,6 +87,9 @@ class BrokerRun:
         self.locator = HostLocator(partial(context.questions.locate, view.number), self.now)
         self.upstreams = UpstreamPool(self.scheduler, context.dialer, context.tls.client_context)
         self.cookies = CookieJar()
+        self.credentials = CredentialStore(
+            context.credentials_dir, context.tokens, self.scheduler, self._report_masked
+        )
         self.handshakes = ClientHandshakes()
         self.connections: set[OpenConnection] = set()
         self.open_flows: set[OpenFlow] = set()
@@ -211,12 +216,15 @@ class BrokerRun:
         policy = self.policy = Policy.from_stored(view.policy)
         self.view = view
         self.judge = Judge(policy, view.observe)
-        self.credentials = CredentialStore(self.context.credentials_dir, policy)
+        self.credentials.adopt(policy)
         destinations = (d for rule in policy.rules + policy.dropped for d in rule.destinations)
         self.plain_ports = {destination.port for destination in destinations if destination.scheme == "http"}
 
     def _send_cookies(self, digests: list[bytes]) -> None:
         self.context.channel.send(ShareCookies(self.view.number, digests))
+
+    def _report_masked(self, credential: str, host: str) -> None:
+        self.context.channel.send(CredentialMasked(self.view.number, credential, host))
 
     def _send_decisions(self) -> None:
         self.decisions.send()

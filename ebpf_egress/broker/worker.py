@@ -6,12 +6,15 @@ import os
 import resource
 import socket
 import sys
+import time
 import traceback
+from functools import partial
 
 import msgspec
 import uvloop
 
 from ebpf_egress.broker import limits
+from ebpf_egress.broker.credentials.tokens import TokenCache
 from ebpf_egress.broker.downstream.sniffer import ProtocolSniffer
 from ebpf_egress.broker.in_flight import InFlightRecords
 from ebpf_egress.broker.questions import DaemonChannel, DaemonQuestions
@@ -28,6 +31,7 @@ from ebpf_egress.model.worker import (
     ForgetHostAddresses,
     ForgetRun,
     HoldAnswer,
+    IssuedToken,
     LocateAnswer,
     LoggedAnswer,
     MessageToWorker,
@@ -39,6 +43,7 @@ from ebpf_egress.model.worker import (
     SetLogWritable,
     ShareCookies,
     SuspendWorker,
+    TokenAnswer,
     UpdateRun,
     WorkerSettings,
     WorkerSuspended,
@@ -67,7 +72,7 @@ class BrokerWorker:
         match message:
             case ServeConnection(number, destination):
                 self._accept(number, destination)
-            case LocateAnswer() | NarrowAnswer() | HoldAnswer():
+            case LocateAnswer() | NarrowAnswer() | HoldAnswer() | TokenAnswer():
                 self._questions.receive(message)
             case UpdateRun(view, call):
                 self._update(view)
@@ -79,6 +84,8 @@ class BrokerWorker:
                 self._channel.send(CallDone(call))
             case LoggedAnswer():
                 self._context.in_flight.confirmed(message)
+            case IssuedToken():
+                self._context.tokens.receive(message)
             case SetLogWritable(writable):
                 self._context.log_writable = writable
             case ForgetHostAddresses():
@@ -127,6 +134,11 @@ class BrokerWorker:
             ledger=Ledger.open(settings.pin_dir),
             in_flight=InFlightRecords(settings.in_flight_dir, self._channel),
             credentials_dir=settings.credentials_dir,
+            tokens=TokenCache(
+                settings.credential_sources,
+                self._questions.renew_token,
+                partial(time.clock_gettime, time.CLOCK_BOOTTIME),
+            ),
             daemon_up=self._daemon_up,
         )
 

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from ebpf_egress import client
 from ebpf_egress.client import calls
 from ebpf_egress.config import settings
+from ebpf_egress.config.credential_files import survey
 from ebpf_egress.config.settings import Settings
 from ebpf_egress.errors import DaemonDown, EgressError, InvalidInput
 from ebpf_egress.kernel import libbpf, mounts, probes, programs
@@ -19,7 +20,7 @@ from ebpf_egress.launcher import seccomp
 from ebpf_egress.model.status import HealthCheck, NodeHealth
 from ebpf_egress.node.health import resources
 from ebpf_egress.node.health.certificates import CA_OK, UPSTREAM_CA_OK, CertificateChecks
-from ebpf_egress.node.health.findings import summary, worst_first
+from ebpf_egress.node.health.findings import HealthFinding, summary, worst_first
 from ebpf_egress.resolver import upstream
 from ebpf_egress.resolver.wire import SERVFAIL
 
@@ -60,6 +61,7 @@ def examine(config: str | None = None) -> Iterator[tuple[str, CheckResult]]:
         return
     if not reported:
         yield from _certificates(node)
+    yield "secret-files", _secret_files(node)
     yield "state", _tried(lambda: _state(node), "set state_dir to a folder of root's on a writable disk")
     yield "reset", _tried(_reset, "use a kernel with CONFIG_INET_DIAG_DESTROY, and load tcp_diag")
     if library.level == cgroups.level == "ok":
@@ -144,6 +146,16 @@ def _state(node: Settings) -> CheckResult:
     folder = _nearest(node.state_dir)
     tempfile.TemporaryFile(dir=folder).close()
     return _result(summary("state", list(resources.disk(folder)), f"{node.state_dir} can be written"))
+
+
+def _secret_files(node: Settings) -> CheckResult:
+    problems = [
+        HealthFinding("warn", problem, "keep only the secret in it")
+        for problem in survey(node.credentials_dir)
+    ]
+    return _result(
+        summary("secret-files", worst_first(problems), f"none in {node.credentials_dir} is suspect")
+    )
 
 
 def _certificates(node: Settings) -> Iterator[tuple[str, CheckResult]]:

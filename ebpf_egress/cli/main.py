@@ -37,6 +37,7 @@ COMMANDS = {
     "diff": ("contracts", "show what a change widens and narrows"),
     "import": ("contracts", "turn another tool's allowlist into a contract"),
     "daemon": ("daemon", "run the node agent in the foreground"),
+    "credential": ("credential", "store a secret for the broker to present"),
     "ca": ("ca", "print the node's CA certificate"),
     "doctor": ("install", "check that this node can enforce"),
     "uninstall": ("install", "remove everything that we put in the kernel"),

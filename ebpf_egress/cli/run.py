@@ -72,6 +72,8 @@ def _run(args: argparse.Namespace) -> int:
         _explain(error)
         return NEVER_STARTED
 
+    for warning in run.get("warnings", ()):
+        _say(f"warning: {warning}")
     if user.uid == 0:
         _say("warning: the command keeps uid 0, so this is no boundary; use sudo from an account, or --user")
     supervisor = Supervisor(Launch(command, user, run), _say)

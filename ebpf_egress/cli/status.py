@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sized
 
-    from ebpf_egress.model.status import DestinationTotal, NodeStatus, RunStatus
+    from ebpf_egress.model.status import CredentialTotal, DestinationTotal, NodeStatus, RunStatus
 
 _WATCH_SECONDS = 1
 _TOP = 10
@@ -131,6 +131,7 @@ def _details(run: RunStatus) -> list[Cell | Table]:
         Table([describe.label(d).upper() for d in run["budget"]], [[_gauge(run, d) for d in run["budget"]]]),
         Table(["DESTINATION", "SENT"], [[_sent_to(row), size(row["bytes_out"])] for row in sent[:_TOP]]),
         *_more(sent),
+        *_credentials(run.get("credentials", [])),
         Table(
             ["DENIED", "REASON", "TIMES", "ID", "WOULD BE ALLOWED BY"],
             [
@@ -142,6 +143,12 @@ def _details(run: RunStatus) -> list[Cell | Table]:
         *(Cell(line) for row in run.get("failed", [])[:_TOP] for line in describe.failure(row)),
         *_more(run.get("failed", [])),
     ]
+
+
+def _credentials(used: list[CredentialTotal]) -> list[Cell | Table]:
+    top = sorted(used, key=lambda row: -row["count"])[:_TOP]
+    rows = [[r["name"], r["owner"], describe.host_port(r["host"], None, r["port"]), r["count"]] for r in top]
+    return [Table(["CREDENTIAL", "WHOSE", "PRESENTED TO", "TIMES"], rows), *_more(used)] if used else []
 
 
 def _sent_to(row: DestinationTotal) -> str:

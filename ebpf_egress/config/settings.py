@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ebpf_egress.config import document, paths, scalars
+from ebpf_egress.config.credential_sources import CredentialSource, read_credential_sources
 from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.files import read_sources
 from ebpf_egress.config.servers import parse_server
@@ -27,6 +28,7 @@ class Settings:
     upstream_ca: str | None = None
     contracts_dir: str = "/etc/ebpf-egress/contracts"
     credentials_dir: str = "/etc/ebpf-egress/credentials"
+    credentials: tuple[CredentialSource, ...] = ()
     notify: tuple[NotifySetting, ...] = ()
     approver: ApproverSetting | None = None
     require: tuple[str, ...] = ()
@@ -93,7 +95,10 @@ def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[s
         "event_buffer": _ring_size,
     }
     fields = Fields(
-        file, problems, node, ["version", *single, "upstream_dns", "require", "notify", "approver"]
+        file,
+        problems,
+        node,
+        ["version", *single, "upstream_dns", "require", "notify", "approver", "credentials"],
     )
     fields.get("version", scalars.version)
     return {key: fields.get(key, parse) for key, parse in single.items() if key in fields} | {
@@ -101,6 +106,7 @@ def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[s
         "require": fields.each("require", scalars.one_of(REQUIREMENTS), may_be_empty=True),
         "notify": read_notify(fields, path),
         "approver": read_approver(fields, path),
+        "credentials": read_credential_sources(fields, path),
     }
 
 

@@ -17,6 +17,7 @@ from ebpf_egress.model.reconciliation import (
 )
 from ebpf_egress.model.status import (
     BudgetUsage,
+    CredentialTotal,
     DenialTotal,
     DestinationTotal,
     Labels,
@@ -99,6 +100,7 @@ class DecisionEvent(Event, kw_only=True, tag="decision"):
     cookies_stripped: bool = False
     response_capability: str | None = None
     credential: str | None = None
+    credential_owners: dict[str, str] | None = None  # Only a request's first event has this.
     declined_upgrade: str | None = None
     error: str | None = None
     # The events about one brokered flow that left have the same `flow`, and `part` counts them from 0.
@@ -221,6 +223,7 @@ class TotalsEvent(Event, kw_only=True):
     denied: list[DenialTotal]
     refused: RefusedDebit | UnsetType | None = UNSET
     service_lost: list[ServiceLoss] = []
+    credentials: list[CredentialTotal] = []
 
 
 class Summary(TotalsEvent, kw_only=True, tag="summary"):
@@ -272,6 +275,8 @@ class Alert(Event, kw_only=True, tag="alert"):
     usual_rate: float | None = None
     # An alert of the kind `new-denied-destinations` has this.
     destinations: list[str] | None = None
+    # An alert of the kind `credential-masked` has this, and `destinations`.
+    credential: str | None = None
     # An alert of the kind `health` has these.
     check: str | None = None
     level: str | None = None

@@ -31,6 +31,7 @@ _WORDING = {
     Reason.CREDENTIAL_NOT_ALLOWED: ("it carries a credential that its rule does not allow", _MEND),
     Reason.CREDENTIAL_NOT_BUDGETED: ("the run was not given the credential that it needs", _ASK),
     Reason.CREDENTIAL_UNAVAILABLE: ("the node cannot get the credential that it needs", _BROKEN),
+    Reason.RESOURCE_NOT_ALLOWED: ("it names a copy source or a grantee outside its rule", _ASK),
     Reason.HOST_MISMATCH: ("its Host header, URL and TLS server name disagree", _MEND),
     Reason.MALFORMED_REQUEST: ("it is not well-formed HTTP", _MEND),
     Reason.IDENTITY_MISMATCH: ("it names another agent or run", _MEND),

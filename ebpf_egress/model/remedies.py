@@ -9,6 +9,7 @@ FAILURES: dict[Reason, bool] = {
     Reason.ORIGIN_TLS_FAILED: False,
     Reason.ORIGIN_WANTS_CERTIFICATE: False,
     Reason.MALFORMED_RESPONSE: False,
+    Reason.RESPONSE_UNREADABLE: False,
 }
 
 _TUNNEL = "give the host a tunnel rule, with no path, methods or credential"
@@ -24,8 +25,9 @@ REMEDIES: dict[Reason, str] = {
         "otherwise the origin needs a new certificate"
     ),
     Reason.ORIGIN_TLS_FAILED: f"check the rule's scheme and port; for an origin with older TLS, {_TUNNEL}",
-    Reason.ORIGIN_WANTS_CERTIFICATE: f"{_TUNNEL}, so that the client can present its own certificate",
+    Reason.ORIGIN_WANTS_CERTIFICATE: f"give the rule a `client_cert` credential, or {_TUNNEL}",
     Reason.MALFORMED_RESPONSE: f"mend the origin, or {_TUNNEL}",
+    Reason.RESPONSE_UNREADABLE: "have the origin send it plain, or as gzip, deflate, br or zstd",
     Reason.UPGRADE_DECLINED: f"only WebSocket upgrades are inspected: {_TUNNEL}, or a tcp:// rule",
     Reason.SEND_CUT_SHORT: "have the command wait for its peer's answer before it exits",
     Reason.MALFORMED_REQUEST: f"mend the client, or {_TUNNEL}",

@@ -1,6 +1,6 @@
 """Defines the daemon's answers to the control calls that give something other than a status."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class TrustReply(TypedDict):
@@ -18,6 +18,7 @@ class LaunchReply(TrustReply):
     cgroup: str
     hide: list[str]  # The command must not see these paths.
     seccomp: str  # This is the compiled filter, in hex.
+    warnings: NotRequired[list[str]]  # A daemon of the first release leaves this out.
 
 
 class UninstallReply(TypedDict):

@@ -77,6 +77,17 @@ class FailureTotal(Endpoint):
     count: int
 
 
+class CredentialTotal(TypedDict):
+    """This many requests presented one credential to one destination, under one rule."""
+
+    name: str
+    owner: str  # It is an identity, "shared", or "agent" for the agent's own.
+    host: str | None
+    port: int | None
+    rule: str | None
+    count: int
+
+
 class RefusedDebit(Endpoint):
     """This debit did not fit, and so ended the run."""
 
@@ -153,6 +164,7 @@ class RunStatus(TypedDict):
     # A list of runs leaves these out.
     destinations: NotRequired[list[DestinationTotal]]
     denied: NotRequired[list[DenialTotal]]
+    credentials: NotRequired[list[CredentialTotal]]
     failed: NotRequired[list[FailureTotal]]  # The latest comes first.
     refused: NotRequired[RefusedDebit | None]
 

@@ -22,6 +22,8 @@ MAX_RUN_CONNECTIONS = 512
 LOGGED_PATH_BYTES = 1024
 # The daemon kills a worker that takes longer than this to confirm a new policy or the end of a run.
 WORKER_REPLY_SECONDS = 20
+# The daemon, and each worker, keeps the tokens of this many pairs of a source and an identity.
+MAX_ISSUED_TOKENS = 4096
 
 
 class OriginalDestination(Struct, frozen=True, gc=False):
@@ -82,6 +84,7 @@ class WorkerSettings(WorkerMessage, frozen=True):
     credentials_dir: str
     in_flight_dir: str
     upstream_ca: str | None
+    credential_sources: tuple[str, ...] = ()  # The daemon fetches the credentials of these names.
 
 
 class UpdateRun(WorkerMessage, frozen=True):
@@ -172,6 +175,26 @@ class HoldAnswer(WorkerMessage, frozen=True):
     narrowings: int = 0
 
 
+class IssuedToken(WorkerMessage, frozen=True):
+    """A source gave this token for an identity. The times are on the boot clock."""
+
+    name: str
+    identity: str | None
+    value: bytes
+    issued_at: float
+    refresh_at: float
+    use_until: float
+
+    def __repr__(self) -> str:
+        return f"IssuedToken({self.name!r}, {self.identity!r})"
+
+
+class TokenAnswer(WorkerMessage, frozen=True):
+    """Any new token has been sent before this."""
+
+    call: int
+
+
 MessageToWorker = (
     WorkerSettings
     | LoggedAnswer
@@ -186,6 +209,8 @@ MessageToWorker = (
     | LocateAnswer
     | NarrowAnswer
     | HoldAnswer
+    | IssuedToken
+    | TokenAnswer
 )
 
 
@@ -262,6 +287,23 @@ class HoldWithdrawn(WorkerMessage, frozen=True):
     call: int
 
 
+class TokenQuestion(WorkerMessage, frozen=True):
+    """The daemon must fetch a token if one is due, and reply with `TokenAnswer`."""
+
+    call: int
+    name: str
+    identity: str | None
+    rejected: float | None  # An origin answered 401 to the token that has this `issued_at`.
+
+
+class CredentialMasked(WorkerMessage, frozen=True):
+    """A response from this host held the credential, so the daemon must raise an alert."""
+
+    run: int
+    name: str
+    host: str
+
+
 MessageFromWorker = (
     RecordDecisions
     | LoggedQuestion
@@ -274,6 +316,8 @@ MessageFromWorker = (
     | NarrowQuestion
     | HoldQuestion
     | HoldWithdrawn
+    | TokenQuestion
+    | CredentialMasked
 )
 
 

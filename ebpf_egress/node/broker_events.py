@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ebpf_egress.audit import in_flight
 from ebpf_egress.audit.journal import Journal
-from ebpf_egress.model.events import BrokerEvent, EventsLost
+from ebpf_egress.model.events import BrokerEvent, DecisionEvent, EventsLost
 from ebpf_egress.runs.decisions import true_destination
 from ebpf_egress.runs.table import RunTable
 
@@ -16,6 +16,8 @@ def log_left_requests(folder: str, runs: RunTable, journal: Journal) -> None:
         for event in events:
             if run := runs.get(event.run_id):
                 run.own(event).destination = true_destination(run, event.destination)
+                if isinstance(event, DecisionEvent):
+                    run.credential_use.count(event)
         if events:
             journal.emit_decisions(events)
         if unreadable:

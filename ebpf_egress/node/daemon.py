@@ -33,6 +33,7 @@ from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.control import Caller, ControlServer
 from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.health.checks import node_checks
+from ebpf_egress.node.health.credentials import CredentialCheck
 from ebpf_egress.node.health.dns import DnsCheck
 from ebpf_egress.node.health.monitor import HealthMonitor
 from ebpf_egress.node.health.reserve import DescriptorReserve
@@ -114,8 +115,18 @@ class Daemon:
         self._monitor = SandboxMonitor(manager, changes, log, ledger, hooks, self._background, departures)
         self._ring = EventRing(pins, KernelEventHandler(runs, enforcer, ledger, journal, manager.check))
 
+        credentials = CredentialCheck(settings.credentials_dir, services.issuer)
         self._starts = StartCalls(
-            settings, pin_root, runs, manager, enforcer, journal, clock, self._monitor, departures
+            settings,
+            pin_root,
+            runs,
+            manager,
+            enforcer,
+            journal,
+            clock,
+            self._monitor,
+            departures,
+            credentials,
         )
         self._calls = RunCalls(runs, manager, changes, log, clock, settings.require)
         self._denials = RecoveryCalls(settings, runs, changes, journal)
@@ -133,6 +144,7 @@ class Daemon:
             self._metrics.decisions_for,
             dns,
             reserve,
+            credentials,
         )
         self._health = HealthMonitor(settings.node_name, checks, dns, reserve, store, runs, journal, broker)
         self._status = StatusCalls(runs, ledger, self._health, self._denials.holds)

@@ -26,6 +26,7 @@ from ebpf_egress.model.worker import (
 from ebpf_egress.node import listeners
 from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.broker_events import log_left_requests
+from ebpf_egress.node.credentials.issuer import node_issuer
 from ebpf_egress.node.dns_policy import SandboxDnsPolicy
 from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.worker_handover import claim_workers
@@ -36,6 +37,7 @@ from ebpf_egress.resolver.service import Resolver
 from ebpf_egress.resolver.upstream import UpstreamDns, system_servers
 from ebpf_egress.runs import unlisted
 from ebpf_egress.runs.clock import uptime
+from ebpf_egress.runs.credential_use import masked_alert
 from ebpf_egress.runs.decisions import true_destination
 from ebpf_egress.runs.failures import count_failure
 from ebpf_egress.runs.hooks import Hooks
@@ -95,7 +97,9 @@ class SandboxServices:
         workers = WorkerSettings(
             pins, settings.ca_dir, settings.credentials_dir, settings.in_flight_dir, settings.upstream_ca
         )
-        self.broker = BrokerPool(self, settings.broker_workers, workers)
+        self.issuer = node_issuer(settings)
+        workers = replace(workers, credential_sources=tuple(self.issuer.sources))
+        self.broker = BrokerPool(self, settings.broker_workers, workers, self.issuer)
 
     def open(self, sandbox: Sandbox) -> None:
         orig_dst = OrigDstTable(self._orig_dst, sandbox.number)
@@ -196,8 +200,15 @@ class SandboxServices:
                 owner.denials.count(event)
                 owner.unsaved = True
             count_failure(owner, event)
+            if isinstance(event, DecisionEvent) and event.credential_owners:
+                owner.credential_use.count(event)
+                owner.unsaved = True
         self._journal.emit_decisions(events)
         self.broker.set_log_writable(self._journal.writable)
+
+    def credential_masked(self, run: int, name: str, host: str) -> None:
+        if owner := self._runs.open.get(run):
+            self._journal.emit(owner.own(masked_alert(owner.id, name, host)))
 
     def record_cut(self, run: int, flow: FlowAtEnd) -> None:
         if owner := self._runs.open.get(run):

@@ -15,6 +15,7 @@ from ebpf_egress.model.status import OnTerminal
 from ebpf_egress.model.worker import API_ADDRESS
 from ebpf_egress.node import run_requests
 from ebpf_egress.node.control import Caller
+from ebpf_egress.node.health.credentials import CredentialCheck
 from ebpf_egress.pki.trust import Trust
 from ebpf_egress.policy.load.assemble import budget_from
 from ebpf_egress.runs import admission, discovery, placement
@@ -41,7 +42,9 @@ class StartCalls:
         clock: Clock,
         monitor: SandboxMonitor,
         departures: Departures,
+        credentials: CredentialCheck,
     ) -> None:
+        self._credentials = credentials
         self._monitor, self._departures = monitor, departures
         self._settings, self._runs, self._manager = settings, runs, manager
         self._enforcer, self._journal, self._clock = enforcer, journal, clock
@@ -51,6 +54,7 @@ class StartCalls:
             settings.credentials_dir,
             settings.contracts_dir,
             settings.file,
+            *(source.secret_file for source in settings.credentials),
         )
         self._hidden = [path for path in private if path]
         self._trust = Trust(settings.ca_dir, settings.upstream_ca)
@@ -78,6 +82,7 @@ class StartCalls:
             mounts=trust["mounts"],
             hide=self._hidden,
             seccomp=calls,
+            warnings=self._credentials.warnings(run.policy, run.now()),
         )
 
     async def attach(self, caller: Caller, call: AttachCall) -> Run:
@@ -122,6 +127,8 @@ class StartCalls:
     def _admit(self, request: RunRequest, default_action: OnTerminal) -> Run:
         if not self._journal.writable:
             raise LogUnwritable(f"{self._journal.log.problem}; no run starts until it can be written")
+        if request.policy:
+            self._credentials.refuse_near_miss(request.policy)
         run = admission.admit(self._runs, request, default_action)
         run.start_clock(self._clock)
         return run

@@ -19,6 +19,7 @@ from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import (
     MAX_RUN_CONNECTIONS,
     ConnectionCounts,
+    CredentialMasked,
     FlowCut,
     ForgetHostAddresses,
     ForgetRun,
@@ -43,10 +44,13 @@ from ebpf_egress.model.worker import (
     SetLogWritable,
     ShareCookies,
     SuspendWorker,
+    TokenAnswer,
+    TokenQuestion,
     UpdateRun,
     WorkerHandover,
     WorkerSettings,
 )
+from ebpf_egress.node.credentials.issuer import TokenIssuer
 from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.worker_handover import leave_workers
 from ebpf_egress.node.worker_health import WorkerHealth
@@ -78,6 +82,9 @@ class BrokerHost(Protocol):
     def log_seq(self) -> int:
         """Give the number of the log's last record."""
 
+    def credential_masked(self, run: int, name: str, host: str) -> None:
+        """Raise the alert for an origin that echoed a credential."""
+
     async def narrow(self, run: int, drop: list[str]) -> None:
         """Narrow a run at its agent's request, and return once that is in force."""
 
@@ -102,7 +109,8 @@ class BrokerPool:
     After a restart, the last daemon's workers drain: they serve the connections that they have, and exit.
     """
 
-    def __init__(self, host: BrokerHost, size: int, settings: WorkerSettings) -> None:
+    def __init__(self, host: BrokerHost, size: int, settings: WorkerSettings, issuer: TokenIssuer) -> None:
+        self._issuer, issuer.publish = issuer, self._broadcast
         self.handed_over = False
         """The last daemon passed its workers on, so the connections that were open have survived."""
         self._host, self._size, self._settings = host, max(1, size), settings
@@ -258,6 +266,8 @@ class BrokerPool:
         if not worker.draining:
             worker.channel.send(self._settings)
         worker.channel.send(SetLogWritable(self._log_writable))
+        for token in self._issuer.tokens:
+            worker.channel.send(token)
         self._workers[worker] = {}
         return worker
 
@@ -299,6 +309,10 @@ class BrokerPool:
                 self._share_cookies(worker, message)
             case LocateQuestion():
                 self._spawn(self._locate(worker, message))
+            case TokenQuestion():
+                self._spawn(self._renew_token(worker, message))
+            case CredentialMasked(run, name, host):
+                self._host.credential_masked(run, name, host)
             case NarrowQuestion():
                 self._spawn(self._narrow(worker, message))
             case HoldQuestion(call):
@@ -332,6 +346,12 @@ class BrokerPool:
             # A daemon that is stopping leaves the question to the next.
             if self._held.pop((worker, question.call), None) and not self._leaving:
                 worker.channel.send(answer)
+
+    async def _renew_token(self, worker: WorkerProcess, question: TokenQuestion) -> None:
+        try:
+            await self._issuer.renew(question.name, question.identity, question.rejected)
+        finally:
+            worker.channel.send(TokenAnswer(question.call))
 
     async def _narrow(self, worker: WorkerProcess, question: NarrowQuestion) -> None:
         problem: str | None = "the node could not narrow this run"

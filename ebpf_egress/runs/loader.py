@@ -76,7 +76,7 @@ class RunLoader:
                     )
                     life = Lifecycle(Phase.ACTIVE, start_logged=True)
                 case events.RunEnded():
-                    record.exit_status = event.exit_status
+                    record.exit_status, record.credentials = event.exit_status, event.credentials
                     record.totals = Totals(
                         budget=event.budget,
                         shares=event.shares,

@@ -8,6 +8,7 @@ from msgspec import Struct, field, structs
 
 from ebpf_egress.model.holds import RecoveryOptions
 from ebpf_egress.model.status import (
+    CredentialTotal,
     DenialTotal,
     FailureTotal,
     Hook,
@@ -58,6 +59,7 @@ class RunRecord(Struct):
     events_lost: int = 0  # of the kernel's count, how many are in the log
     denied: list[DenialTotal] = []  # by the resolver and the broker
     denials: int = 0
+    credentials: list[CredentialTotal] = []
     failed: list[FailureTotal] = []
     totals: Totals | None = None  # the ledger's figures, as last saved
     service_lost: list[ServiceLoss] = []
@@ -94,6 +96,7 @@ class RunRecord(Struct):
             events_lost=0,
             denials=0,
             denied=[],
+            credentials=[],
             failed=[],
             totals=None,
             service_lost=[],

@@ -67,6 +67,8 @@ def catch_up(run: Run, log_folder: str, reserved: ReservedEnd | None) -> Recover
             )
     for event in query.events(log_folder, run=run.id, after_seq=record.log_seq):
         match event:
+            case events.DecisionEvent():
+                run.credential_use.count(event)
             case events.RunStarted():
                 found = found._replace(start_logged=True)
             case events.Narrowed():

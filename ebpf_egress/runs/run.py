@@ -11,6 +11,7 @@ from ebpf_egress.model.events import Event, FlowAtEnd
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs.accounts import Account
 from ebpf_egress.runs.clock import Clock, uptime
+from ebpf_egress.runs.credential_use import CredentialUse
 from ebpf_egress.runs.denials import Denials
 from ebpf_egress.runs.grants import Grants
 from ebpf_egress.runs.lifecycle import Lifecycle
@@ -30,6 +31,7 @@ class Run:
         self.names: Grants | None = None  # its sandbox's, which are kept after that has gone
         self.above: Account | None = None  # its parent or its task, for as long as it has a ledger
         self.denials = Denials(record)
+        self.credential_use = CredentialUse(record)
         self.revision = 0  # rises with each change of its policy
         self.rules_entered: set[int] = set()  # the numbers of those that are in the kernel
         self.tally_entries = 0  # as its ledger last gave them

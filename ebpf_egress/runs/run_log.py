@@ -205,9 +205,9 @@ class RunLog:
         end = run.life.stated_end
         figures = self._keep_totals(run)
         lost = [loss.copy() for loss in run.record.service_lost]
-        return run.own(
-            kind(state=run.life.state, reason=end and end.reason, service_lost=lost, **figures, **fields)
-        )
+        event = kind(state=run.life.state, reason=end and end.reason, service_lost=lost, **figures, **fields)
+        event.credentials = [row.copy() for row in run.record.credentials]
+        return run.own(event)
 
     def _alert_on_budget(self, run: Run, entry: LedgerEntry) -> None:
         for dimension, usage in totals.budget_usage(run, entry).items():

@@ -43,6 +43,7 @@ def describe(run: Run, ledger: Ledger | None, detailed: bool = False) -> RunStat
     if detailed:
         figures = totals.detailed(run, ledger)
         status["budget"], status["denials"] = figures["budget"], figures["denials"]
+        status["credentials"] = record.credentials
         status["destinations"] = figures["destinations"]
         status["denied"] = [_denial(run, row) for row in figures["denied"]]
         status["failed"] = record.failed

@@ -10,6 +10,7 @@ from ebpf_egress.audit.describe import events as describe
 from ebpf_egress.audit.describe.status import amount, label, place, state, usage
 from ebpf_egress.audit.log.records import seconds
 from ebpf_egress.audit.report import charts
+from ebpf_egress.audit.report.credentials import PresentedCredentials
 from ebpf_egress.audit.report.markup import Markup, join, table, tag
 from ebpf_egress.model.dimensions import BYTES_OUT, DESTINATIONS, DIMENSIONS
 from ebpf_egress.model.events import (
@@ -56,6 +57,7 @@ def render(events: Iterable[Event], successor: Reauthorized | None = None) -> st
         *_decisions(history),
         tag("h2", "Destinations by class"),
         _destinations(result),
+        *history.credentials.section(),
         tag("h2", "Denials"),
         _denials(history, result),
         tag("h2", "Authorisations and alerts"),
@@ -79,6 +81,7 @@ class _RunHistory:
         self.first = self.last = Event()
         self.started: RunStarted | None = None
         self.totals: TotalsEvent | None = None
+        self.credentials = PresentedCredentials()
         self.changes: list[Event] = []
         self.early: list[DecisionEvent] = []
         self.late: deque[DecisionEvent] = deque(maxlen=LISTED_AT_EACH_END)
@@ -114,6 +117,7 @@ class _RunHistory:
 
     def _decision(self, event: DecisionEvent, time: float) -> None:
         self.span = max(self.span, time)
+        self.credentials.add(event)
         self.times[describe.verdict(event)].append(time)
         (self.early if len(self.early) < LISTED_AT_EACH_END else self.late).append(event)
         for dimension in _CHARTED:

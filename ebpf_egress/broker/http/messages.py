@@ -48,6 +48,7 @@ class RequestHead:
 
     __slots__ = (
         "authority",
+        "client_certificate",
         "fields",
         "headers",
         "host",
@@ -68,6 +69,8 @@ class RequestHead:
         self.method = method
         self.target = target
         self.host = ""
+        self.client_certificate: bytes | None = None
+        """The upstream connection must present this PEM key and chain."""
         self.http2 = self.websocket = False
         self.payload_class: str | None = None
         """A caller of /v1/fetch may state the payload class of what it sends."""
@@ -102,6 +105,7 @@ class RequestHead:
         new.method, new.target, new.headers, new.fields = self.method, self.target, self.headers, self.fields
         new.length, new.states_length, new.payload_class = self.length, self.states_length, self.payload_class
         new.http2, new.websocket = self.http2, self.websocket
+        new.client_certificate = self.client_certificate
         return new
 
     def _drop_named(self, names: list[bytes]) -> None:

@@ -302,6 +302,8 @@ def _needs_whole(rule: Rule, request: RequestHead, facts: RequestFacts) -> bool:
         return True
     if request.length == 0:
         return False
+    if rule.credential and rule.credential.signs_body and b"x-amz-content-sha256" not in request.fields:
+        return True
     is_compressed = b"content-encoding" in request.fields
     if payload.reads_body or (payload.max_bytes is not None and is_compressed):
         return True

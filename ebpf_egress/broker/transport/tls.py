@@ -7,10 +7,12 @@ from collections import OrderedDict
 
 from ebpf_egress.broker import limits
 from ebpf_egress.config.roots import system_context
+from ebpf_egress.config.secret_formats import load_certificate
 from ebpf_egress.pki.authority import CertificateAuthority
 from ebpf_egress.pki.files import CERTIFICATE_FILE, FileVersion, file_version
 
 RENEW_SECONDS = 24 * 3600
+CLIENT_CONTEXTS = 64
 
 
 class TlsContexts:
@@ -24,7 +26,7 @@ class TlsContexts:
         self._upstream_ca_version: FileVersion = None
         self._authority: CertificateAuthority | None = None
         self._leaves: OrderedDict[str, tuple[float, ssl.SSLContext]] = OrderedDict()
-        self._verifying: dict[bool, ssl.SSLContext] = {}
+        self._verifying: dict[tuple[bool, bytes | None], ssl.SSLContext] = {}
 
     def server_context(self, host: str) -> ssl.SSLContext:
         """Return a context that presents a certificate for `host`, signed by the node's CA."""
@@ -39,13 +41,16 @@ class TlsContexts:
             self._leaves.popitem(last=False)
         return context
 
-    def client_context(self, http2: bool) -> ssl.SSLContext:
+    def client_context(self, http2: bool, certificate: bytes | None = None) -> ssl.SSLContext:
         """Return a context that verifies the origin, and offers HTTP/2 by ALPN if `http2` is set."""
         version = file_version(self._upstream_ca) if self._upstream_ca else None
         if version and version != self._upstream_ca_version:
             self._upstream_ca_version = version
             self._verifying.clear()
-        if http2 not in self._verifying:
+        key = http2, certificate
+        if key not in self._verifying:
+            if len(self._verifying) >= CLIENT_CONTEXTS:
+                self._verifying.clear()
             context = system_context()
             # Accept what curl does. Python has fewer ciphers, and from 3.13 refuses many private CAs.
             context.set_ciphers("DEFAULT:@SECLEVEL=2")
@@ -55,8 +60,11 @@ class TlsContexts:
             if self._upstream_ca:
                 context.load_verify_locations(self._upstream_ca)
             context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
-            self._verifying[http2] = context
-        return self._verifying[http2]
+            if certificate:
+                load_certificate(context, certificate)
+                context.post_handshake_auth = not http2  # HTTP/2 forbids asking for it later.
+            self._verifying[key] = context
+        return self._verifying[key]
 
     def _leaf_context(self, host: str) -> ssl.SSLContext:
         self._authority = self._authority or CertificateAuthority(self._ca_dir)

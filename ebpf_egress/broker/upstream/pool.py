@@ -21,7 +21,8 @@ from ebpf_egress.policy.rules import Rule
 UpstreamConnection = UpstreamHttp1 | UpstreamHttp2
 # The key is the scheme, the host, the port and the rule's `networks`. Those decide which addresses pass the
 # address guard, so a connection that one rule opened never serves a rule that could not have opened it.
-_PoolKey = tuple[str, str, int, tuple[Network, ...] | None]
+# The client certificate is last, since every request on a connection acts with it.
+_PoolKey = tuple[str, str, int, tuple[Network, ...] | None, bytes | None]
 
 
 class UpstreamPool:
@@ -32,9 +33,9 @@ class UpstreamPool:
     """
 
     def __init__(
-        self, scheduler: FairScheduler, dialer: Dialer, tls: Callable[[bool], ssl.SSLContext]
+        self, scheduler: FairScheduler, dialer: Dialer, tls: Callable[[bool, bytes | None], ssl.SSLContext]
     ) -> None:
-        """`tls` returns the context that verifies origins, given whether it should offer HTTP/2."""
+        """`tls` returns the context that verifies origins, given `http2` and any client certificate."""
         self._scheduler = scheduler
         self._dialer = dialer
         self._tls = tls
@@ -47,7 +48,7 @@ class UpstreamPool:
 
     def take(self, request: RequestHead, rule: Rule | None, client: PoolClient) -> UpstreamConnection | None:
         """Return a connection that can carry the request now. Use it at once, or `discard` it."""
-        key = (request.scheme, request.host, request.port, rule.networks if rule else None)
+        key = _key(request, rule)
         if request.http2 and key not in self._without_http2:
             for session in self._sessions.get(key, ()):
                 if session.has_room and (request.can_repeat or client in session.clients):
@@ -71,7 +72,7 @@ class UpstreamPool:
         self, request: RequestHead, rule: Rule | None, located: HostAddresses, client: PoolClient
     ) -> UpstreamConnection:
         """Return a connection for the request, dialling if need be. `located` has passed `rule`'s guard."""
-        key = (request.scheme, request.host, request.port, rule.networks if rule else None)
+        key = _key(request, rule)
         if connection := self.take(request, rule, client):
             return connection
         if not request.http2 or key in self._without_http2:
@@ -114,10 +115,10 @@ class UpstreamPool:
     async def _open(
         self, key: _PoolKey, located: HostAddresses, client: PoolClient, *, http2: bool
     ) -> UpstreamConnection:
-        scheme, host, port, _ = key
+        scheme, host, port, _, certificate = key
         sock, address = await self._dialer.dial(host, port, located.addresses)
         transport = await open_transport(
-            self._scheduler, sock, self._tls(http2) if scheme == "https" else None, host
+            self._scheduler, sock, self._tls(http2, certificate) if scheme == "https" else None, host
         )
         transport.set_paused(False)
         destination = LedgerDestination(located.name_number, address, port)
@@ -164,3 +165,8 @@ class UpstreamPool:
             sessions[:] = [session for session in sessions if not session.closed]
             if not sessions:
                 del self._sessions[key]
+
+
+def _key(request: RequestHead, rule: Rule | None) -> _PoolKey:
+    networks = rule.networks if rule else None
+    return request.scheme, request.host, request.port, networks, request.client_certificate

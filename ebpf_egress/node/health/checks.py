@@ -47,10 +47,11 @@ def node_checks(
     decisions_for: Callable[[Reason], int],
     dns: DnsCheck,
     reserve: DescriptorReserve,
+    credentials: CredentialCheck,
 ) -> list[NamedCheck]:
     """`decisions_for` counts the logged decisions that had a reason."""
     certificates = CertificateChecks(settings.ca_dir, settings.upstream_ca)
-    credentials, tables = CredentialCheck(settings.credentials_dir), TableCheck(pins)
+    tables = TableCheck(pins)
     mend_disk = "mend that, and the daemon carries on by itself"
     return [
         NamedCheck("log", "the audit log can be written", lambda: _failure(journal.log.problem, mend_disk)),

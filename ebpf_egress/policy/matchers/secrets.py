@@ -47,6 +47,18 @@ _TO_THE_END = re.compile(b"(?:" + SHAPES.pattern + b")[^/]*", re.VERBOSE)
 _JSON_ESCAPE = re.compile(rb"\\u00([0-7][0-9A-Fa-f])")
 # NUL stands in for an escaped backslash, so that it starts no other escape.
 _SHORT_ESCAPES = {b"\\\\": b"\0", b"\\n": b" ", b"\\r": b" ", b"\\t": b" ", b'\\"': b'"', b"\\/": b"/"}
+# In these paths the secret has no shape of its own: a Telegram bot's, and the webhooks of chat services.
+_SECRET_IN_PATH = re.compile(
+    rb"""/(?:
+      (bot)[0-9]+(?::|%3[Aa])[^/]+
+    | ((?:services|workflows|triggers)/)[TE][A-Z0-9]+/[A-Z0-9]+/.+
+    | (webhooks/[0-9]{15,}/)[^/]+
+    | (IncomingWebhook/).+
+    | (hooks?/)(?:[a-z0-9]{26}|[A-Za-z0-9]{17,24}/[A-Za-z0-9]{48}|[0-9a-f-]{36})$
+    | (hooks/catch/[0-9]+/)[^/]+
+    )""",
+    re.VERBOSE,
+)
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_-]{12,}")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # A search holds the interpreter's lock, so a big body is searched in overlapping windows.
@@ -82,6 +94,8 @@ def holds_secret(data: bytes, values: Sequence[bytes]) -> bool:
 
 def redacted(path: bytes, values: Sequence[bytes]) -> bytes:
     """Return the path with each secret masked, so that it can be logged."""
+    if match := _SECRET_IN_PATH.search(path):
+        path = path[: match.end(match.lastindex or 0)] + b"[secret]" + path[match.end() :]
     if b"%" in path:
         if not holds_secret(path, values):
             return path

@@ -1,6 +1,7 @@
 import pytest
 
 from ebpf_egress.broker.credentials.store import CredentialStore
+from ebpf_egress.broker.credentials.tokens import TokenCache
 from ebpf_egress.broker.http.messages import Refused, RequestHead
 from ebpf_egress.model.reasons import Reason
 from tests.support.policies import policy
@@ -15,7 +16,10 @@ KINDS = {
 
 def inject(folder, stated, request):
     loaded = policy(f"destination: 'https://a.test/a', credential: {stated}")
-    return CredentialStore(str(folder), loaded).inject(request, loaded.rules[0].credential)
+    store = CredentialStore(str(folder), TokenCache((), None, None), None, None)
+    store.adopt(loaded)
+    request.host = "a.test"
+    return store.present(request, loaded.rules[0].credential, []).head
 
 
 @pytest.mark.parametrize("stated", KINDS)

@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from ebpf_egress.config.settings import Settings
+from ebpf_egress.node.credentials.issuer import node_issuer
 from ebpf_egress.node.health.credentials import CredentialCheck
 from ebpf_egress.runs.lifecycle import Lifecycle
 from ebpf_egress.runs.records import RunRecord
@@ -18,8 +20,12 @@ def run_of(number, rule=RULE, **flags):
     return Run(record, policy(rule, **flags), Lifecycle())
 
 
+def check_of(folder):
+    return CredentialCheck(str(folder), node_issuer(Settings()))
+
+
 def causes(folder, *runs):
-    return [finding.cause for finding in CredentialCheck(str(folder)).findings(runs)]
+    return [finding.cause for finding in check_of(folder).findings(runs)]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +64,7 @@ def test_an_identitys_own_file_comes_first_and_a_shared_fault_is_found_once(tmp_
 
 def test_a_credential_that_no_live_rule_would_inject_is_not_needed(tmp_path):
     assert causes(tmp_path, run_of(1, "destination: 'https://a.test/a', credential: own")) == []
-    run, check = run_of(2), CredentialCheck(str(tmp_path))
+    run, check = run_of(2), check_of(tmp_path)
     needing = run.policy
     expired = dataclasses.replace(needing.rules[0], expires_at=1.0)
     unbudgeted = dataclasses.replace(needing.budget, credentials=())
