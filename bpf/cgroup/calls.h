@@ -171,6 +171,22 @@ INLINE int on_peer(sock_addr_ctx *ctx, bool ipv6)
 	return PERMIT;
 }
 
+/* Show a steered client the address that it would have had. Programs connect a socket just to learn that. */
+INLINE int on_own_name(sock_addr_ctx *ctx, bool ipv6)
+{
+	struct sandbox *sandbox = this_sandbox();
+	sock_ctx *sk = ctx->sk;
+	struct flow *flow = bpf_sk_storage_get(&flows, sk, NULL, 0);
+	if (!sandbox || !flow || flow->path != PATH_STEERED || is_loopback(&flow->address))
+		return PERMIT;
+	if (swap16(sk->dst_port) != listener_port(sandbox, &flow->address, flow->protocol == IPPROTO_TCP))
+		return PERMIT;
+	struct address *source = (struct address *)find_network(flow, LIST_SOURCE, 0);
+	if (source && (ipv6 || is_ipv4(source)))
+		rewrite(ctx, ipv6, *source, swap16(ctx->user_port));
+	return PERMIT;
+}
+
 #define CALL_HOOK(call, body)             \
 	SEC("cgroup/" #call)              \
 	int on_##call(sock_addr_ctx *ctx) \
@@ -186,3 +202,5 @@ CALL_HOOK(recvmsg4, on_peer(ctx, false))
 CALL_HOOK(recvmsg6, on_peer(ctx, true))
 CALL_HOOK(getpeername4, on_peer(ctx, false))
 CALL_HOOK(getpeername6, on_peer(ctx, true))
+CALL_HOOK(getsockname4, on_own_name(ctx, false))
+CALL_HOOK(getsockname6, on_own_name(ctx, true))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import stat
 import tempfile
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -18,10 +19,13 @@ from ebpf_egress.errors import DaemonDown, EgressError, InvalidInput
 from ebpf_egress.kernel import libbpf, mounts, probes, programs
 from ebpf_egress.launcher import seccomp
 from ebpf_egress.model.status import HealthCheck, NodeHealth
+from ebpf_egress.node import upstream_proxy
 from ebpf_egress.node.health import resources
 from ebpf_egress.node.health.certificates import CA_OK, UPSTREAM_CA_OK, CertificateChecks
 from ebpf_egress.node.health.findings import HealthFinding, summary, worst_first
+from ebpf_egress.proxy.connector import ProxyConnector
 from ebpf_egress.resolver import upstream
+from ebpf_egress.resolver.names import NodeNames
 from ebpf_egress.resolver.wire import SERVFAIL
 
 OLDEST_KERNEL = (6, 1)
@@ -46,13 +50,13 @@ def examine(config: str | None = None) -> Iterator[tuple[str, CheckResult]]:
     yield "bpffs", _bpffs()
     yield "libbpf", (library := _tried(_libbpf, "install libbpf 1.0 or later: apt-get install libbpf1"))
     yield "libseccomp", _tried(_libseccomp, "only `run` needs it: apt-get install libseccomp2", "warn")
-    yield "proxy", _proxy()
     try:
         node = settings.load(config)
     except EgressError as error:
         yield "settings", CheckResult("fail", str(error), "mend the file; the other checks depend on it")
         return
     yield "settings", CheckResult("ok", node.file or "no file, so the defaults")
+    yield "proxy", _proxy(node)
     daemon, reported = _ask_daemon(node)
     yield from reported.items()
     if not reported:
@@ -119,24 +123,38 @@ def _libseccomp() -> CheckResult:
     return CheckResult("ok", "the filter of `run` compiles")
 
 
-def _proxy() -> CheckResult:
+def _proxy(node: Settings) -> CheckResult:
+    if proxy := node.proxy:
+        if findings := asyncio.run(upstream_proxy.probe(ProxyConnector(proxy, node.upstream_ca))):
+            return _result(summary("proxy", findings, ""))
+        secret = proxy.auth_file or (node.file if proxy.userinfo else None)
+        if secret and os.stat(secret).st_mode & stat.S_IROTH:
+            return CheckResult(
+                "warn",
+                f"{proxy} works, but every user can read its password in {secret}, and so can an agent "
+                "in an attached cgroup",
+                "keep USER:PASSWORD in an upstream_proxy_auth_file of mode 600",
+            )
+        return CheckResult("ok", f"{proxy} answers CONNECT, and refuses no login")
     if schemes := sorted(urllib.request.getproxies_environment().keys() & {"http", "https", "all"}):
         return CheckResult(
             "warn",
-            f"{schemes[0]}_proxy is set; a network whose only way out is a proxy is not supported",
-            "give the node a direct route; a rule for the proxy would allow all that the proxy reaches",
+            f"{schemes[0]}_proxy is set, but the node does not use it and `run` does not pass it on",
+            "if that proxy is the way out, set upstream_proxy in the settings",
         )
-    return CheckResult("ok", "no proxy variable is set")
+    return CheckResult("ok", "no upstream_proxy, and no proxy variable is set")
 
 
 async def _upstream_dns(node: Settings) -> CheckResult:
-    servers = list(node.upstream_dns) or upstream.system_servers()
+    if node.proxy and not node.proxy.direct_domains:
+        return CheckResult("ok", f"the proxy {node.proxy} resolves names")
+    servers = [server.text for server in NodeNames(node.upstream_dns, None).upstream.servers]
     lookups = await asyncio.gather(*(upstream.UpstreamDns([s]).addresses(PROBE_NAME, 4) for s in servers))
     silent = [s for s, lookup in zip(servers, lookups, strict=True) if lookup.rcode == SERVFAIL]
     if not silent:
         return CheckResult("ok", f"answers from {', '.join(servers)}")
     return CheckResult(
-        "fail" if silent == servers else "warn",
+        "fail" if silent == servers and not node.proxy else "warn",
         f"no usable answer from {', '.join(silent)}",
         "list working servers under upstream_dns in the settings, or mend /etc/resolv.conf",
     )

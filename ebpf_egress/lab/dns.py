@@ -30,6 +30,7 @@ class DnsServer:
         self.override: Callable[[bytes], bytes | None] | None = None
         self._records: dict[str, tuple[Callable[[], list[str]], int]] = {}
         self._aliases: dict[str, tuple[str, int]] = {}
+        self._others: list[RR] = []
         self._udp = UdpOrigin(host.listen(address, port, socket.SOCK_DGRAM), lambda q: self._reply(q, "udp"))
         self._tcp = TcpOrigin(host.listen(address, port), self._serve_connection)
         host.site.cleanup.callback(self.close)
@@ -41,6 +42,10 @@ class DnsServer:
     def generate(self, name: str, addresses: Callable[[], list[str]], ttl: int = 60) -> None:
         """Do as `set` does, but call `addresses` anew for every query."""
         self._records[name] = (addresses, ttl)
+
+    def add_records(self, zone: str) -> None:
+        """Add records of other types, written as in a zone file."""
+        self._others += RR.fromZone(zone)
 
     def alias(self, name: str, target: str, ttl: int = 60) -> None:
         self._aliases[name] = (target, ttl)
@@ -91,6 +96,9 @@ class DnsServer:
             target, ttl = self._aliases[name]
             reply.add_answer(RR(name, QTYPE.CNAME, rdata=CNAME(target), ttl=ttl))
             name = target
+        if others := [rr for rr in self._others if (rr.rname, rr.rtype) == (name, reply.q.qtype)]:
+            reply.add_answer(*others)
+            return
         labels = name.split(".")
         patterns = [name, *(".".join(["*", *labels[n:]]) for n in range(1, len(labels)))]
         found = next((self._records[pattern] for pattern in patterns if pattern in self._records), None)

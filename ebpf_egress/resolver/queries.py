@@ -18,7 +18,7 @@ _QR = 0x8000
 _QR_RA = 0x8080
 _TC = 0x0200
 _OPT_BYTES = 11
-_FAMILIES = {wire.A: 4, wire.AAAA: 6}
+_FAMILIES = {wire.A: 4, wire.AAAA: 6, wire.TXT: wire.TXT, wire.SRV: wire.SRV}
 
 
 class Query(NamedTuple):
@@ -35,7 +35,7 @@ class Query(NamedTuple):
 
     @property
     def family(self) -> int | None:
-        """It is 4 or 6 if it asks for addresses."""
+        """It is 4 or 6 for addresses, the type for SRV and TXT, and None for what is never forwarded."""
         if self.question is None or self.question.class_ != wire.IN:
             return None
         return _FAMILIES.get(self.question.type)
@@ -84,9 +84,12 @@ def write_failure(message: bytes) -> bytes | None:
 
 
 def write_answer(
-    query: Query, rcode: int, addresses: Sequence[str] = (), ttl: int = 0, limit: int = TCP_BYTES
+    query: Query, rcode: int, answers: Sequence[str | bytes] = (), ttl: int = 0, limit: int = TCP_BYTES
 ) -> bytes:
-    """A truncated answer keeps the addresses that fit, for clients that cannot retry over TCP."""
+    """Each of `answers` is an address, or the data of another record.
+
+    A truncated answer keeps those that fit, for clients that cannot retry over TCP.
+    """
     header = dnslib.DNSHeader(query.id, query.flags & _OPCODE_RD_CD | _QR_RA | rcode & 0xF)
     answer = dnslib.DNSRecord(header)
     if query.edns_bytes is not None:
@@ -96,8 +99,8 @@ def write_answer(
         name = dnslib.DNSLabel(labels)
         answer.questions.append(dnslib.DNSQuestion(name, type_, class_))
         room = limit - (wire.HEADER_BYTES + len(name) + 6 + _OPT_BYTES * len(answer.ar))
-        for address in addresses:
-            packed = ipaddress.ip_address(address).packed
+        for each in answers:
+            packed = each if isinstance(each, bytes) else ipaddress.ip_address(each).packed
             room -= 12 + len(packed)
             if room < 0:
                 header.bitmap |= _TC

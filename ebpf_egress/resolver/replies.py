@@ -11,6 +11,7 @@ from ebpf_egress.resolver import wire
 
 MAX_RECORDS = 512
 MAX_ADDRESSES = 256
+MAX_DATA_BYTES = 16 << 10
 MAX_ALIASES = 16
 MAX_TTL = 3600
 MAX_NEGATIVE_TTL = 30
@@ -18,7 +19,9 @@ MAX_NEGATIVE_TTL = 30
 BARE_EMPTY_TTL = 5
 
 _HOST_NAME = re.compile(r"(?=.{1,253}\Z)[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
-_TYPES = {4: wire.A, 6: wire.AAAA}
+# What is asked for is called a family: 4 or 6 for addresses, and for other records the number of their type.
+_TYPES = {4: wire.A, 6: wire.AAAA, wire.TXT: wire.TXT, wire.SRV: wire.SRV}
+_SRV_NUMBERS_BYTES = 6
 _ADDRESS_BYTES = {wire.A: 4, wire.AAAA: 16}
 _SHORTEST_SOA = 22
 
@@ -39,6 +42,7 @@ class UpstreamReply(NamedTuple):
     aliases: int = 0
     # Where a CNAME chain broke off, if the server left the rest to us.
     next_name: str | None = None
+    records: tuple[bytes, ...] = ()  # the data of SRV or TXT records, with no compressed name
 
 
 class Unusable(Enum):
@@ -100,6 +104,12 @@ def _follow(asked: UpstreamQuery, reader: wire.MessageReader) -> UpstreamReply |
         name, ttl = wire.spell(reader.target(alias[0])), min(ttl, _ttl(alias[0].ttl))
 
     if header.rcode == wire.NOERROR and (found := answers.get((name, type_))):
+        if type_ not in _ADDRESS_BYTES:
+            data = tuple(dict.fromkeys(_data(reader, record) for record in found))
+            if sum(map(len, data)) > MAX_DATA_BYTES:
+                return Unusable.FAILED
+            ttl = min(ttl, *(_ttl(record.ttl) for record in found))
+            return UpstreamReply(wire.NOERROR, [], ttl, aliases, records=data)
         if any(len(record.data) != _ADDRESS_BYTES[type_] for record in found):
             return Unusable.FAILED
         packed = list(dict.fromkeys(record.data for record in found))[:MAX_ADDRESSES]
@@ -119,6 +129,13 @@ def _follow(asked: UpstreamQuery, reader: wire.MessageReader) -> UpstreamReply |
     if not (header.ra or header.aa):
         return Unusable.FAILED  # A referral from a server that does not recurse.
     return UpstreamReply(wire.NOERROR, [], BARE_EMPTY_TTL)
+
+
+def _data(reader: wire.MessageReader, record: wire.ResourceRecord) -> bytes:
+    if record.type != wire.SRV:
+        return record.data
+    labels = (*reader.target(record, _SRV_NUMBERS_BYTES), b"")
+    return record.data[:_SRV_NUMBERS_BYTES] + b"".join(bytes([len(label)]) + label for label in labels)
 
 
 def _ttl(stated: int) -> int:

@@ -15,7 +15,7 @@ from ebpf_egress.resolver.backlog import Backlog
 from ebpf_egress.resolver.limits import Cache, TokenBucket
 from ebpf_egress.resolver.queries import TCP_BYTES, Query, read_query, write_answer, write_failure
 from ebpf_egress.resolver.transport import receive_message, send_message
-from ebpf_egress.resolver.upstream import Lookup, UpstreamDns, clock
+from ebpf_egress.resolver.upstream import Lookup, clock
 
 MAX_QUERY_BYTES = 4096
 MAX_WAITING = 256
@@ -50,6 +50,17 @@ class NameVerdict(Enum):
     UNLISTED = -1  # It gets an address of ours, and nothing about it goes upstream.
 
 
+class NameSource(Protocol):
+    """The resolver gets its answers from this, which all sandboxes share."""
+
+    @property
+    def crowded(self) -> bool: ...
+
+    def cached(self, name: str, family: int) -> Lookup | None: ...
+
+    async def addresses(self, name: str, family: int) -> Lookup: ...
+
+
 class DnsPolicy(Protocol):
     """The resolver asks this about its sandbox's run."""
 
@@ -68,13 +79,18 @@ class DnsPolicy(Protocol):
 
     def admit_unlisted(self, name: str, family: int) -> str | None:
         """Grant an address of ours to a name that is UNLISTED, unless there is no room."""
+    def ask_service(self, name: str, sender: Process | None) -> NameVerdict:
+        """Do as `ask` does for an SRV query, whose name may be that of a service of a host in reach."""
+
+    def failed(self, name: str, sender: Process | None) -> None:
+        """Note that no upstream server gave an answer for a name in reach."""
 
     def admit(self, name: str, addresses: list[str], ttl: float, sender: Process | None) -> list[str] | None:
         """Guard and grant the addresses. Give those to answer with, or None if granting failed."""
 
 
 class _Job(NamedTuple):
-    """A query for the addresses of a name in reach."""
+    """A query for the addresses or other records of a name in reach."""
 
     query: Query
     family: int
@@ -91,7 +107,7 @@ class _Answer(NamedTuple):
 class Resolver:
     """It owns the sockets that it is given, until `close`."""
 
-    def __init__(self, upstream: UpstreamDns, policy: DnsPolicy) -> None:
+    def __init__(self, upstream: NameSource, policy: DnsPolicy) -> None:
         self._upstream = upstream
         self._policy = policy
         self._listeners: list[socket.socket] = []
@@ -261,9 +277,9 @@ class Resolver:
         if query.error:
             return _Answer(write_answer(query, query.error))
         name, family = query.name, query.family
-        verdict = self._policy.ask(name, sender)
+        verdict = (self._policy.ask_service if family == wire.SRV else self._policy.ask)(name, sender)
         if verdict is NameVerdict.UNLISTED:
-            if family is None:
+            if family is None or family == wire.TXT:
                 return _Answer(write_answer(query, wire.NOERROR))
             if address := self._policy.admit_unlisted(name, family):
                 return _Answer(write_answer(query, wire.NOERROR, [address], 0, limit))
@@ -295,7 +311,10 @@ class Resolver:
         # The TTL that we state leaves out the time for which we repeat it, so no client overstays.
         repeat = min(lookup.ttl / 2, REPEAT_SECONDS) if job.epoch == self._policy.epoch else 0.0
         if not lookup.addresses:
-            return _Answer(write_answer(job.query, lookup.rcode), repeat)
+            if lookup.rcode == wire.SERVFAIL:
+                self._policy.failed(job.query.name, job.sender)
+            ttl = int(lookup.ttl - repeat)
+            return _Answer(write_answer(job.query, lookup.rcode, lookup.records, ttl, job.limit), repeat)
         admitted = self._policy.admit(job.query.name, lookup.addresses, lookup.ttl, job.sender)
         if admitted is None:
             return _Answer(write_answer(job.query, wire.SERVFAIL))

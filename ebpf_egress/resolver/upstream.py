@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 import socket
 import time
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ class Lookup(NamedTuple):
     rcode: int
     addresses: list[str]
     ttl: float
+    records: tuple[bytes, ...] = ()
 
 
 @dataclass(eq=False)
@@ -50,16 +50,6 @@ def clock() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-def system_servers(path: str = "/etc/resolv.conf") -> list[str]:
-    """Read the file as libc does: lines that make no sense are skipped, and the default is this host."""
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            listed = re.findall(r"^[ \t]*nameserver[ \t]+([^\s#;]+)", file.read(), re.MULTILINE)
-    except FileNotFoundError:
-        listed = []
-    return [text for text in listed if _server(text)] or ["127.0.0.1"]
-
-
 def _server(text: str) -> DnsServerAddress | None:
     try:
         family, _, _, _, address = socket.getaddrinfo(*parse_server(text), flags=socket.AI_NUMERICHOST)[0]
@@ -70,6 +60,13 @@ def _server(text: str) -> DnsServerAddress | None:
 
 class UpstreamDns:
     def __init__(self, servers: list[str]) -> None:
+        self._cache: Cache[tuple[str, int], Lookup] = Cache(CACHE_BYTES)
+        self._pending: dict[tuple[str, int], asyncio.Task[Lookup]] = {}
+        self._failed: dict[str, float] = {}  # This has when each domain failed, since the last answer.
+        self.use_servers(servers)
+
+    def use_servers(self, servers: list[str]) -> None:
+        """Forget all that the former servers said, since a VPN's may answer the same name differently."""
         listed: dict[DnsServerAddress, UpstreamServer] = {}
         for text in servers:
             server = _server(text.strip())
@@ -82,9 +79,14 @@ class UpstreamDns:
         self.servers = list(listed.values())
         if not self.servers:
             raise InvalidInput("upstream_dns: name at least one server, or leave the setting out")
-        self._cache: Cache[tuple[str, int], Lookup] = Cache(CACHE_BYTES)
-        self._pending: dict[tuple[str, int], asyncio.Task[Lookup]] = {}
-        self._failed: dict[str, float] = {}  # This has when each domain failed, since the last answer.
+        self._cache.clear()
+        self._pending.clear()
+        self._failed.clear()
+
+    @property
+    def has_never_answered(self) -> bool:
+        """Each server has been asked, and none has ever given an answer."""
+        return all(server.answered_at == -math.inf < server.missed_at for server in self.servers)
 
     @property
     def crowded(self) -> bool:
@@ -97,31 +99,42 @@ class UpstreamDns:
 
     def cached(self, name: str, family: int) -> Lookup | None:
         hit = self._cache.get((name, family), clock())
-        return Lookup(hit[0].rcode, list(hit[0].addresses), hit[1]) if hit else None
+        return Lookup(hit[0].rcode, list(hit[0].addresses), hit[1], hit[0].records) if hit else None
 
     async def addresses(self, name: str, family: int) -> Lookup:
         """Look up a normalised name. Failure is the rcode SERVFAIL, within LOOKUP_SECONDS."""
-        if hit := self.cached(name, family):
-            return hit
-        if not is_host_name(name):
-            return Lookup(NXDOMAIN, [], 0)
-        task = self._pending.get((name, family))
-        if task is None:
-            task = self._pending[name, family] = asyncio.create_task(self._look_up(name, family))
         # Others may wait for the same lookup, so one caller's end must not cancel it.
-        rcode, addresses, ttl = await asyncio.shield(task)
-        return Lookup(rcode, list(addresses), ttl)
+        lookup = await asyncio.shield(self.start(name, family))
+        return lookup._replace(addresses=list(lookup.addresses))
+
+    def start(self, name: str, family: int) -> asyncio.Future[Lookup]:
+        """Give the lookup, which may be done or shared with others. Neither cancel it nor change it."""
+        if hit := self.cached(name, family) if is_host_name(name) else Lookup(NXDOMAIN, [], 0):
+            known = asyncio.get_running_loop().create_future()
+            known.set_result(hit)
+            return known
+        if (name, family) not in self._pending:
+            self._pending[name, family] = asyncio.create_task(self._look_up(name, family))
+        return self._pending[name, family]
 
     async def _look_up(self, name: str, family: int) -> Lookup:
+        servers = self.servers
         try:
             async with asyncio.timeout(LOOKUP_SECONDS):
                 lookup = await self._follow_aliases(name, family)
         except TimeoutError:
             lookup = Lookup(SERVFAIL, [], 0)
         finally:
-            del self._pending[name, family]
+            if servers is self.servers:
+                self._pending.pop((name, family), None)
+        if servers is not self.servers:
+            return lookup._replace(ttl=0)
         self._note_outcome(name, lookup)
-        size = _ENTRY_BYTES + _ADDRESS_BYTES * len(lookup.addresses)
+        size = (
+            _ENTRY_BYTES
+            + _ADDRESS_BYTES * len(lookup.addresses)
+            + sum(_ADDRESS_BYTES + len(r) for r in lookup.records)
+        )
         self._cache.put((name, family), lookup, size, clock(), lookup.ttl)
         return lookup
 
@@ -140,7 +153,7 @@ class UpstreamDns:
             if aliases > MAX_ALIASES:
                 break
             if found.next_name is None:
-                return Lookup(found.rcode, found.addresses, ttl)
+                return Lookup(found.rcode, found.addresses, ttl, found.records)
             name = found.next_name
         return Lookup(SERVFAIL, [], 0)
 

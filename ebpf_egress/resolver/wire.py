@@ -18,7 +18,7 @@ MAX_POINTERS = 16
 EDNS_BYTES = 1232
 
 NOERROR, FORMERR, SERVFAIL, NXDOMAIN, NOTIMP, BADVERS = 0, 1, 2, 3, 4, 16
-A, CNAME, SOA, AAAA, OPT = 1, 5, 6, 28, 41
+A, CNAME, SOA, TXT, AAAA, SRV, OPT = 1, 5, 6, 16, 28, 33, 41
 IN = 1
 
 Labels = tuple[bytes, ...]
@@ -78,8 +78,9 @@ class MessageReader:
         except ShortBuffer:
             raise MalformedMessage("a record is cut short") from None
 
-    def target(self, alias: ResourceRecord) -> Labels:
-        labels, end = self._name(alias.data_offset)
+    def target(self, alias: ResourceRecord, offset: int = 0) -> Labels:
+        """Give the name that ends a record's data, and starts at this offset in it."""
+        labels, end = self._name(alias.data_offset + offset)
         if end != alias.data_offset + len(alias.data):
             raise MalformedMessage("an alias does not fill its record")
         return labels

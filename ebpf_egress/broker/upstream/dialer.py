@@ -4,6 +4,8 @@ import socket
 from collections.abc import Sequence
 from typing import Protocol
 
+from ebpf_egress.model.proxy import UpstreamProxy
+
 
 class Dialer(Protocol):
     """To add a way out, implement this in a module of its own and choose it in `worker.py`."""
@@ -14,3 +16,8 @@ class Dialer(Protocol):
         `addresses` are those of `host` that passed the address guard, the preferred one first. A dialer must
         not resolve `host` on the node. It raises `Refused` if the origin cannot be reached.
         """
+
+    async def dial_forwarder(
+        self, host: str, addresses: Sequence[str]
+    ) -> tuple[socket.socket, UpstreamProxy] | None:
+        """Return a socket to the proxy that takes plain HTTP requests for this host, if there is one."""

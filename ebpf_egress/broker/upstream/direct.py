@@ -53,6 +53,9 @@ class DirectDialer:
                 sock.close()
         raise Refused(Reason.ORIGIN_UNREACHABLE, cause)
 
+    async def dial_forwarder(self, host: str, addresses: Sequence[str]) -> None:
+        """There is no proxy."""
+
 
 def _begin(address: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ebpf_egress.model.proxy import UpstreamProxy
 from ebpf_egress.node.health.findings import HealthFinding
 from ebpf_egress.node.health.reserve import OUT_OF_DESCRIPTORS
 from ebpf_egress.resolver.transport import ask
@@ -37,15 +38,38 @@ class _ServerProbes:
 
 
 class DnsCheck:
-    def __init__(self, upstream: UpstreamDns) -> None:
-        self._upstream = upstream
-        self._probes = {server: _ServerProbes(began=clock()) for server in upstream.servers}
+    def __init__(self, upstream: UpstreamDns, proxy: UpstreamProxy | None = None) -> None:
+        self._upstream, self._proxy = upstream, proxy
+        self._known = {server: _ServerProbes(began=clock()) for server in upstream.servers}
 
     @property
     def servers(self) -> str:
         return ", ".join(server.text for server in self._probes)
 
+    @property
+    def when_ok(self) -> str:
+        return f"the proxy {self._proxy} resolves names" if self._proxy else f"no failure at {self.servers}"
+
+    @property
+    def _probes(self) -> dict[UpstreamServer, _ServerProbes]:
+        """The servers change with resolv.conf."""
+        if list(self._known) != self._upstream.servers:
+            self._known = {server: _ServerProbes(began=clock()) for server in self._upstream.servers}
+        return self._known
+
     def findings(self) -> Iterator[HealthFinding]:
+        """Behind a proxy, only the names in `no_proxy` need DNS, and outside names are expected to fail."""
+        if not self._proxy:
+            yield from self._failures()
+        elif self._proxy.direct_domains and all(
+            self._is_failing(server) and probes.failure != _ERRORS for server, probes in self._probes.items()
+        ):
+            cause = (
+                f"no upstream DNS server answers ({self.servers}), so the names in no_proxy do not resolve"
+            )
+            yield HealthFinding("warn", cause, _REMEDY)
+
+    def _failures(self) -> Iterator[HealthFinding]:
         failing = [server for server in self._probes if self._is_failing(server)]
         for server in failing:
             cause = f"the upstream DNS server {server.text} {self._probes[server].failure}"
@@ -62,6 +86,8 @@ class DnsCheck:
             )
 
     def start_due_probes(self) -> None:
+        if self._proxy and not self._proxy.direct_domains:
+            return
         now = clock()
         for server, probes in self._probes.items():
             in_doubt = probes.failure and not probes.rejects_probes
@@ -71,7 +97,8 @@ class DnsCheck:
                 self._start(server)
 
     async def probe_all(self) -> None:
-        await asyncio.wait([self._start(server) for server in self._probes])
+        if not self._proxy or self._proxy.direct_domains:
+            await asyncio.wait([self._start(server) for server in self._probes])
 
     def _is_failing(self, server: UpstreamServer) -> bool:
         probes = self._probes[server]

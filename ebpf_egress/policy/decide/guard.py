@@ -5,7 +5,15 @@ from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_network
 
 from ebpf_egress.policy.destinations import Destination
-from ebpf_egress.policy.names import Address, Network, is_address, network_within, parse_address
+from ebpf_egress.policy.names import (
+    Address,
+    Network,
+    covers,
+    is_address,
+    is_localhost,
+    network_within,
+    parse_address,
+)
 from ebpf_egress.policy.rules import Rule
 
 SPECIAL: tuple[Network, ...] = tuple(
@@ -38,6 +46,13 @@ CLOUD_PLATFORMS: tuple[Network, ...] = (
     ip_network("166.8.0.0/14"),  # These are IBM Cloud's private service endpoints.
 )
 _RANGES = SPECIAL + CLOUD_PLATFORMS
+_NO_SERVERS = CLOUD_PLATFORMS + tuple(
+    ip_network(text)
+    for text in (
+        *("0.0.0.0/8", "169.254.0.0/16", "192.0.0.0/24", "224.0.0.0/3", "::/128", "fe80::/10", "ff00::/8"),
+        *("100.100.100.200/32", "fd00:ec2::/32", "fd20:ce::/32"),  # Alibaba's, AWS's and Google's metadata
+    )
+)
 _NAT64 = IPv6Network("64:ff9b::/96")
 _SIX_TO_FOUR = IPv6Network("2002::/16")
 
@@ -76,7 +91,16 @@ def admits(rule: Rule, address: str, own: Container[str] = ()) -> bool:
     """Say whether a name of this rule may resolve to this address. `own` holds the node's addresses."""
     if not is_guarded(address) and not any(str(reading) in own for reading in readings(address)):
         return True
+    return is_in_networks(rule, address)
+
+
+def is_in_networks(rule: Rule, address: str) -> bool:
     return any(reading in network for reading in readings(address) for network in rule.networks)
+
+
+def may_be_a_server(address: str) -> bool:
+    """Say whether a company might run a service there, unlike at a metadata service's or a group address."""
+    return not any(reading in network for reading in readings(address) for network in _NO_SERVERS)
 
 
 def may_connect(rule: Rule, host: str, address: str, own: Container[str]) -> bool:
@@ -84,7 +108,14 @@ def may_connect(rule: Rule, host: str, address: str, own: Container[str]) -> boo
 
     `decide()` has already guarded a host that is itself an address.
     """
-    return is_address(host) or admits(rule, address, own)
+    if is_address(host) or admits(rule, address, own):
+        return True
+    return any(opens_loopback(to, address) for to in rule.destinations if covers(to.host, host))
+
+
+def opens_loopback(destination: Destination, address: str) -> bool:
+    """A destination that spells out `localhost` opens the loopback address, as `127.0.0.1` does."""
+    return is_localhost(destination.written.host) and parse_address(address).is_loopback
 
 
 @lru_cache(maxsize=1024)

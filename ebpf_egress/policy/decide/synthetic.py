@@ -21,6 +21,9 @@ _POOLS: dict[tuple[int, bool], Network] = {  # by IP version, and by whether the
 NETWORKS = tuple(_POOLS.values())
 HALF_POOL = 127
 UNLISTED_ADDRESSES = 48
+# By IP version, these stand for the real address of a name that only the upstream proxy can resolve. They are
+# in the pools, so nothing can reach them, but no name is given one.
+UNKNOWN = {4: "192.88.99.0", 6: "3ffe:9c41:e6f2::"}
 
 
 @lru_cache(maxsize=4096)

@@ -34,13 +34,13 @@ async def test_a_name_in_reach_is_admitted_and_answered():
 @on_loop
 async def test_a_name_out_of_reach_is_never_forwarded_and_is_judged_every_time():
     async with served() as (sandbox, server):
-        for type_ in ("A", "A", "TXT"):
+        for type_ in ("A", "A", "MX"):
             assert (await sandbox.ask("portal.test", type_)).header.rcode == RCODE.NXDOMAIN
         assert sandbox.policy.asked == ["portal.test"] * 3
         assert server.queries == []
 
 
-@pytest.mark.parametrize("type_", ["HTTPS", "SVCB", "TXT", "MX", "ANY", "CNAME"])
+@pytest.mark.parametrize("type_", ["HTTPS", "SVCB", "PTR", "MX", "ANY", "CNAME"])
 @on_loop
 async def test_other_types_get_an_empty_answer_and_are_never_forwarded(type_):
     async with served() as (sandbox, server):

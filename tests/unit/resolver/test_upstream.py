@@ -5,7 +5,7 @@ from dnslib import RCODE, DNSRecord
 
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.resolver import upstream
-from ebpf_egress.resolver.upstream import UpstreamDns, system_servers
+from ebpf_egress.resolver.upstream import UpstreamDns
 from ebpf_egress.resolver.wire import NOERROR, NXDOMAIN, SERVFAIL
 from tests.support.dns import Server, descriptors, on_loop, one_address, reply_to, silence, until
 
@@ -109,7 +109,7 @@ async def test_silence_ends_in_servfail_and_leaves_no_socket(monkeypatch):
     monkeypatch.setattr(upstream, "LOOKUP_SECONDS", 0.1)
     async with Server(silence) as server:
         before = descriptors()
-        assert await look_up(server) == (SERVFAIL, [], 0)
+        assert await look_up(server) == (SERVFAIL, [], 0, ())
         await until(lambda: descriptors() == before)
 
 
@@ -152,7 +152,7 @@ async def test_a_chain_that_the_server_leaves_unfinished_is_followed():
         )
 
     async with Server(script) as server:
-        assert await look_up(server) == (NOERROR, ["203.0.113.10"], 7)
+        assert await look_up(server) == (NOERROR, ["203.0.113.10"], 7, ())
 
 
 @on_loop
@@ -171,13 +171,3 @@ def test_server_spellings(text):
 def test_a_bad_server_is_named(text):
     with pytest.raises(InvalidInput, match=r"upstream_dns: .* is not an address"):
         UpstreamDns([text])
-
-
-def test_resolv_conf_as_people_save_it(tmp_path):
-    file = tmp_path / "resolv.conf"
-    assert system_servers(str(file)) == ["127.0.0.1"]
-    file.write_bytes(
-        b"\xef\xbb\xbfnameserver 192.0.2.1 # caf\xe9\r\n#nameserver 192.0.2.2\r\nsearch a.test\r\n"
-        b"nameserver\t2001:db8::1\r\nnameserver oops\r\nnameserver\r\n"
-    )
-    assert system_servers(str(file)) == ["192.0.2.1", "2001:db8::1"]

@@ -1,0 +1,45 @@
+"""Says which entries of the hosts files count for a sandbox."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from ebpf_egress.policy.decide import guard, reach
+from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.names import is_address, is_localhost
+
+Hosts = Mapping[str, list[str]]  # This gives each name's addresses.
+
+_LOCALHOST = {"localhost": ["127.0.0.1", "::1"]}  # Some clients know these without any file.
+
+
+class ListedHosts:
+    """The node's file is trusted as DNS is. A sandbox may be able to write its own, which so counts only
+    within the `networks` of a rule for the name.
+    """
+
+    def __init__(self, node: Callable[[], Hosts]) -> None:
+        self.own: Hosts = {}
+        self.reads_own = False
+        """Its policy has a rule under which an entry of its own file could count."""
+        self._node = node
+
+    def entries(self, policy: Policy, now: float) -> Iterator[tuple[str, str]]:
+        """Yield each listed name that is in reach, with each of its addresses."""
+        with_networks = (rule for rule in policy.rules if rule.networks)
+        self.reads_own = any(not is_address(to.host) for rule in with_networks for to in rule.destinations)
+        for name, addresses in {**self._node(), **_LOCALHOST}.items():
+            if not is_address(name) and reach.name_decision(policy, name, now).allowed:
+                yield from ((name, address) for address in addresses)
+        for name in self.own:
+            yield from ((name, address) for address in self.own_addresses(policy, name, now))
+
+    def own_addresses(self, policy: Policy, name: str, now: float) -> list[str]:
+        """The guard keeps other rules from a private address. A public one must be in every rule's list."""
+        if name not in self.own or is_address(name) or is_localhost(name):
+            return []
+        rules = [entry.rule for entry in policy.index.for_host(name) if entry.rule.live(now)]
+        found = []
+        for address in self.own[name]:
+            within = [guard.is_in_networks(rule, address) for rule in rules]
+            if any(within) and (guard.is_guarded(address) or all(within)):
+                found.append(address)
+        return found
