@@ -24,8 +24,8 @@ from ebpf_egress.policy.names import is_address
 from ebpf_egress.resolver.names import HOSTS_TTL, NodeNames
 from ebpf_egress.resolver.replies import is_host_name
 from ebpf_egress.resolver.service import NameVerdict
-from ebpf_egress.runs import unlisted
 from ebpf_egress.resolver.wire import NXDOMAIN, SERVFAIL
+from ebpf_egress.runs import unlisted
 from ebpf_egress.runs.clock import uptime
 from ebpf_egress.runs.failures import count_failure
 from ebpf_egress.runs.grants import QuotaFull
@@ -244,12 +244,12 @@ class SandboxDnsPolicy:
         found = "does not exist" if rcode == NXDOMAIN else "has no address"
         return f"the node's DNS ({servers}) says that {name} {found}"
 
-    def _judge_and_debit(self, name: str, sender: Process | None, policy: Policy, judged_as: str | None = None) -> Reason:
+    def _judge_and_debit(
+        self, name: str, sender: Process | None, policy: Policy, judged_as: str | None = None
+    ) -> Reason:
         run = self._sandbox.run
         well_formed = is_host_name(name) and not is_address(name)
-        decision = (
-            reach.name_decision(policy, judged_as or name, run.now()) if well_formed else _NO_SUCH_HOST
-        )
+        decision = reach.name_decision(policy, judged_as or name, run.now()) if well_formed else _NO_SUCH_HOST
         observed = run.record.observe and well_formed and decision.reason is not Reason.HOST_DENIED
         if not decision.allowed and not observed:
             domain = self._search_domain(name) if decision.reason is Reason.HOST_NOT_ALLOWED else None

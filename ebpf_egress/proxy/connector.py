@@ -9,6 +9,7 @@ import ssl
 import time
 from functools import lru_cache
 
+from ebpf_egress.config.roots import system_context
 from ebpf_egress.model.proxy import UpstreamProxy
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.proxy.messages import ProxyFailure, check_connect_reply, connect_request
@@ -41,7 +42,7 @@ def verifying_context(upstream_ca: str | None) -> ssl.SSLContext:
 
 @lru_cache(maxsize=1)
 def _context(upstream_ca: str | None, _version: int) -> ssl.SSLContext:
-    context = ssl.create_default_context()
+    context = system_context()
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 sets it, and many a company's CA fails it.
     if upstream_ca:
         context.load_verify_locations(upstream_ca)

@@ -79,6 +79,7 @@ class DnsPolicy(Protocol):
 
     def admit_unlisted(self, name: str, family: int) -> str | None:
         """Grant an address of ours to a name that is UNLISTED, unless there is no room."""
+
     def ask_service(self, name: str, sender: Process | None) -> NameVerdict:
         """Do as `ask` does for an SRV query, whose name may be that of a service of a host in reach."""
 
