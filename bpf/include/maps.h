@@ -132,8 +132,10 @@ struct grant {
 	u32 path;
 };
 
-/* The `networks` map holds these lists, beside those for TCP and UDP. */
-enum network_list { LIST_DENY = 256, LIST_GUARD, LIST_INBOUND };
+/* The `networks` map holds these lists, beside those for TCP and UDP. In LIST_SOURCE each value is not a grant,
+ * but the source address for that route.
+ */
+enum network_list { LIST_DENY = 256, LIST_GUARD, LIST_INBOUND, LIST_SOURCE };
 
 struct network_key {
 	u32 prefix_bits;

@@ -33,7 +33,9 @@ def open_journal(
 ) -> "Journal":
     """Open the node's log for `group` to read. `observe` is called with each event once it is logged."""
     log = AuditLog(settings.audit_dir, settings.node_name, settings.retention, group)
-    outbox = Outbox(os.path.join(settings.state_dir, "outbox"), settings.notify, settings.upstream_ca)
+    outbox = Outbox(
+        os.path.join(settings.state_dir, "outbox"), settings.notify, settings.upstream_ca, settings.proxy
+    )
     sinks: list[Sink] = [StdoutSink()] if settings.audit_stdout else []
     return Journal(log, outbox, DriftDetector(settings.state_dir), sinks, observe, unlogged)
 

@@ -12,8 +12,6 @@ from ebpf_egress.model.worker import HostAddresses
 from ebpf_egress.policy.decide.guard import may_connect
 from ebpf_egress.policy.decide.verdict import Decision
 
-_NO_ADDRESS = "the node's DNS servers gave no address for the name"
-
 
 class HostLocator:
     """Caches the daemon's answers for one run, and applies the address guard for each request's own rule.
@@ -40,8 +38,7 @@ class HostLocator:
         if located is None or until <= self._now():
             located = await self._ask(host, port, process)
             if located.reason or not located.addresses:
-                reason = located.reason or Reason.ORIGIN_UNREACHABLE
-                raise Refused(reason, _NO_ADDRESS if reason is Reason.ORIGIN_UNREACHABLE else None)
+                raise Refused(located.reason or Reason.ORIGIN_UNREACHABLE, located.cause)
             if len(cache) >= limits.LOCATED_HOSTS:
                 cache.clear()
             cache[host, port] = self._now() + located.ttl, located

@@ -20,7 +20,7 @@ from ebpf_egress.broker.in_flight import InFlightRecords
 from ebpf_egress.broker.questions import DaemonChannel, DaemonQuestions
 from ebpf_egress.broker.run import BrokerRun, RunContext
 from ebpf_egress.broker.transport.tls import TlsContexts
-from ebpf_egress.broker.upstream.direct import DirectDialer
+from ebpf_egress.broker.upstream.proxied import dialer_for
 from ebpf_egress.ipc.channel import Channel
 from ebpf_egress.ipc.readiness import ReadinessWatcher
 from ebpf_egress.ipc.sockets import reset
@@ -130,7 +130,7 @@ class BrokerWorker:
             questions=self._questions,
             watcher=ReadinessWatcher(),
             tls=TlsContexts(settings.ca_dir, settings.upstream_ca),
-            dialer=DirectDialer(),
+            dialer=dialer_for(settings),
             ledger=Ledger.open(settings.pin_dir),
             in_flight=InFlightRecords(settings.in_flight_dir, self._channel),
             credentials_dir=settings.credentials_dir,

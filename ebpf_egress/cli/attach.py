@@ -2,10 +2,12 @@
 
 import argparse
 import json
-from typing import Any
+import sys
+from typing import Any, cast
 
 from ebpf_egress import client
 from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
+from ebpf_egress.text import printable
 
 
 def configure_attach(parser: argparse.ArgumentParser) -> None:
@@ -28,5 +30,7 @@ def attach_command(args: argparse.Namespace) -> int:
         status = client.attach(
             cgroup=args.cgroup, interface=args.interface, container=args.container, **flags
         )
+    for warning in cast("list[str]", status.get("warnings", [])):
+        print(f"ebpf-egress: warning: {printable(warning)}", file=sys.stderr)
     print(json.dumps(status) if args.json else status["id"])
     return 0

@@ -12,7 +12,7 @@ from ebpf_egress.client import calls
 from ebpf_egress.client.inside import refuse_inside_sandbox
 from ebpf_egress.client.watcher import DaemonWatcher
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
-from ebpf_egress.launcher.inheritance import check_streams
+from ebpf_egress.launcher.inheritance import check_streams, proxy_variable
 from ebpf_egress.launcher.init import Launch
 from ebpf_egress.launcher.result import ResultFile
 from ebpf_egress.launcher.supervisor import Supervisor
@@ -76,6 +76,8 @@ def _run(args: argparse.Namespace) -> int:
         _say(f"warning: {warning}")
     if user.uid == 0:
         _say("warning: the command keeps uid 0, so this is no boundary; use sudo from an account, or --user")
+    if not run.get("behind_proxy") and (variable := proxy_variable()):
+        _say(f"{variable} is not used or passed on; if it is the way out, set upstream_proxy in node.yaml")
     supervisor = Supervisor(Launch(command, user, run), _say)
     started = True
     try:

@@ -11,9 +11,11 @@ from ebpf_egress.config import document, paths, scalars
 from ebpf_egress.config.credential_sources import CredentialSource, read_credential_sources
 from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.files import read_sources
+from ebpf_egress.config.proxy import PROXY_KEYS, read_proxy
 from ebpf_egress.config.servers import parse_server
 from ebpf_egress.config.sources import PolicyError, Problem, Source, refusal
 from ebpf_egress.config.targets import ApproverSetting, NotifySetting, read_approver, read_notify
+from ebpf_egress.model.proxy import UpstreamProxy
 
 REQUIREMENTS = ("justification", "expires_at", "identity")
 
@@ -26,6 +28,7 @@ class Settings:
     cgroup_parent: str | None = None  # The default is ebpf-egress, under the cgroup2 mount.
     upstream_dns: tuple[str, ...] = ()
     upstream_ca: str | None = None
+    proxy: UpstreamProxy | None = None
     contracts_dir: str = "/etc/ebpf-egress/contracts"
     credentials_dir: str = "/etc/ebpf-egress/credentials"
     credentials: tuple[CredentialSource, ...] = ()
@@ -98,10 +101,11 @@ def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[s
         file,
         problems,
         node,
-        ["version", *single, "upstream_dns", "require", "notify", "approver", "credentials"],
+        ["version", *single, *PROXY_KEYS, "upstream_dns", "require", "notify", "approver", "credentials"],
     )
     fields.get("version", scalars.version)
     return {key: fields.get(key, parse) for key, parse in single.items() if key in fields} | {
+        "proxy": read_proxy(fields, path, _switch),
         "upstream_dns": fields.each("upstream_dns", _dns_server),
         "require": fields.each("require", scalars.one_of(REQUIREMENTS), may_be_empty=True),
         "notify": read_notify(fields, path),

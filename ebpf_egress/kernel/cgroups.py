@@ -8,7 +8,7 @@ from ctypes import c_uint32, c_uint64
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf, marks, mounts
-from ebpf_egress.kernel.programs import Program, Programs
+from ebpf_egress.kernel.programs import COSMETIC_SECTIONS, Program, Programs
 from ebpf_egress.kernel.rollback import Rollback
 
 DEPTH_LIMIT = 24  # This is CGROUP_DEPTH in bpf/cgroup/local.h.
@@ -139,7 +139,7 @@ class CgroupHooks:
         with _opened(cgroup) as target:
             for program in self._hooks:
                 old = self._programs.ours_on(target, program.hook)
-                intact &= old is not None
+                intact &= old is not None or program.section in COSMETIC_SECTIONS
                 libbpf.attach(program.fd, target, program.hook, libbpf.ALLOW_MULTI, old)
                 if old is not None:
                     undo.enter_context(_restored_on_failure(cgroup, program, undo.keep(old)))

@@ -17,6 +17,9 @@ FORMAT = "v1"
 # A release refuses to load beside a pinned map that it does not know. So these are pinned only while they
 # hold limits that the first release would ignore. At other times the `control` program keeps them alive.
 PINNED_WHILE_USED = ("lineages", "shares")
+# These only change what getsockname() shows. The first release lacks them, so they are never pinned, and a
+# cgroup without them has not been open.
+COSMETIC_SECTIONS = ("cgroup/getsockname4", "cgroup/getsockname6")
 LOG_LINES = 12
 _WARNING = 0
 
@@ -49,6 +52,8 @@ class Programs:
     def pin(self) -> None:
         """Publish these programs, once every hook has been switched over to them."""
         for name, program in self.by_name.items():
+            if program.section in COSMETIC_SECTIONS:
+                continue
             staged = f"{self.folder}/programs/staged"
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(staged)

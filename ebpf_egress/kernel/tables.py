@@ -34,6 +34,7 @@ class NetworkList(IntEnum):
     DENY = 256
     GUARD = 257
     INBOUND = 258
+    SOURCE = 259
 
 
 class SandboxEntry(NamedTuple):
@@ -175,6 +176,11 @@ def network_keys(sandbox: int, listed: int, port: int, network: IPv4Network | IP
         bytes(structs.CNetworkKey(_KEY_BITS - _host_bits(p), sandbox, port, listed, CAddress.of(str(p[0]))))
         for p in parts
     ]
+
+
+def source_entry(address: str) -> Grant:
+    """Return the value that stands for an address in the list SOURCE. Both take 16 bytes."""
+    return _grant(structs.CGrant.from_buffer_copy(CAddress.of(address)))
 
 
 def _host_bits(network: IPv4Network | IPv6Network) -> int:

@@ -37,6 +37,7 @@ def make_mounts(folder: str) -> None:
         os.makedirs(os.path.dirname(resolv_conf), exist_ok=True)
         os.mknod(resolv_conf)
     mount(f"{folder}/resolv.conf", resolv_conf, flags=MS_BIND)
+    mount(f"{folder}/hosts", "/etc/hosts", flags=MS_BIND)
     if os.path.exists(f"{folder}/system-trust.pem") and os.path.exists(SYSTEM_TRUST):
         mount(f"{folder}/system-trust.pem", SYSTEM_TRUST, flags=MS_BIND)
     if os.path.ismount("/sys/fs/bpf"):

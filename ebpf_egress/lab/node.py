@@ -31,6 +31,7 @@ class Lab(Host):
     """A lab is a node with its own network and mount namespaces, joined to a `world`. Use it in a `with`.
 
     The node has a private /run, and a resolv.conf (the file `resolv_conf`) that points at `world.dns`.
+    Its /etc/hosts is the file `hosts`.
     `settings` are added to its settings file, `config`. `ca` signs the origins' certificates and is the
     node's `upstream_ca`; with `system_trust` it also takes the place of the system's CA bundle, so that
     clients need no flag. `dir` is a folder that every user can read, and `scratch` one that all can write.
@@ -172,6 +173,7 @@ class Lab(Host):
         self.scratch.chmod(0o1777)
         self.ca = Authority(self.dir / "lab-ca")
         self.resolv_conf = self.write("resolv.conf", f"nameserver {DNS}\n")
+        self.hosts = self.write("hosts", f"127.0.0.1 localhost {socket.gethostname()}\n::1 localhost\n")
         if system_trust:
             self.write("system-trust.pem", self.ca.path.read_bytes())
         self.contracts_dir, self.credentials_dir = self.dir / "contracts", self.dir / "credentials"

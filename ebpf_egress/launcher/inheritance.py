@@ -26,6 +26,12 @@ def environment(user: User, added: dict[str, str]) -> dict[bytes, bytes]:
     return kept | {os.fsencode(name): os.fsencode(value) for name, value in added.items()}
 
 
+def proxy_variable() -> str | None:
+    """Give the name of a variable that sends the caller's own clients through a proxy."""
+    names = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
+    return next(filter(os.environ.get, names), None)
+
+
 def check_streams() -> None:
     """Refuse a standard stream that is a way out. Fill a closed one, so that no file of ours lands there.
 

@@ -76,6 +76,14 @@ class Reason(IntEnum):
     RESOURCE_NOT_ALLOWED = 82
     RESPONSE_UNREADABLE = 83
     OPERATION_NOT_ALLOWED = 90
+    # The upstream proxy, and DNS
+    PROXY_UNREACHABLE = 50
+    PROXY_AUTH_FAILED = 51
+    PROXY_REFUSED = 52
+    DESTINATION_IS_PROXY = 53
+    UDP_NOT_PROXIED = 54
+    ADDRESS_UNCHECKED = 55
+    LOOKUP_FAILED = 56
 
     @cached_property
     def slug(self) -> str:

@@ -36,6 +36,8 @@ _WORDING = {
     Reason.MALFORMED_REQUEST: ("it is not well-formed HTTP", _MEND),
     Reason.IDENTITY_MISMATCH: ("it names another agent or run", _MEND),
     Reason.ORIGIN_UNVERIFIED: ("the origin's certificate cannot be verified", _BROKEN),
+    Reason.DESTINATION_IS_PROXY: ("it is addressed to the network's proxy", "use no proxy setting"),
+    Reason.ADDRESS_UNCHECKED: ("the node cannot check the host's address behind its proxy", _BROKEN),
     Reason.RATE_LIMITED: ("the run has too much under way at once", _LATER),
     Reason.LOG_UNWRITABLE: ("the node cannot write its audit log", _BROKEN),
     Reason.SERVICE_DOWN: ("a service of the node has failed", _BROKEN),

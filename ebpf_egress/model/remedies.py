@@ -10,6 +10,9 @@ FAILURES: dict[Reason, bool] = {
     Reason.ORIGIN_WANTS_CERTIFICATE: False,
     Reason.MALFORMED_RESPONSE: False,
     Reason.RESPONSE_UNREADABLE: False,
+    Reason.PROXY_UNREACHABLE: True,
+    Reason.PROXY_AUTH_FAILED: False,
+    Reason.PROXY_REFUSED: False,
 }
 
 _TUNNEL = "give the host a tunnel rule, with no path, methods or credential"
@@ -19,6 +22,17 @@ _DOCTOR = "run `ebpf-egress doctor`, which names the fault on the node"
 REMEDIES: dict[Reason, str] = {
     Reason.ORIGIN_UNREACHABLE: (
         "try the origin from the node, as with curl; if the only way out is a proxy, set `upstream_proxy`"
+    ),
+    Reason.PROXY_UNREACHABLE: "mend `upstream_proxy`, the proxy or the route to it",
+    Reason.PROXY_AUTH_FAILED: "mend USER:PASSWORD in `upstream_proxy` or `upstream_proxy_auth_file`",
+    Reason.PROXY_REFUSED: (
+        "have the proxy allow this host and port, or list the host in `no_proxy` if the node can reach it"
+    ),
+    Reason.UDP_NOT_PROXIED: "no proxy carries UDP; list the host in `no_proxy` if the node can reach it",
+    Reason.DESTINATION_IS_PROXY: "unset the client's own proxy settings; the node uses the proxy for it",
+    Reason.ADDRESS_UNCHECKED: "if the proxy refuses those addresses, set `proxy_guards_addresses: true`",
+    Reason.LOOKUP_FAILED: (
+        "mend `upstream_dns` or the node's resolv.conf; if the only way out is a proxy, set `upstream_proxy`"
     ),
     Reason.ORIGIN_UNVERIFIED: (
         "if a private CA or an inspecting proxy signed it, add that CA to `upstream_ca`; "

@@ -18,7 +18,9 @@ class LaunchReply(TrustReply):
     cgroup: str
     hide: list[str]  # The command must not see these paths.
     seccomp: str  # This is the compiled filter, in hex.
-    warnings: NotRequired[list[str]]  # A daemon of the first release leaves this out.
+    # A daemon of the first release leaves these out.
+    behind_proxy: NotRequired[bool]
+    warnings: NotRequired[list[str]]
 
 
 class UninstallReply(TypedDict):

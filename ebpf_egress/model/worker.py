@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ebpf_egress.model.events import BrokerEvent, FlowAtEnd, Process
 from ebpf_egress.model.holds import Attempt, HoldOutcome
+from ebpf_egress.model.proxy import UpstreamProxy
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.stored_policy import StoredPolicy, StoredRule
 
@@ -36,6 +37,7 @@ class OriginalDestination(Struct, frozen=True, gc=False):
     relayed_host: str | None = None
     # If this is set, only --on-deny brought the connection here. It is empty for a shared address.
     unlisted_host: str | None = None
+    names: tuple[str, ...] = ()  # The sandbox resolved these to the address, the latest first.
 
 
 class RunView(Struct, frozen=True, kw_only=True):
@@ -70,6 +72,7 @@ class HostAddresses(Struct, frozen=True):
     # These are the `addresses` that lead to the node itself, directly or through NAT64 or 6to4.
     own: tuple[str, ...] = ()
     ttl: float = 0
+    cause: str | None = None  # This may say more than `reason` does.
 
 
 class WorkerMessage(Struct, frozen=True, tag=True):
@@ -85,6 +88,7 @@ class WorkerSettings(WorkerMessage, frozen=True):
     in_flight_dir: str
     upstream_ca: str | None
     credential_sources: tuple[str, ...] = ()  # The daemon fetches the credentials of these names.
+    proxy: UpstreamProxy | None = None
 
 
 class UpdateRun(WorkerMessage, frozen=True):

@@ -37,12 +37,14 @@ from ebpf_egress.node.health.credentials import CredentialCheck
 from ebpf_egress.node.health.dns import DnsCheck
 from ebpf_egress.node.health.monitor import HealthMonitor
 from ebpf_egress.node.health.reserve import DescriptorReserve
+from ebpf_egress.node.hosts_files import HostsFiles
 from ebpf_egress.node.metrics import Metrics
 from ebpf_egress.node.recovery_calls import RecoveryCalls
 from ebpf_egress.node.run_calls import RunCalls
 from ebpf_egress.node.services import SandboxServices
 from ebpf_egress.node.start_calls import StartCalls
 from ebpf_egress.node.status import StatusCalls
+from ebpf_egress.node.upstream_proxy import ProxyWatch
 from ebpf_egress.runs import recovery
 from ebpf_egress.runs.background import Background
 from ebpf_egress.runs.changes import RunChanges
@@ -56,9 +58,11 @@ from ebpf_egress.runs.loader import RunLoader
 from ebpf_egress.runs.manager import RunManager
 from ebpf_egress.runs.monitor import SandboxMonitor
 from ebpf_egress.runs.outages import Outages
+from ebpf_egress.runs.proxy_routing import ProxyRouting
 from ebpf_egress.runs.reserve import EndReserve
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.run_log import RunLog
+from ebpf_egress.runs.sandbox import Sandbox
 from ebpf_egress.runs.store import Store, StoreFailure
 from ebpf_egress.runs.table import RunTable
 
@@ -106,13 +110,22 @@ class Daemon:
         services = self._services = SandboxServices(
             settings, pins, runs, hooks, journal, addresses, self._narrow, fd_store, self._hold
         )
-        options = SandboxOptions(addresses.current, settings.splice_tunnels, settings.grant_quota)
+        routing = ProxyRouting(settings.proxy, addresses.current) if settings.proxy else None
+        self._proxy = routing and ProxyWatch(routing, settings.upstream_ca)
+        options = SandboxOptions(
+            addresses.current,
+            settings.splice_tunnels,
+            settings.grant_quota,
+            routing,
+            services.names.current_hosts,
+        )
         enforcer = self._enforcer = Enforcer(ledger, self._tables, hooks, services, options)
         log = self._log = RunLog(journal, ledger, self._drain_kernel_events)
         manager = self._manager = RunManager(runs, enforcer, log, self._background)
         changes = self._changes = RunChanges(runs, manager, enforcer, log, clock)
         departures = self._departures = Departures(store, journal, enforcer, clock)
         self._monitor = SandboxMonitor(manager, changes, log, ledger, hooks, self._background, departures)
+        self._hosts_files = HostsFiles(services.names.hosts, self._sync)
         self._ring = EventRing(pins, KernelEventHandler(runs, enforcer, ledger, journal, manager.check))
 
         credentials = CredentialCheck(settings.credentials_dir, services.issuer)
@@ -131,7 +144,7 @@ class Daemon:
         self._calls = RunCalls(runs, manager, changes, log, clock, settings.require)
         self._denials = RecoveryCalls(settings, runs, changes, journal)
         self._observers.append(self._denials.observe)
-        dns, broker = DnsCheck(services.upstream), services.broker
+        dns, broker = DnsCheck(services.names.upstream, settings.proxy), services.broker
         checks = node_checks(
             settings,
             pins,
@@ -146,6 +159,7 @@ class Daemon:
             reserve,
             credentials,
         )
+        checks += [self._proxy.check] if self._proxy else []
         self._health = HealthMonitor(settings.node_name, checks, dns, reserve, store, runs, journal, broker)
         self._status = StatusCalls(runs, ledger, self._health, self._denials.holds)
         self._control = ControlServer(self._perform, self._inside_run, reserve)
@@ -153,6 +167,8 @@ class Daemon:
     async def recover(self) -> None:
         """Take over the runs that the last daemon left."""
         store, rebooted = self._store, self._clock.rebooted
+        if self._proxy:
+            await self._proxy.learn_addresses()
         runs = self._runs.load_open()
         folder, reserved = self._journal.folder, self._end_reserve.ends
         logged = {run: recovery.catch_up(run, folder, reserved.get(run.number)) for run in runs}
@@ -188,6 +204,8 @@ class Daemon:
         loop.add_reader(self._ring.fd, self._ring.drain)
         duties = [self._tick(), self._addresses.follow(self._guard_addresses), self._journal.outbox.deliver()]
         duties.append(self._health.watch())
+        if self._proxy:
+            duties.append(self._proxy.follow(lambda: self._sync(self._enforcer.sandboxes)))
         if settings.metrics:
             duties.append(self._metrics.serve(settings.metrics, self._health.report, self._reserve))
         running = [asyncio.create_task(duty) for duty in duties]
@@ -249,6 +267,8 @@ class Daemon:
             self._outages.tick(self._runs.open.values(), journal.writable)
             self._denials.tick()
             self._services.store.maintain()
+            self._services.names.follow_resolv_conf()
+            self._hosts_files.look(self._enforcer.sandboxes)
             self._services.broker.set_log_writable(journal.writable)
             systemd.notify("WATCHDOG=1")
             now = time.monotonic()
@@ -279,6 +299,10 @@ class Daemon:
         self._services.broker.forget_host_addresses()
         self._monitor.guard_addresses(self._enforcer.sandboxes, added)
 
+    def _sync(self, sandboxes: list[Sandbox]) -> None:
+        self._services.broker.forget_host_addresses()
+        self._monitor.sync(sandboxes)
+
     async def _narrow(self, run: Run, drop: list[str]) -> None:
         await self._changes.narrow(run, drop, None)
 
@@ -302,12 +326,17 @@ class Daemon:
             case control.LaunchCall():
                 return await self._starts.launch(caller, call)
             case control.AttachCall():
-                return status(await self._starts.attach(caller, call))
+                run = await self._starts.attach(caller, call)
+                await self._hosts_files.read_first(self._enforcer.sandbox_of(run))
+                routing = self._enforcer.routing
+                warnings = list(routing.warnings(run.policy.rules)) if routing else []
+                return {**status(run), "warnings": warnings} if warnings else status(run)
             case control.TrustCall():
                 return await self._starts.trust()
             case control.StatusCall():
                 return await self._status.status(call)
             case control.ExamineCall():
+                self._services.names.follow_resolv_conf()
                 return await self._health.examine()
             case control.WaitCall():
                 return status(await self._calls.wait(call))
@@ -324,6 +353,7 @@ class Daemon:
             case control.WidenCall():
                 run, added, warnings = await self._calls.widen(caller, call)
                 self._denials.holds.review()
+                warnings += await self._services.reach_warnings(run, added)
                 return self._status.widened(run, added, warnings)
             case control.ReauthorizeCall():
                 return status(await self._calls.reauthorize(caller, call))

@@ -33,8 +33,8 @@ from ebpf_egress.node.worker_handover import claim_workers
 from ebpf_egress.node.workers import BrokerPool
 from ebpf_egress.policy.shares import is_metered
 from ebpf_egress.resolver.limits import TokenBucket
+from ebpf_egress.resolver.names import NodeNames
 from ebpf_egress.resolver.service import Resolver
-from ebpf_egress.resolver.upstream import UpstreamDns, system_servers
 from ebpf_egress.runs import unlisted
 from ebpf_egress.runs.clock import uptime
 from ebpf_egress.runs.credential_use import masked_alert
@@ -91,11 +91,16 @@ class SandboxServices:
         self._addresses, self._narrow = addresses, narrow
         self._loop = asyncio.get_running_loop()
         self._ledger, self._orig_dst = Ledger(pins), OrigDstMaps(pins)
-        self.upstream = UpstreamDns(list(settings.upstream_dns) or system_servers())
+        self.names = NodeNames(settings.upstream_dns, settings.proxy, self._forget_answers)
         self._served: dict[int, _Served] = {}  # by the sandbox's number
         self._in_flight_dir = settings.in_flight_dir
         workers = WorkerSettings(
-            pins, settings.ca_dir, settings.credentials_dir, settings.in_flight_dir, settings.upstream_ca
+            pins,
+            settings.ca_dir,
+            settings.credentials_dir,
+            settings.in_flight_dir,
+            settings.upstream_ca,
+            proxy=settings.proxy,
         )
         self.issuer = node_issuer(settings)
         workers = replace(workers, credential_sources=tuple(self.issuer.sources))
@@ -103,8 +108,10 @@ class SandboxServices:
 
     def open(self, sandbox: Sandbox) -> None:
         orig_dst = OrigDstTable(self._orig_dst, sandbox.number)
-        policy = SandboxDnsPolicy(sandbox, orig_dst, self._ledger, self._journal, self._addresses.current)
-        served = _Served(sandbox, orig_dst, policy, Resolver(self.upstream, policy))
+        policy = SandboxDnsPolicy(
+            sandbox, orig_dst, self._ledger, self._journal, self._addresses.current, self.names
+        )
+        served = _Served(sandbox, orig_dst, policy, Resolver(self.names, policy))
         self._served[sandbox.number] = served
         namespace, hosts = self._hooks.listening_place(sandbox)
         if sockets := listeners.claim_listeners(self.store, sandbox.number, namespace):
@@ -186,8 +193,13 @@ class SandboxServices:
         asking = self._runs.open.get(run)
         point = asking.record.attach_point if asking and asking.active else None
         if served := point and self._served.get(point.number):
-            return await served.dns_policy.locate(self.upstream, host, port, process)
+            return await served.dns_policy.locate(host, port, process)
         return HostAddresses(Reason.RUN_ENDED)
+
+    async def reach_warnings(self, run: Run, rule_ids: list[str]) -> list[str]:
+        point = run.record.attach_point
+        served = point and self._served.get(point.number)
+        return await served.dns_policy.warnings(rule_ids) if served else []
 
     def record(self, run: int, events: Sequence[BrokerEvent]) -> None:
         owner = self._runs.open.get(run)
@@ -225,6 +237,11 @@ class SandboxServices:
 
     async def hold(self, question: HoldQuestion) -> HoldAnswer:
         return await self._hold(question)
+
+    def _forget_answers(self) -> None:
+        self.broker.forget_host_addresses()
+        for served in self._served.values():
+            served.sandbox.reach.grants.epoch += 1
 
     def _await_connections(self, served: _Served, stream: socket.socket) -> None:
         if self._accepting and stream.fileno() >= 0:
@@ -265,7 +282,10 @@ class SandboxServices:
         if destination.port == DNS_PORT:
             served.resolver.serve_connection(connection, destination.process)
         else:
-            if host := served.sandbox.reach.coalescing.relayed_host(destination.address, destination.port):
+            sandbox = served.sandbox
+            if names := sandbox.reach.names_at(destination.address, destination.port):
+                destination = replace(destination, names=names)
+            if host := sandbox.reach.relayed_host(sandbox.run, destination.address, destination.port):
                 destination = OriginalDestination(
                     destination.address, destination.port, destination.process, host
                 )

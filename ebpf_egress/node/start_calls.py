@@ -55,6 +55,7 @@ class StartCalls:
             settings.contracts_dir,
             settings.file,
             *(source.secret_file for source in settings.credentials),
+            settings.proxy.auth_file if settings.proxy else None,
         )
         self._hidden = [path for path in private if path]
         self._trust = Trust(settings.ca_dir, settings.upstream_ca)
@@ -73,6 +74,7 @@ class StartCalls:
                 await self._manager.start(run, point, None, None)
         sandbox = self._enforcer.sandbox_of(run)
         assert sandbox and sandbox.cgroup
+        routing = self._enforcer.routing
         variables = {name: value.replace("{dir}", SANDBOX_FILES) for name, value in trust["env"].items()}
         return LaunchReply(
             id=run.id,
@@ -82,7 +84,11 @@ class StartCalls:
             mounts=trust["mounts"],
             hide=self._hidden,
             seccomp=calls,
-            warnings=self._credentials.warnings(run.policy, run.now()),
+            behind_proxy=routing is not None,
+            warnings=[
+                *self._credentials.warnings(run.policy, run.now()),
+                *(routing.warnings(run.policy.rules) if routing else ()),
+            ],
         )
 
     async def attach(self, caller: Caller, call: AttachCall) -> Run:
@@ -129,6 +135,8 @@ class StartCalls:
             raise LogUnwritable(f"{self._journal.log.problem}; no run starts until it can be written")
         if request.policy:
             self._credentials.refuse_near_miss(request.policy)
+        if request.policy and (routing := self._enforcer.routing):
+            routing.require_enforceable(request.policy, request.observe)
         run = admission.admit(self._runs, request, default_action)
         run.start_clock(self._clock)
         return run

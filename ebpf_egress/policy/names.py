@@ -35,6 +35,11 @@ def is_address(host: str) -> bool:
     return ":" in host or "/" in host or host.rpartition(".")[2].isdigit()
 
 
+def is_localhost(host: str) -> bool:
+    """Say whether a normalised name always means the loopback address (RFC 6761)."""
+    return host == "localhost" or host.endswith(".localhost")
+
+
 def parse_address(text: str) -> Address:
     try:
         address = ip_address(text)

@@ -69,6 +69,8 @@ class RunChanges:
     ) -> list[str]:
         """Add the rules that `parse` gives for the run's policy, and give their ids."""
         policy = await self._derive(run, "widen", lambda policy: policy.widened(parse(policy)))
+        if routing := self._enforcer.routing:
+            routing.require_enforceable(policy, run.record.observe)
         rules = policy.rules[len(run.policy.rules) :]
         added = [rule.id for rule in rules]
         self._log.require_widening(run, policy, rules, approval, expires_at)

@@ -66,7 +66,7 @@ class CoalescingCheck:
         Names may share one if the broker can tell their connections apart, which it cannot under `tcp://`.
         """
         paths = self.paths(host)
-        inspected = any(paths.get(port) is RoutePath.BROKER for port in self._mixed_ports)
+        inspected = any(paths.get(port) is RoutePath.BROKER for port in (443, *self._mixed_ports))
         for address in synthetic.choices(real, self._grants.number(host), inspected):
             if self._explains and address in synthetic.unlisted_addresses(6 if ":" in address else 4):
                 continue

@@ -3,12 +3,13 @@
 import socket
 
 from ebpf_egress.audit.decisions import decision_event
+from ebpf_egress.audit.guard_advice import advise
 from ebpf_egress.audit.log.records import timestamp
 from ebpf_egress.kernel.events import KernelDecision
 from ebpf_egress.model.events import Charge, DecisionEvent, EventDestination, Remaining
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import TUNNEL
-from ebpf_egress.policy.decide.synthetic import is_synthetic
+from ebpf_egress.policy.decide.synthetic import UNKNOWN, is_synthetic
 from ebpf_egress.policy.decide.verdict import Decision, allowed_by, decide, refused
 from ebpf_egress.policy.names import normal_host
 from ebpf_egress.policy.request import RequestFacts
@@ -61,6 +62,7 @@ def from_kernel(run: Run, event: KernelDecision, remaining: Remaining) -> Decisi
         allowed_in_observe_mode=contact and bool(reason),
     )
     described.ts, described.inbound = timestamp(wall_time(event.at)), event.inbound
+    advise(described)
     return run.own(described)
 
 
@@ -68,11 +70,19 @@ def true_destination(run: Run, to: EventDestination) -> EventDestination:
     """Replace a synthetic address by the real one, or by none if that is not known."""
     if to.ip and is_synthetic(to.ip) and run.names and (last := run.names.name_at(to.ip)):
         real = run.names.real_address(to.host or last, to.ip) or run.names.real_address(last, to.ip)
-        return EventDestination(to.host or last, real, to.port)
-    return to
+        to = EventDestination(to.host or last, real, to.port)
+    return EventDestination(to.host, None, to.port) if to.ip in UNKNOWN.values() else to
 
 
 def explain(run: Run, reason: Reason, host: str | None, ip: str | None, port: int, protocol: int) -> Decision:
+    if reason is Reason.ADDRESS_NOT_RESOLVED and host and run.guarded_hosts.get(ip or "") == host:
+        decision = _explain(run, reason, host, port, protocol)
+        return decision._replace(reason=Reason.ADDRESS_GUARD) if decision.reason is reason else decision
+    ungranted = ip and (reason is Reason.ADDRESS_NOT_RESOLVED or (reason in _EXPLAINED and is_synthetic(ip)))
+    if run.behind_proxy and protocol == socket.IPPROTO_UDP and ip and ungranted:
+        asked = decide(run.policy, RequestFacts("udp", host or ip, port), run.now())
+        if asked.allowed:
+            return refused(Reason.UDP_NOT_PROXIED, asked.rule)
     if reason not in _EXPLAINED or not ip or not is_synthetic(ip):
         return _explain(run, reason, host or ip, port, protocol)
     # The kernel keeps the synthetic ranges in its list for `deny`, which is not why it refuses them.
@@ -110,7 +120,7 @@ def name_of(run: Run, number: int) -> str | None:
 
 
 def name_at(run: Run, ip: str | None) -> str | None:
-    return run.names.name_at(ip) if run.names and ip else None
+    return run.names.name_at(ip) or run.guarded_hosts.get(ip) if run.names and ip else None
 
 
 def _rule(run: Run, number: int) -> Rule | None:

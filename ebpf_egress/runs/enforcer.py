@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import Awaitable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import NamedTuple, Protocol
 
 from ebpf_egress.kernel.ledger import Ledger
@@ -15,6 +15,8 @@ from ebpf_egress.runs.clock import wall_time
 from ebpf_egress.runs.grants import Grants
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.lifecycle import End
+from ebpf_egress.runs.listed_hosts import Hosts
+from ebpf_egress.runs.proxy_routing import ProxyRouting
 from ebpf_egress.runs.reach import KernelReach
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.sandbox import Sandbox
@@ -45,6 +47,8 @@ class SandboxOptions(NamedTuple):
     own_addresses: Collection[str]  # the node's, which change in place
     splice_tunnels: bool
     grant_quota: int
+    routing: ProxyRouting | None = None
+    node_hosts: Callable[[], Hosts] = dict
 
 
 class Enforcer:
@@ -60,6 +64,10 @@ class Enforcer:
     @property
     def sandboxes(self) -> list[Sandbox]:
         return list(self._sandboxes.values())
+
+    @property
+    def routing(self) -> ProxyRouting | None:
+        return self._options.routing
 
     def sandbox_of(self, run: Run) -> Sandbox | None:
         return self._sandboxes.get(run.number)
@@ -90,8 +98,18 @@ class Enforcer:
 
     def add_sandbox(self, run: Run, point: AttachPoint, namespace: int | None, held: MapContents) -> Sandbox:
         """`held` is what the maps have for it already. The sandbox takes over the descriptor `namespace`."""
-        own, splice_tunnels, quota = self._options
-        reach = KernelReach(self._tables, self._ledger, point.number, run, held, own=own, quota=quota)
+        own, splice_tunnels, quota, routing, hosts = self._options
+        reach = KernelReach(
+            self._tables,
+            self._ledger,
+            point.number,
+            run,
+            held,
+            own=own,
+            quota=quota,
+            routing=routing,
+            node_hosts=hosts,
+        )
         sandbox = Sandbox(point, run, reach, self._tables, namespace, splice_tunnels)
         self._sandboxes[run.number], run.names = sandbox, reach.grants
         return sandbox

@@ -73,6 +73,12 @@ class SandboxMonitor:
             if run.active and (run.record.observe or any(map(sandbox.reach.grants.name_at, added))):
                 self._background.start(self._changes.put_in_force(run))
 
+    def sync(self, sandboxes: list[Sandbox]) -> None:
+        """Put their policies in force again, after a change to something else that their grants follow."""
+        for sandbox in filter(_settled, sandboxes):
+            if sandbox.run.active:
+                self._background.start(self._changes.put_in_force(sandbox.run))
+
     def _look_at_run(self, sandbox: Sandbox) -> None:
         run = sandbox.run
         if entry := self._ledger.read(run.number):

@@ -1,7 +1,9 @@
 """Turns a run's policy into the kernel's rules, grants and networks."""
 
+import contextlib
+import math
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from ipaddress import ip_address, ip_network
 
 from ebpf_egress.kernel.ledger import Ledger
@@ -14,17 +16,23 @@ from ebpf_egress.kernel.tables import (
     NetworkList,
     Tables,
     network_keys,
+    source_entry,
 )
+from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.decide import guard, reach, synthetic
-from ebpf_egress.policy.names import Network
+from ebpf_egress.policy.names import Network, parse_address
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.shares import is_metered
 from ebpf_egress.runs import accounts, unlisted
+from ebpf_egress.runs.clock import uptime
 from ebpf_egress.runs.coalescing import OBSERVED_WEB_PORTS, CoalescingCheck
 from ebpf_egress.runs.grants import Grants, QuotaFull, ResolvedAddress
+from ebpf_egress.runs.listed_hosts import Hosts, ListedHosts
+from ebpf_egress.runs.proxy_routing import ProxyRouting
 from ebpf_egress.runs.run import Run
 
 NETWORK_QUOTA = 65536
+RECENT_NAMES = 8
 
 
 class KernelReach:
@@ -40,11 +48,15 @@ class KernelReach:
         *,
         own: Collection[str],
         quota: int,
+        routing: ProxyRouting | None = None,
+        node_hosts: Callable[[], Hosts] = dict,
     ) -> None:
         """`own` holds the node's addresses."""
         self.grants = Grants(tables, sandbox, held, quota)
         self.coalescing = CoalescingCheck(run, self.grants)
         self.has_network_rules = False
+        self.sources: dict[Network, str] = {}  # This has the source address for each of its routes.
+        self.routing, self.hosts = routing, ListedHosts(node_hosts)
         self._tables, self._ledger, self._sandbox = tables, ledger, sandbox
         self._own = own
         self._networks = held.networks
@@ -81,6 +93,27 @@ class KernelReach:
     def admit_unlisted(self, run: Run, name: str, family: int, now: float) -> str:
         return unlisted.admit(self.grants, lambda answer: self._grants_for(run, answer), name, family, now)
 
+    def may_reach(self, run: Run, host: str, address: str) -> bool:
+        routes = reach.routes(run.policy, host, address, run.now(), self._own)
+        return bool(routes) or self._allowed_in_observe_mode(run, host, address)
+
+    def relayed_host(self, run: Run, address: str, port: int) -> str | None:
+        """Give the host of a steered connection that a `tcp://` rule covers, and that may be any protocol."""
+        if not self.routing or synthetic.is_synthetic(address):
+            return self.coalescing.relayed_host(address, port)
+        hosts = self.grants.names_at(GrantTarget(address, port, socket.IPPROTO_TCP))
+        paths = {host: self.coalescing.paths(host).get(port) for host in hosts}
+        paths[address] = reach.tcp_paths(run.policy, address, run.now()).get(port)
+        if reach.RoutePath.BROKER in paths.values():
+            return None
+        return next((host for host, path in paths.items() if path is reach.RoutePath.DIRECT), None)
+
+    def names_at(self, address: str, port: int) -> tuple[str, ...]:
+        """Give the names that were last resolved to an address, the latest first."""
+        return tuple(
+            self.grants.names_at(GrantTarget(address, port, socket.IPPROTO_TCP))[: -RECENT_NAMES - 1 : -1]
+        )
+
     def may_dial(self, run: Run, host: str, address: str, port: int) -> bool:
         routes = reach.routes(run.dialling_policy, host, address, run.now(), self._own)
         return any(r.protocol == "tcp" and r.port == port for r in routes) or self._allowed_in_observe_mode(
@@ -92,6 +125,7 @@ class KernelReach:
         then finds any other that permits it.
         """
         self.coalescing = CoalescingCheck(run, self.grants)
+        run.behind_proxy = self.routing is not None
         try:
             for rule in (*run.policy.rules, *run.denials.once):
                 if is_metered(run.policy.budget, rule):
@@ -99,6 +133,7 @@ class KernelReach:
             self._sync_networks(run)
             for answer in self.grants.answers():
                 self.grants.revise(answer, self._grants_for(run, answer))
+            self._admit_listed(run)
         finally:
             for number in run.rules_entered:
                 kept = run.policy.rule(run.record.rule_ids[number - 1])
@@ -109,6 +144,24 @@ class KernelReach:
         run.next_expiry = min(
             (r.expires_at for r in run.policy.rules if r.expires_at and r.live(now)), default=None
         )
+
+    def take_own_hosts(self, run: Run, hosts: Hosts) -> bool:
+        """Grant what the sandbox's own hosts file adds, and say whether that has changed."""
+        changed, self.hosts.own = hosts != self.hosts.own, hosts
+        if changed:
+            self._admit_listed(run)
+        return changed
+
+    def _admit_listed(self, run: Run) -> None:
+        """No client asks for these again, so they are never evicted, and none can be withheld."""
+        run.guarded_hosts = {}
+        with contextlib.suppress(QuotaFull):
+            for host, address in self.hosts.entries(run.policy, run.now()):
+                decision = reach.address_decision(run.policy, host, address, run.now(), self._own)
+                if decision.allowed:
+                    self.admit(run, host, address, uptime(), math.inf)
+                elif decision.reason is Reason.ADDRESS_GUARD and not parse_address(address).is_loopback:
+                    run.guarded_hosts[address] = host
 
     def clear(self) -> None:
         self.grants.clear()
@@ -135,7 +188,8 @@ class KernelReach:
             grants[GrantTarget(address, 0, 0)] = Grant(name, path=FlowPath.DIRECT)
             for port in OBSERVED_WEB_PORTS:
                 grants[GrantTarget(address, port, socket.IPPROTO_TCP)] = Grant(name, path=FlowPath.STEERED)
-        for route in reach.routes(run.policy, host, address, run.now(), self._own):
+        routes = reach.routes(run.policy, host, address, run.now(), self._own)
+        for route in self.routing.name_routes(host, address, routes) if self.routing else routes:
             grants[GrantTarget(address, route.port, PROTOCOLS[route.protocol])] = self._grant(
                 run, name, route
             )
@@ -171,13 +225,16 @@ class KernelReach:
         for network in reach.denied_networks(run.policy):
             want(NetworkList.DENY, 0, network, Grant())
         if run.record.observe:
-            for network in (*guard.GUARDED, *map(ip_network, self._own)):
+            proxy = self.routing.networks if self.routing else []
+            for network in (*guard.GUARDED, *map(ip_network, self._own), *proxy):
                 want(NetworkList.GUARD, 0, network, Grant())
+        for network, source in self.sources.items():
+            want(NetworkList.SOURCE, 0, network, source_entry(source))
         for inbound in run.policy.inbound:
             for network in inbound.sources:
                 want(NetworkList.INBOUND, inbound.port, network, Grant())
         routes = reach.network_routes(run.policy, run.now())
-        for network, route in routes:
+        for network, route in self.routing.network_routes(routes) if self.routing else routes:
             want(PROTOCOLS[route.protocol], route.port, network, self._grant(run, 0, route))
         for pool in synthetic.NETWORKS:  # Neither a wide network nor --observe lets packets out to these.
             if run.record.observe or any(pool.overlaps(network) for network, _ in routes):

@@ -30,6 +30,9 @@ class Run:
         self.record = record
         self.names: Grants | None = None  # its sandbox's, which are kept after that has gone
         self.above: Account | None = None  # its parent or its task, for as long as it has a ledger
+        self.behind_proxy = False
+        # By address, this has the names in a hosts file that the address guard refuses.
+        self.guarded_hosts: dict[str, str] = {}
         self.denials = Denials(record)
         self.credential_use = CredentialUse(record)
         self.revision = 0  # rises with each change of its policy

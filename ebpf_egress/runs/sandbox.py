@@ -7,6 +7,7 @@ from collections.abc import Collection
 from ipaddress import IPv6Address
 
 from ebpf_egress.kernel import sockets
+from ebpf_egress.kernel.source_addresses import source_addresses
 from ebpf_egress.kernel.tables import SandboxEntry, Tables
 from ebpf_egress.runs.attach_points import (
     AttachPoint,
@@ -47,6 +48,8 @@ class Sandbox:
 
     def sync(self) -> None:
         """Put the current run, and all that it may reach, in force."""
+        if self.cgroup:
+            self.reach.sources = source_addresses(self.namespace)
         self.reach.sync(self.run)
         record, has_links = self.run.record, bool(hooked_links(self.point))
         self.entry = self.entry._replace(

@@ -128,6 +128,7 @@ class DnsPolicy:
         self.verified = 0
         self.asked = []
         self.admitted = []
+        self.failures = []
         self.guard = list
 
     def verify_source(self, peer, query):
@@ -140,6 +141,11 @@ class DnsPolicy:
     def ask(self, name, sender):
         self.asked.append(name)
         return NameVerdict.ANSWER if name.endswith(".example.test") else NameVerdict.NXDOMAIN
+
+    ask_service = ask
+
+    def failed(self, name, sender):
+        self.failures.append(name)
 
     def admit(self, name, addresses, ttl, sender):
         self.admitted.append((name, addresses))

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import yaml
 
+from ebpf_egress.audit import guard_advice
 from ebpf_egress.audit.analysis.reconcile import capabilities_of
 from ebpf_egress.errors import EgressError
 from ebpf_egress.model.dimensions import DIMENSIONS, NAMES, Dimension, Unit
 from ebpf_egress.model.events import DecisionEvent, Event, RunEnded, RunStarted, TotalsEvent, Widened
+from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.stored_policy import StoredBudget
 from ebpf_egress.policy import names, paths
 from ebpf_egress.policy.capabilities import READ_METHODS, WRITING
@@ -149,6 +151,7 @@ class _RunSurvey:
         self._peak = dict.fromkeys(_BUDGETED, 0.0)
         self._ceiling = dict.fromkeys(_BUDGETED, 0.0)
         self._left_out = 0
+        self._guarded: dict[str, str] = {}
 
     def add(self, event: Event) -> None:
         policy = self._policies.get(event.run_id)
@@ -158,6 +161,8 @@ class _RunSurvey:
             return
         elif isinstance(event, DecisionEvent) and event.decision == "allow":
             self._allowed(event, policy)
+        elif isinstance(event, DecisionEvent) and event.reason == Reason.ADDRESS_GUARD.slug:
+            self._note_guarded(event)
         elif isinstance(event, Widened):
             added = Policy.from_stored(event.policy).rules
             self._policies[event.run_id] = policy.widened(r for r in added if not policy.rule(r.id))
@@ -200,6 +205,12 @@ class _RunSurvey:
                     use.rule = rule
                     use.note(declared, seen, event)
                     return
+
+    def _note_guarded(self, event: DecisionEvent) -> None:
+        host, address = event.destination.host, event.destination.ip
+        if host and address and event.layer in ("dns", "connect") and len(self._guarded) < MAX_NEW_RULES:
+            said = f"Denied, as {guard_advice.cause(host, address)}", guard_advice.remedy(host, address)
+            self._guarded[host] = "; ".join(filter(None, said))
 
     def _note_observed(self, event: DecisionEvent) -> None:
         seen = next(iter(_destinations_of(event)), None)
@@ -250,7 +261,7 @@ class _RunSurvey:
             "rules": [_written(rule) for rule in rules.values()],
             **_stated(sections),
         }
-        notes = []
+        notes = list(self._guarded.values())
         if unused := [rule.id for rule in latest.rules if rule.id not in rules]:
             notes.append(f"Left out, as never used: {', '.join(unused)}")
         if added:

@@ -18,6 +18,7 @@ import msgspec
 from ebpf_egress.audit.log import records
 from ebpf_egress.audit.notify.targets import NotDelivered, NotifyTarget, from_setting
 from ebpf_egress.config.targets import NotifySetting, WebhookSetting
+from ebpf_egress.model.proxy import UpstreamProxy
 
 MAX_PENDING = 10_000
 FIRST_RETRY_SECONDS = 1.0
@@ -27,20 +28,26 @@ _SUFFIX = ".v1.json"
 
 
 class Outbox:
-    def __init__(self, folder: str, targets: Sequence[NotifySetting], ca: str | None) -> None:
+    def __init__(
+        self,
+        folder: str,
+        targets: Sequence[NotifySetting],
+        ca: str | None,
+        proxy: UpstreamProxy | None = None,
+    ) -> None:
         root = Path(folder)
         root.mkdir(0o700, parents=True, exist_ok=True)
         settings = {root / _folder_name(target): target for target in targets}
         _readdress(root, list(settings))
         syncer = ThreadPoolExecutor(1, "outbox-sync")
-        self._ca = ca
+        self._ca, self._proxy = ca, proxy
         self._queues = [_TargetQueue(path, self.target(t), syncer) for path, t in settings.items()]
         for target in targets:  # A target that is listed twice is told once of what either entry asks for.
             self._queues[list(settings).index(root / _folder_name(target))].events |= target.events
 
     def target(self, setting: NotifySetting) -> NotifyTarget:
         """Give a target that is reached as the outbox's own are."""
-        return from_setting(setting, self._ca)
+        return from_setting(setting, self._ca, self._proxy)
 
     def wants(self, event: str) -> bool:
         return any(event in queue.events for queue in self._queues)

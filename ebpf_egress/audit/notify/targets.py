@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import socket
-import ssl
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -14,8 +13,8 @@ from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
 from ebpf_egress.config.header_files import read_headers
-from ebpf_egress.config.roots import system_context
 from ebpf_egress.config.targets import NotifySetting, WebhookSetting
+from ebpf_egress.model.proxy import UpstreamProxy
 
 WEBHOOK_SECONDS = 10
 COMMAND_SECONDS = 30
@@ -35,17 +34,19 @@ class NotifyTarget(Protocol):
         """Send a question, and give the answer, or None if the target wants to be asked again."""
 
 
-def from_setting(setting: NotifySetting, ca: str | None) -> NotifyTarget:
-    return WebhookTarget(setting, ca) if isinstance(setting, WebhookSetting) else ExecTarget(setting.argv)
+def from_setting(setting: NotifySetting, ca: str | None, proxy: UpstreamProxy | None = None) -> NotifyTarget:
+    return (
+        WebhookTarget(setting, ca, proxy) if isinstance(setting, WebhookSetting) else ExecTarget(setting.argv)
+    )
 
 
 class WebhookTarget:
     """Only a 2xx is a delivery. Redirects are not followed: they would turn the POST into a GET."""
 
-    def __init__(self, setting: WebhookSetting, ca: str | None) -> None:
+    def __init__(self, setting: WebhookSetting, ca: str | None, proxy: UpstreamProxy | None = None) -> None:
         self._url, self._headers_file, self._ca = urlsplit(setting.url), setting.headers_file, ca
+        self._proxy = proxy
         self._address = self._url.netloc.rpartition("@")[2]
-        self._context: ssl.SSLContext | None = None
         self.label = f"webhook {self._address}"  # The rest of such a URL is often its secret.
 
     async def send(self, body: bytes, key: str) -> None:
@@ -61,7 +62,9 @@ class WebhookTarget:
 
     async def _post(self, body: bytes, more: dict[str, str], wanted: int) -> tuple[int, bytes]:
         """Give the response's status, and up to `wanted` bytes of its body."""
-        from http.client import HTTPConnection, HTTPException, HTTPSConnection
+        from http.client import HTTPConnection, HTTPException
+
+        from ebpf_egress.proxy.http_client import http_connection
 
         headers = self._headers() | more
         answer: Future[tuple[int, bytes]] = Future()
@@ -70,11 +73,7 @@ class WebhookTarget:
 
         def post() -> None:
             try:
-                connection = (
-                    HTTPSConnection(self._address, timeout=WEBHOOK_SECONDS, context=self._trust())
-                    if self._url.scheme == "https"
-                    else HTTPConnection(self._address, timeout=WEBHOOK_SECONDS)
-                )
+                connection = http_connection(self._url.geturl(), self._proxy, self._ca, WEBHOOK_SECONDS)
                 opened.append(connection)
                 with contextlib.closing(connection):
                     path = self._url._replace(scheme="", netloc="", fragment="").geturl()
@@ -93,14 +92,6 @@ class WebhookTarget:
             with contextlib.suppress(IndexError, AttributeError, OSError):
                 opened[0].sock.shutdown(socket.SHUT_RDWR)
             raise NotDelivered(f"no answer in {WEBHOOK_SECONDS} s") from None
-
-    def _trust(self) -> ssl.SSLContext:
-        if self._context is None:
-            context = system_context()
-            if self._ca:
-                context.load_verify_locations(self._ca)
-            self._context = context
-        return self._context
 
     def _headers(self) -> dict[str, str]:
         """The file is read each time, so a rotated secret needs no restart."""

@@ -2,6 +2,7 @@
 
 from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.downstream.api import ApiCall
+from ebpf_egress.broker.downstream.short_names import complete_host
 from ebpf_egress.broker.exchange import Exchange
 from ebpf_egress.broker.http.interfaces import DownstreamSide, RequestListener
 from ebpf_egress.broker.http.messages import Refused, RequestHead
@@ -17,4 +18,5 @@ def listener_for(
         request.settle_host(connection.server_name)
     except Refused as refused:
         return Exchange(connection, downstream, request, refused.reason)
+    complete_host(connection, request)
     return Exchange(connection, downstream, request)

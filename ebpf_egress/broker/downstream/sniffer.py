@@ -9,6 +9,7 @@ from ebpf_egress.broker.connection import DownstreamConnection
 from ebpf_egress.broker.downstream.client_hello import HANDSHAKE, HelloState, read_hello
 from ebpf_egress.broker.downstream.http1 import DownstreamHttp1
 from ebpf_egress.broker.downstream.http2 import DownstreamHttp2
+from ebpf_egress.broker.downstream.short_names import full_name
 from ebpf_egress.broker.http.http2 import PREFACE
 from ebpf_egress.broker.run import BrokerRun
 from ebpf_egress.broker.transport.tcp import Transport, set_tcp_options
@@ -111,13 +112,14 @@ class ProtocolSniffer:
                 self._deny(Reason.SERVER_NAME_MISMATCH)
                 return
             host = connection.server_name = hello.name
-        policy = run.policy
+        policy, full = run.policy, full_name(connection, host)
         inspects = not is_denied(policy, host) and is_inspected(
-            policy, host, connection.destination.port, run.now()
+            policy, full, connection.destination.port, run.now()
         )
         if not inspects and not self._explains(host):
             is_tunnel = hello.name is not None or not connection.destination.unlisted_host
-            Tunnel(connection, self._sock, host, self._first, tls=is_tunnel)
+            # A tunnel's SNI cannot be completed, and only one that is a single label names no other site.
+            Tunnel(connection, self._sock, host if "." in host else full, self._first, tls=is_tunnel)
             return
         connection.scheme, connection.server_name = "https", host
         transport = Transport(run.scheduler, self, self._first)

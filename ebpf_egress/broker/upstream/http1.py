@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ebpf_egress.broker.http import http1
 from ebpf_egress.broker.http.interfaces import PoolClient, ResponseListener
 from ebpf_egress.broker.http.lenient import malformed
-from ebpf_egress.broker.http.messages import Headers, Refused, RequestHead
+from ebpf_egress.broker.http.messages import Headers, Refused, RequestHead, ResponseHead
 from ebpf_egress.broker.transport.tcp import Transport
 from ebpf_egress.broker.upstream.destination import LedgerDestination
 from ebpf_egress.broker.upstream.faults import fault_of
@@ -120,6 +120,7 @@ class UpstreamHttp1:
         """Pass on interim heads and the final one. Say whether a body is now to be read."""
         reader = self._reader
         while response := reader.read_head(self._request.method):
+            self._check_response(response)
             if response.status == 101:
                 if (
                     not self._request.websocket
@@ -139,6 +140,9 @@ class UpstreamHttp1:
                 self._in_body = True
                 return True
         return False
+
+    def _check_response(self, response: ResponseHead) -> None:
+        """A subclass may raise `Refused`, to keep a response from the client."""
 
     def _release(self) -> None:
         if self._reader.keep_alive and not self._reader.buffer and not self._transport.is_congested:

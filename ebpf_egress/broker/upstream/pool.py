@@ -11,6 +11,7 @@ from ebpf_egress.broker.http.messages import RequestHead
 from ebpf_egress.broker.transport.scheduler import FairScheduler
 from ebpf_egress.broker.upstream.destination import LedgerDestination
 from ebpf_egress.broker.upstream.dialer import Dialer
+from ebpf_egress.broker.upstream.forwarded import FORWARDABLE, ForwardedHttp1, can_be_forwarded
 from ebpf_egress.broker.upstream.handshake import open_transport
 from ebpf_egress.broker.upstream.http1 import UpstreamHttp1
 from ebpf_egress.broker.upstream.http2 import UpstreamHttp2
@@ -116,6 +117,15 @@ class UpstreamPool:
         self, key: _PoolKey, located: HostAddresses, client: PoolClient, *, http2: bool
     ) -> UpstreamConnection:
         scheme, host, port, _, certificate = key
+        if scheme == FORWARDABLE and (
+            forwarder := await self._dialer.dial_forwarder(host, located.addresses)
+        ):
+            transport = await open_transport(self._scheduler, forwarder[0], None, host)
+            transport.set_paused(False)
+            destination = LedgerDestination(located.name_number, located.addresses[0], port)
+            forwarded = ForwardedHttp1(transport, destination, partial(self._set_idle, key), forwarder[1])
+            forwarded.client = client
+            return forwarded
         sock, address = await self._dialer.dial(host, port, located.addresses)
         transport = await open_transport(
             self._scheduler, sock, self._tls(http2, certificate) if scheme == "https" else None, host
@@ -169,4 +179,5 @@ class UpstreamPool:
 
 def _key(request: RequestHead, rule: Rule | None) -> _PoolKey:
     networks = rule.networks if rule else None
-    return request.scheme, request.host, request.port, networks, request.client_certificate
+    scheme = FORWARDABLE if can_be_forwarded(request) else request.scheme
+    return scheme, request.host, request.port, networks, request.client_certificate

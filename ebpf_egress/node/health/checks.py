@@ -29,7 +29,7 @@ class NamedCheck(NamedTuple):
     """
 
     name: str
-    when_ok: str
+    when_ok: str | Callable[[], str]
     at_once: Findings = tuple
     in_thread: Findings = tuple
     alerts: bool = True
@@ -56,7 +56,7 @@ def node_checks(
     return [
         NamedCheck("log", "the audit log can be written", lambda: _failure(journal.log.problem, mend_disk)),
         NamedCheck("records", "the run records can be written", lambda: _failure(runs.problem, mend_disk)),
-        NamedCheck("upstream-dns", f"no failure at {dns.servers}", dns.findings),
+        NamedCheck("upstream-dns", lambda: dns.when_ok, dns.findings),
         NamedCheck(
             "workers",
             "no broker worker is failing",

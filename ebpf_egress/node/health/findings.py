@@ -1,6 +1,6 @@
 """Defines what a check finds, and sums up one check's findings for `status` and `doctor`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from ebpf_egress.model.status import HealthCheck
@@ -33,9 +33,10 @@ def worst_first(findings: Sequence[HealthFinding]) -> list[HealthFinding]:
     return shown
 
 
-def summary(name: str, findings: Sequence[HealthFinding], when_ok: str) -> HealthCheck:
+def summary(name: str, findings: Sequence[HealthFinding], when_ok: str | Callable[[], str]) -> HealthCheck:
     if not findings:
-        return HealthCheck(name=name, level="ok", detail=when_ok, remedy=None)
+        detail = when_ok if isinstance(when_ok, str) else when_ok()
+        return HealthCheck(name=name, level="ok", detail=detail, remedy=None)
     return HealthCheck(
         name=name,
         level="fail" if any(finding.level == "fail" for finding in findings) else "warn",

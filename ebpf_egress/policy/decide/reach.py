@@ -6,7 +6,7 @@ from ipaddress import ip_network
 from typing import NamedTuple
 
 from ebpf_egress.model.reasons import Reason
-from ebpf_egress.policy.decide.guard import admits, forms, open_networks
+from ebpf_egress.policy.decide.guard import admits, forms, open_networks, opens_loopback
 from ebpf_egress.policy.decide.synthetic import is_synthetic
 from ebpf_egress.policy.decide.verdict import Decision, allowed_by, denial, denied_by, refused
 from ebpf_egress.policy.destinations import DEFAULT_PORTS
@@ -149,7 +149,7 @@ def _admitted(entry: IndexEntry, address: str, own: Container[str]) -> bool:
     if is_address(entry.destination.host):
         parsed = parse_address(address)
         return any(parsed in network for network in open_networks(entry.destination, entry.rule.networks))
-    return admits(entry.rule, address, own)
+    return admits(entry.rule, address, own) or opens_loopback(entry.destination, address)
 
 
 def _routes(entries: Iterable[IndexEntry], inspected: Container[int]) -> list[Route]:
