@@ -36,8 +36,12 @@ class ClientHandshakes:
         but that one has usually completed another.
         """
         if error:
-            rejected = error.endswith(_CERTIFICATE_ALERTS)
-            return Reason.CERTIFICATE_REJECTED if rejected else Reason.MALFORMED_REQUEST, error
+            if error.endswith(_CERTIFICATE_ALERTS):
+                return Reason.CERTIFICATE_REJECTED, f"the client refused the broker's certificate: {error}"
+            return Reason.MALFORMED_REQUEST, f"the client's TLS handshake failed: {error}"
         if process in self._trusting:
             return None
-        return Reason.CERTIFICATE_REJECTED, "the client closed the connection on getting the certificate"
+        return (
+            Reason.CERTIFICATE_REJECTED,
+            "the client closed the connection on getting the broker's certificate",
+        )

@@ -37,10 +37,6 @@ BUNDLE_VARIABLES = (
     "NIX_SSL_CERT_FILE",
 )
 WRITE_SECONDS = 60
-TRUST_REMEDY = (
-    "make the client trust the CA that `ebpf-egress ca` prints (for Chromium's headless shell on Debian, "
-    "install p11-kit-modules), or give the host a tunnel rule"
-)
 
 
 class TrustFiles(NamedTuple):

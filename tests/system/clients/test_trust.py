@@ -120,8 +120,9 @@ def test_a_client_that_rejects_our_ca_gets_a_reason_and_a_remedy(site, client):
     assert done.returncode != 0
     event = site.wait_event(run_id=done.id, decision="deny", layer="tls")
     assert (event["reason"], event["destination"]["host"]) == ("certificate-rejected", "api.test")
-    (row,) = [row for row in site.status(done.id)["denied"] if row["layer"] == "tls"]
-    assert "ebpf-egress ca" in row["suggestion"]
+    assert "the broker's certificate" in event["cause"] and "ebpf-egress ca" in event["remedy"]
+    row = site.status(done.id)["failed"][0]
+    assert (row["reason"], row["cause"], row["remedy"]) == (event["reason"], event["cause"], event["remedy"])
 
 
 def test_a_host_with_only_fedoras_bundle(make_lab):
