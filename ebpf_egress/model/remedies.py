@@ -44,6 +44,10 @@ REMEDIES: dict[Reason, str] = {
     Reason.RESPONSE_UNREADABLE: "have the origin send it plain, or as gzip, deflate, br or zstd",
     Reason.UPGRADE_DECLINED: f"only WebSocket upgrades are inspected: {_TUNNEL}, or a tcp:// rule",
     Reason.SEND_CUT_SHORT: "have the command wait for its peer's answer before it exits",
+    Reason.CERTIFICATE_REJECTED: (
+        "make the client trust the CA that `ebpf-egress ca` prints (for Chromium's headless shell on Debian, "
+        f"install p11-kit-modules), or {_TUNNEL}"
+    ),
     Reason.MALFORMED_REQUEST: f"mend the client, or {_TUNNEL}",
     Reason.HELLO_TOO_LONG: "give the host a tcp:// rule, which reads no ClientHello",
     Reason.PAYLOAD_UNREADABLE: "send the body plain or as gzip, deflate, br or zstd, or use the class `any`",

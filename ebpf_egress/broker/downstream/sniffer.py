@@ -181,10 +181,12 @@ class ProtocolSniffer:
         self._transport.abort()
 
     def lost(self) -> None:
-        error, process = self._transport.error, self._connection.destination.process
-        by_client = error or (self._client_closed and self._transport.tls)
-        if by_client and (failure := self._run.handshakes.failure(process, error.reason if error else None)):
-            self._connection.record_denial("tls", *failure)
+        transport, process = self._transport, self._connection.destination.process
+        if transport.error or (self._client_closed and transport.tls):
+            error = transport.error.reason if transport.error else None
+            if failure := self._run.handshakes.failure(process, error):
+                reason, cause = failure
+                self._connection.record_denial("tls", reason, error, cause)
         self._connection.closed()
 
     def congested(self, congested: bool) -> None:
