@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from ipaddress import ip_network
-from itertools import filterfalse
 from typing import Generic, NamedTuple, TypeVar
 
 from ebpf_egress.policy import names
@@ -186,10 +185,7 @@ class RuleIndex:
                 self._hosts[inner] for *_, inner in self._addresses[first:last]
             ]
         elif "*" in host:
-            at, below = self._domains
-            domain, *parents = _domains_of(host)
-            near = [*below.get(domain, ()), *(other for parent in parents for other in at.get(parent, ()))]
-            hosts = [self._hosts[other] for other in near]
+            hosts = self._by_ends.near(host)
         else:
             hosts = self.matching_hosts(host)
         for group in hosts:
@@ -203,25 +199,35 @@ class RuleIndex:
         return sorted((n.version, int(n[0]), n.prefixlen, host) for host, n in networks.items())
 
     @cached_property
-    def _domains(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-        """Map each domain to the patterns whose literal end is that domain, and to those at or below it."""
-        at: dict[str, list[str]] = {}
-        below: dict[str, list[str]] = {}
-        for host in filterfalse(names.is_address, self._hosts):
-            domains = _domains_of(host)
-            at.setdefault(domains[0], []).append(host)
-            for domain in domains:
-                below.setdefault(domain, []).append(host)
-        return at, below
+    def _by_ends(self) -> "_EndsTable[HostEntries]":
+        return _EndsTable({host: group for host, group in self._hosts.items() if not names.is_address(host)})
+
+
+class _EndsTable(Generic[T]):
+    """Finds the host patterns that may overlap a wildcard one, by the literal text at their two ends."""
+
+    def __init__(self, values: dict[str, T]) -> None:
+        self._values = values
+        self._sides = [sorted((_literal_ends(host)[side], host) for host in values) for side in (0, 1)]
+
+    def near(self, pattern: str) -> list[T]:
+        """Both ends must agree, so it is enough to search by the one that leaves fewer patterns."""
+        spans = [(rows, _agreeing(rows, text)) for rows, text in zip(self._sides, _literal_ends(pattern), strict=True)]
+        rows, found = min(spans, key=lambda side: sum(map(len, side[1])))
+        return [self._values[rows[position][1]] for span in found for position in span]
+
+
+def _literal_ends(pattern: str) -> tuple[str, str]:
+    """Return what comes before a pattern's first wildcard, and, backwards, what follows its last."""
+    return pattern.partition("*")[0], pattern.rpartition("*")[2][::-1]
+
+
+def _agreeing(rows: list[tuple[str, str]], text: str) -> list[range]:
+    """Return the positions of the sorted rows whose key is a start of `text`, or starts with it."""
+    bounds = [(text[:length], text[:length] + "\0") for length in range(len(text))] + [(text, text + "\x7f")]
+    return [range(bisect_left(rows, (low,)), bisect_left(rows, (high,))) for low, high in bounds]
 
 
 def _keys(prefix: Segments) -> Segments:
     """Return the keys of a prefix in a tree. They ignore case, and each wildcard segment is "*"."""
     return tuple("*" if "*" in segment else segment.lower() for segment in prefix)
-
-
-def _domains_of(pattern: str) -> list[str]:
-    """Return what follows the last wildcard label, then each parent of that."""
-    literal = pattern.rpartition("*")[2].partition(".")[2] if "*" in pattern else pattern
-    labels = literal.split(".") if literal else []
-    return [".".join(labels[start:]) for start in range(len(labels) + 1)]

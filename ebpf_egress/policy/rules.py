@@ -58,6 +58,8 @@ class Rule:
     operations: OperationMatcher | None = None
     """With a matcher, the rule permits only that protocol's requests, and only these operations."""
     strips_cookies: bool = False
+    then_drop: tuple[str, ...] = ()
+    """The run loses each CLASS_OR_RULE[:CAPABILITY] before this rule's first request is sent."""
     place: Place = field(default=Place(), compare=False)
 
     @property

@@ -92,6 +92,7 @@ RARE = {
     "exact": [True],
     "ignore_case": [True],
     "cookies": ["strip", "deny"],
+    "then_drop": [["r0"], ["one"], ["r1:authenticated-write", "r0"]],
     "except": [["/p/q"], ["/*/r"], ["/p/q/git-upload-pack", "/r"]],
 }
 CHOICES = RARE | {

@@ -228,6 +228,7 @@ class Judge:
             for other in candidates(self.policy, facts, now)
             if decision.rule
             and other.networks != decision.rule.networks
+            and set(other.then_drop) <= set(decision.rule.then_drop)
             and (other.payload.name == decision.rule.payload.name or not _needs_whole(other, request, facts))
             and (
                 request.length == 0
@@ -329,7 +330,7 @@ def _is_framed(facts: RequestFacts) -> bool:
 def _can_replace(other: Rule, rule: Rule) -> bool:
     """Say whether `other` permits every body and address that `rule` does, with the same credential."""
     injected = [r.credential if r.credential and r.credential.name else None for r in (rule, other)]
-    reaches = set(rule.networks) <= set(other.networks)
+    reaches = set(rule.networks) <= set(other.networks) and set(other.then_drop) <= set(rule.then_drop)
     return other.payload.name in ("any", rule.payload.name) and injected[0] == injected[1] and reaches
 
 

@@ -29,6 +29,7 @@ RULE_KEYS = (
     "credential",
     "networks",
     "budget",
+    "then_drop",
     "purpose",
     "requested_by",
     "justification",
@@ -66,11 +67,12 @@ def read_rule(fields: Fields, id: str) -> Rule:
         payload=BUILT_IN.get(payload) or PayloadClass(payload),
         credential=credential,
         networks=fields.each("networks", names.parse_network, may_be_empty=True),
-        expires_at=fields.get("expires_at", scalars.moment),
+        expires_at=fields.get("expires_at", _expiry),
         purpose=fields.get("purpose", scalars.prose),
         requested_by=fields.get("requested_by", scalars.prose),
         justification=fields.get("justification", scalars.prose),
         operations=matcher,
+        then_drop=tuple(sorted(fields.each("then_drop", _drop, may_be_empty=True))),
         strips_cookies=fields.get("cookies", scalars.one_of(("deny", "strip"))) == "strip",
         place=fields.place,
     )
@@ -108,6 +110,16 @@ def _destinations(fields: Fields, credential: Credential | None) -> tuple[Destin
     return tuple(replace(to, exact=exact, ignore_case=ignore_case, excepted=excepted) for to in written)
 
 
+def _drop(text: str) -> str:
+    name, colon, lost = (part.strip() for part in text.partition(":"))
+    return scalars.lower_slug(name) + (f":{capability(lost)}" if colon else "")
+
+
+def _expiry(text: str) -> float:
+    """A date alone is the start of that day in UTC. A time of day must have its zone."""
+    return scalars.moment(text, assume_utc=":" not in text)
+
+
 def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "false", "yes", "no"):
         raise ValueError("write true or false")
@@ -125,7 +137,9 @@ def _permissions(
 ) -> tuple[frozenset[str] | None, frozenset[str]]:
     methods = frozenset(fields.each("methods", _method))
     stated = frozenset(fields.each("capabilities", capability))
-    finer = [key for key in ("methods", "payload_class", "credential", "cookies") if key in fields]
+    finer = [
+        key for key in ("methods", "payload_class", "credential", "cookies", "then_drop") if key in fields
+    ]
     finer += ["exact"] if any(to.exact for to in destinations) else []
     finer += ["except"] if any(to.excepted for to in destinations) else []
     finer += ["a path"] if any(to.path is not None for to in destinations) else []

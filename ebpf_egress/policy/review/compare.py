@@ -53,7 +53,12 @@ def permits(rule: Rule) -> str:
         words += [f"except {', '.join(map(paths.spell, to.excepted))}"] if to.excepted else []
     words += [f"payload {rule.payload_class}"] if rule.payload_class != "any" else []
     words += [f"credential {rule.credential}"] if rule.credential else []
+    words += [f"then drops {', '.join(rule.then_drop)}"] if rule.then_drop else []
     return "; ".join(words)
+
+
+def drop_gap(outer: Rule, inner: Rule) -> Gap:
+    return Gap("then_drop", *(", ".join(rule.then_drop) or "nothing" for rule in (outer, inner)))
 
 
 def compete(one: IndexEntry, other: IndexEntry) -> bool:
@@ -86,6 +91,8 @@ def _gaps(outer_entry: IndexEntry, inner_entry: IndexEntry, method: str | None) 
             yield Gap("cookies", "deny", "strip")
         if not _payload_within(inner.payload, outer.payload):
             yield Gap("payload", _payload(outer.payload), _payload(inner.payload))
+    if not set(outer.then_drop) <= set(inner.then_drop):
+        yield drop_gap(outer, inner)
     if not _credential_within(inner, outer):
         yield Gap("credential", _credential(outer), _credential(inner))
     if not networks_within(_networks(inner_entry), _networks(outer_entry)):

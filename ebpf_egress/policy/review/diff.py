@@ -1,14 +1,14 @@
 """Finds what a change to a policy widens and narrows. A change that is not provably harmless widens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ebpf_egress.config import scalars
 from ebpf_egress.model.dimensions import BYTES_OUT, Dimension
 from ebpf_egress.policy.effective import Policy
-from ebpf_egress.policy.index import IndexEntry
+from ebpf_egress.policy.index import IndexEntry, RuleIndex
 from ebpf_egress.policy.limits import CONTRACT_ORDER, or_infinity, spell_limit
-from ebpf_egress.policy.review.compare import Gap, compete, gaps, in_force, networks_within, permits
+from ebpf_egress.policy.review.compare import Gap, compete, drop_gap, gaps, in_force, networks_within, permits
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.shares import allows_more, exceeds, spell_class_share, spell_rule_share
 
@@ -47,14 +47,22 @@ def diff(old: Policy, new: Policy, now: float) -> Diff:
 
 def _beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
     """Yield what `new` permits that `old` does not."""
-    yield from _rules_beyond(old, new, now)
+    found = list(_rules_beyond(old, new, now))
+    yield from found
+    # A rule that is renamed, or moved to another class, may escape a `then_drop` that has not changed.
+    for drops in dict.fromkeys(rule.then_drop for rule in old.dropping_rules):
+        before, after = (policy.narrowed(policy.known_drops(drops)) for policy in (old, new))
+        told = {(change.rule, change.destination) for change in found}
+        for change in _rules_beyond(before, after, now):
+            if (change.rule, change.destination) not in told:
+                yield change._replace(aspect="then_drop", old=f"taken away as {', '.join(drops)}", new="kept")
     for host in (host for entry in old.deny for host in entry.hosts):
         if not new.denial(host):
             yield Change("deny", host, None)
     for inbound in new.inbound:
-        before = [source for other in old.inbound if other.port == inbound.port for source in other.sources]
+        sources = [source for other in old.inbound if other.port == inbound.port for source in other.sources]
         for source in inbound.sources:
-            if not networks_within([source], before):
+            if not networks_within([source], sources):
                 yield Change("inbound", None, f"port {inbound.port} from {source}")
     for dimension in CONTRACT_ORDER:
         was, now_is = old.budget.limit(dimension), new.budget.limit(dimension)
@@ -76,7 +84,9 @@ def _rules_beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
     requests: dict[Rule, dict[str, float]] = {}  # This holds the same for shares of requests.
     for entry in sorted(_in_force(new, now), key=lambda entry: entry.order[-1]):
         rule, destination = entry.rule, str(entry.destination)
-        covering = [e for e in old.index.covering(entry.destination) if in_force(old, e, now)]
+        is_unchanged = old.rule(rule.id) == rule and in_force(old, entry, now)
+        others = [entry] if is_unchanged else old.index.covering(entry.destination)
+        covering = [e for e in others if in_force(old, e, now)]
         if not covering:
             yield Change("destination", None, permits(rule), rule.id, destination)
             continue
@@ -113,7 +123,10 @@ def _leaves_class(old: Policy, was: Rule, rule: Rule) -> list[Gap]:
 
 def _reassigned(old: Policy, new: Policy, now: float) -> Iterator[Change]:
     """Find requests that stay allowed but now fall to a rule with another credential or a larger share."""
+    changed = RuleIndex((*_lacking(old, new, now), *_lacking(new, old, now)))
     for successor in _in_force(new, now):
+        if not any(changed.overlapping(successor.destination)):
+            continue
         for former in old.index.overlapping(successor.destination):
             gap = _stronger(old, successor.rule, former.rule)
             if not (gap and in_force(old, former, now) and compete(successor, former)):
@@ -131,6 +144,13 @@ def _reassigned(old: Policy, new: Policy, now: float) -> Iterator[Change]:
                 yield Change(gap.aspect, was, gap.inner, successor.rule.id, str(successor.destination))
 
 
+def _lacking(policy: Policy, other: Policy, now: float) -> Iterable[Rule]:
+    """Return the rules that are in force in one policy, but not as such in the other."""
+    entries = _in_force(policy, now)
+    differs = {rule.id: other.rule(rule.id) != rule for rule in policy.rules}
+    return {e.rule.id: e.rule for e in entries if differs[e.rule.id] or not in_force(other, e, now)}.values()
+
+
 def _ahead(policy: Policy, of: IndexEntry, taking: IndexEntry, now: float) -> Iterator[IndexEntry]:
     """Yield the entries that outrank `of` and permit every request that `taking` does."""
     for entry in policy.index.covering(taking.destination):
@@ -138,11 +158,13 @@ def _ahead(policy: Policy, of: IndexEntry, taking: IndexEntry, now: float) -> It
             lacks = {gap.aspect for gap in gaps(entry, taking)}
             # A rule that injects nothing would refuse the placeholder that `taking` accepts.
             injects = all(rule.credential and rule.credential.name for rule in (entry.rule, taking.rule))
-            if lacks <= ({"budget", "credential"} if injects else {"budget"}):
+            if lacks - {"budget", "then_drop"} <= ({"credential"} if injects else set()):
                 yield entry
 
 
 def _stronger(old: Policy, rule: Rule, than: Rule) -> Gap | None:
+    if not set(than.then_drop) <= set(rule.then_drop):
+        return drop_gap(than, rule)
     if rule.credential and rule.credential.name and rule.credential != than.credential:
         return Gap("credential", str(than.credential or "none"), str(rule.credential))
     if or_infinity(rule.bytes_out) > or_infinity(than.bytes_out):

@@ -202,6 +202,8 @@ def _possible_requests(
 def _read(described: DescribedRequest) -> tuple[RequestFacts, bytes]:
     """Return the facts that the broker would gather from this head, and the bytes that it would search."""
     text = described.url.strip()
+    if re.match(r"(https?|wss?|tcp|udp)(:/(?!/)|:\\|:[^/0-9]|//|://[a-z]+:/)", text, re.IGNORECASE):
+        raise ValueError("a scheme comes once, with a colon and two slashes, as in https://a.test")
     url = urlsplit(text if re.match(r"[A-Za-z]+://", text) else f"https://{text}")
     scheme = {"ws": "http", "wss": "https"}.get(url.scheme, url.scheme)
     if scheme not in SCHEMES:

@@ -3,21 +3,25 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from ipaddress import ip_network
+from itertools import islice
 
 from ebpf_egress.config.sources import Problem
 from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import DOWNLOAD, READ, READ_METHODS, UPLOAD, WRITE, WRITING
 from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.effective import Policy
-from ebpf_egress.policy.index import IndexEntry
+from ebpf_egress.policy.index import IndexEntry, RuleIndex
 from ebpf_egress.policy.load.merge import about
 from ebpf_egress.policy.load.rule import DEFAULT_METHODS
 from ebpf_egress.policy.matchers.git import GitAccess
 from ebpf_egress.policy.review.compare import gaps, in_force
+from ebpf_egress.policy.review.traps import traps
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.stored import timestamp
 
 SOON = 14 * 86400
+# A rule is compared with this many of those that cover it, the widest path first.
+MOST_COMPARED = 32
 
 # Anyone can get a name under these, so a wildcard over one reaches a stranger's server.
 _OPEN_TO_ALL = (
@@ -36,7 +40,8 @@ def warnings(policy: Policy, now: float, exceptions: Collection[str] = ()) -> li
     found = list(unchecked_by_tunnels(policy, policy.rules, now))
     told = {problem.place for problem in found}
     for rule in policy.rules:
-        found += (about(rule, cause) for cause in _of_rule(policy, rule, rule.id in exceptions, now))
+        causes = [*_of_rule(policy, rule, rule.id in exceptions, now), *traps(rule)]
+        found += (about(rule, cause) for cause in causes)
     for entry in policy.index.entries:
         causes = [*_of_destination(policy, entry), *_matcher_bypassed(policy, entry, now)]
         if entry.rule.place not in told and in_force(policy, entry, now):
@@ -54,14 +59,15 @@ def unchecked_by_tunnels(policy: Policy, rules: Iterable[Rule], now: float) -> I
     """Warn where a tunnel permits what an inspected rule would refuse, if either is one of `rules`."""
     ids = {rule.id for rule in rules}
     live = [entry for entry in policy.index.entries if in_force(policy, entry, now)]
-    for _, rule, to in live:
-        for other in () if rule.opaque else policy.index.overlapping(to):
-            if other.rule.opaque and in_force(policy, other, now) and ids & {rule.id, other.rule.id}:
+    tunnels = RuleIndex(rule for rule in policy.rules if rule.opaque)
+    for _, rule, to in live if tunnels.entries else ():
+        for other in () if rule.opaque else tunnels.overlapping(to):
+            if in_force(policy, other, now) and ids & {rule.id, other.rule.id}:
                 cause = f'shadowed: the tunnel "{other.rule.id}" ({other.destination}) also matches {to}'
                 yield about(rule, f"{cause} and permits whatever this rule does not; remove or narrow it")
                 break
         quic = replace(to, scheme="udp", path=None)
-        for other in policy.index.overlapping(quic) if to.scheme == "https" and not rule.opaque else ():
+        for other in tunnels.overlapping(quic) if to.scheme == "https" and not rule.opaque else ():
             if in_force(policy, other, now) and ids & {rule.id, other.rule.id}:
                 cause = (
                     f'shadowed: HTTP/3 can reach {to} uninspected by "{other.rule.id}" ({other.destination})'
@@ -113,7 +119,7 @@ def _matcher_bypassed(policy: Policy, entry: IndexEntry, now: float) -> Iterator
     """Warn where a rule with no matcher permits the very writes that this rule's matcher would refuse."""
     matcher = entry.rule.operations
     needed = UPLOAD if isinstance(matcher, GitAccess) else WRITE
-    for other in policy.index.covering(entry.destination) if matcher else ():
+    for other in islice(policy.index.covering(entry.destination), MOST_COMPARED) if matcher else ():
         rule = other.rule
         can_post = needed in rule.capabilities and "POST" in (rule.methods or {"POST"})
         if can_post and not rule.opaque and not rule.operations and in_force(policy, other, now):
@@ -139,7 +145,7 @@ def _breadth(destination: Destination) -> str | None:
 
 
 def _shadowed(policy: Policy, entry: IndexEntry, now: float) -> Iterator[str]:
-    for other in policy.index.covering(entry.destination):
+    for other in islice(policy.index.covering(entry.destination), MOST_COMPARED):
         if other.rule is entry.rule or not in_force(policy, other, now) or gaps(other, entry):
             continue
         is_twin = entry.destination.covers(other.destination) and not gaps(entry, other)

@@ -9,6 +9,7 @@ from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.assemble import Read, assemble
 from ebpf_egress.policy.load.contract import Contract, Spec, load
 from ebpf_egress.policy.load.merge import merge
+from ebpf_egress.policy.review.drops import ineffective_drops
 from ebpf_egress.policy.review.lint import warnings
 
 
@@ -36,6 +37,7 @@ def validate(paths: Sequence[str], read: Read, now: float) -> Findings:
         units += [[contract, *exceptions] for contract in group if not contract.is_exception] or [exceptions]
     for unit in units:
         policy = merge(unit, now, findings.errors)
+        findings.errors += ineffective_drops(policy, now)
         if not any(problem.place.file == c.source.name for problem in findings.errors for c in unit):
             findings.policies.append(policy)
             findings.warnings += warnings(policy, now, {c.rules[0].id for c in unit if c.is_exception})

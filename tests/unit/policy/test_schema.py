@@ -66,7 +66,7 @@ def test_what_loads_fits():
         "requesting_agent: a",
         contract("destination: a.test, method: [GET]"),
         contract("destination: 'ftp://a.test'"),
-        contract("destination: a.test, expires_at: 2027-09-30"),
+        contract("destination: a.test, expires_at: 2027-09-30 10:00"),
         contract("destination: a.test, credential: {name: t, own_sha256: []}"),
         contract("destination: a.test", top="budget: {bytes_out: 10M}"),
         contract("destination: a.test", top="inbound: [{port: 0, from: 192.0.2.0/24}]"),

@@ -195,6 +195,14 @@ def test_a_diff_with_no_widening_never_admits_a_new_request(seed):
             if not diff(old, new, NOW).widened:
                 for before, after in check_within(new, old, random, seen):
                     context = (before.id, after.id, old.to_stored(), new.to_stored())
+                    assert set(before.then_drop) <= set(after.then_drop), context
                     assert injected(after) in (None, injected(before)), context
                     assert (after.bytes_out or 1000) <= (before.bytes_out or 1000), context
+                for rule in old.dropping_rules:
+                    check_within(
+                        new.narrowed(new.known_drops(rule.then_drop)),
+                        old.narrowed(rule.then_drop),
+                        random,
+                        seen,
+                    )
     assert min(seen[True, True], seen[True, False]) > ENOUGH, "the cases must exercise both outcomes"

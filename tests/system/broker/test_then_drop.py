@@ -1,0 +1,63 @@
+"""A run that reads private data has lost its ways out by the time that the origin hears of the read."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ebpf_egress.lab import wait_for
+from tests.system.broker.helpers import WRITES, new_name
+
+
+@pytest.fixture
+def crm(site):
+    name = new_name()
+    return name, site.world.https(name)
+
+
+def test_the_first_use_cuts_open_flows_and_is_logged(site, start, host, origin, crm):
+    sink = site.world.sink(raw := new_name(), 9)
+    agent = start(
+        {"id": "crm", "destination": f"{crm[0]}/v1", "then_drop": ["out"]},
+        {"class": "out", "destination": host, **WRITES},
+        {"class": "out", "destination": f"tcp://{raw}:9"},
+    )
+    assert agent.denial(agent.ask("GET", f"https://{crm[0]}/other")) == "path-not-allowed"
+    upload, stream = agent.tls(host), agent.connect(raw, 9)
+    upload.sendall(f"POST / HTTP/1.1\r\nHost: {host}\r\nContent-Length: 99\r\n\r\nbefore".encode())
+    stream.sendall(b"before")
+    wait_for(lambda: origin.received == sink.received == len("before"))
+    assert agent.ask("GET", f"https://{crm[0]}/v1/7").status == 200
+    with pytest.raises(ConnectionError):
+        stream.sendall(b"private")
+    assert b"rule-dropped" in upload.recv(9999)
+    assert agent.ask("GET", f"https://{crm[0]}/v1/8").status == 200
+    [event] = site.events(run_id=agent.id, event="narrowed")
+    assert (event["by"], event["rule"], event["drop"]) == ("rule", "crm", ["out"])
+    assert origin.received == sink.received == len("before")
+
+
+def test_of_many_readers_at_once_none_can_write_what_it_read(start, host, origin, crm):
+    agent = start(
+        {"destination": f"{crm[0]}/v1", "then_drop": ["out"]}, {"id": "out", "destination": host, **WRITES}
+    )
+    pairs = [(agent.http(f"https://{crm[0]}/"), agent.http(f"https://{host}/")) for _ in range(12)]
+
+    def leak(pair):
+        assert agent.ask("GET", f"https://{crm[0]}/v1/7", on=pair[0]).status == 200
+        return agent.denial(agent.ask("POST", f"https://{host}/", b"private", on=pair[1]))
+
+    with ThreadPoolExecutor(len(pairs)) as threads:
+        assert set(threads.map(leak, pairs)) == {"rule-dropped"}
+    assert origin.requests == []
+
+
+def test_of_two_rules_that_drop_each_other_one_is_used(start, host, origin, crm):
+    agent = start(
+        {"id": "crm", "destination": f"{crm[0]}/", "then_drop": ["web"]},
+        {"id": "web", "destination": f"{host}/", "then_drop": ["crm"]},
+    )
+    connections = [agent.http(f"https://{name}/") for name in (crm[0], host)]
+    for connection in connections:
+        connection.request("GET", "/")
+    assert sorted(connection.getresponse().status for connection in connections) == [200, 403]
+    assert len(origin.requests) + len(crm[1].requests) == 1
