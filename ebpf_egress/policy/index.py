@@ -212,7 +212,10 @@ class _EndsTable(Generic[T]):
 
     def near(self, pattern: str) -> list[T]:
         """Both ends must agree, so it is enough to search by the one that leaves fewer patterns."""
-        spans = [(rows, _agreeing(rows, text)) for rows, text in zip(self._sides, _literal_ends(pattern), strict=True)]
+        spans = [
+            (rows, _agreeing(rows, text))
+            for rows, text in zip(self._sides, _literal_ends(pattern), strict=True)
+        ]
         rows, found = min(spans, key=lambda side: sum(map(len, side[1])))
         return [self._values[rows[position][1]] for span in found for position in span]
 

@@ -1,11 +1,12 @@
 """A run that reads private data has lost its ways out by the time that the origin hears of the read."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ebpf_egress.lab import wait_for
-from tests.system.broker.helpers import WRITES, new_name
+from tests.system.broker.helpers import WRITES, expect_cut, new_name
 
 
 @pytest.fixture
@@ -27,8 +28,9 @@ def test_the_first_use_cuts_open_flows_and_is_logged(site, start, host, origin, 
     stream.sendall(b"before")
     wait_for(lambda: origin.received == sink.received == len("before"))
     assert agent.ask("GET", f"https://{crm[0]}/v1/7").status == 200
-    with pytest.raises(ConnectionError):
+    with contextlib.suppress(ConnectionError):
         stream.sendall(b"private")
+    expect_cut(stream)
     assert b"rule-dropped" in upload.recv(9999)
     assert agent.ask("GET", f"https://{crm[0]}/v1/8").status == 200
     [event] = site.events(run_id=agent.id, event="narrowed")

@@ -95,7 +95,9 @@ def test_the_work_on_many_alike_rules_grows_with_their_number(destination, monke
     calls = []
     for name in ("covers", "overlaps"):
         compare = getattr(Destination, name)
-        monkeypatch.setattr(Destination, name, lambda *pair, compare=compare: calls.append(1) or compare(*pair))
+        monkeypatch.setattr(
+            Destination, name, lambda *pair, compare=compare: calls.append(1) or compare(*pair)
+        )
     rules = [f"destination: {destination.format(n)}, credential: t" for n in range(300)]
     old, new = policy(*rules), policy(*rules, "destination: b.test")
     warnings(new, NOW)
