@@ -8,8 +8,8 @@ from ebpf_egress.errors import InvalidInput
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.assemble import Read, assemble
 from ebpf_egress.policy.load.contract import Contract, Spec, load
+from ebpf_egress.policy.load.drops import ineffective_drops
 from ebpf_egress.policy.load.merge import merge
-from ebpf_egress.policy.review.drops import ineffective_drops
 from ebpf_egress.policy.review.lint import warnings
 
 

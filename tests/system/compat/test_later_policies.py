@@ -16,6 +16,7 @@ def test_a_rollback_waits_for_the_end_of_a_run_that_it_would_widen(lab):
     NEW.start_daemon(lab)
     assert lab.status("later")["state"] == "active"
     lab.egress("finish", "later", check=True)
+    lab.egress("detach", "later", check=True)
     lab.stop_daemon()
     OLD.start_daemon(lab)
     for words in (

@@ -24,7 +24,7 @@ CONTRACT = contract(
 def test_a_stored_policy_of_another_version_is_refused():
     stored = json.loads(msgspec.json.encode(load(CONTRACT).to_stored()))
     assert Policy.from_json(json.dumps(stored).encode()) == load(CONTRACT)
-    assert "format 2" in error(Policy.from_json, json.dumps(stored | {"version": 2}).encode())
+    assert "format 3" in error(Policy.from_json, json.dumps(stored | {"version": 3}).encode())
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -117,10 +117,10 @@ def test_a_value_of_a_later_release_is_refused_by_name(path, value, named):
 
 def test_a_later_version_is_named_before_the_fields_that_it_added():
     for message in (
-        error(Policy.from_json, b'{"limits": {}, "version": 2}'),
-        error(Policy.from_stored, msgspec.structs.replace(load(FULL).to_stored(), version=2)),
+        error(Policy.from_json, b'{"limits": {}, "version": 3}'),
+        error(Policy.from_stored, msgspec.structs.replace(load(FULL).to_stored(), version=3)),
     ):
-        assert "format 2" in message
+        assert "format 3" in message
         assert "upgrade ebpf-egress" in message
 
 

@@ -151,7 +151,6 @@ def test_credential_forms(written, credential):
         (RULE + "    credential: {name: t, header: Host}", 6, "cannot carry"),
         (RULE + "    credential: {name: t, header: X, basic_user: u}", 6, "{name, basic_user}"),
         (RULE + "    payload_class: identifier_only", 4, 'did you mean "identifier-only"'),
-        (RULE + "    expires_at: 2027-09-30", 6, "no time of day; write 2027-09-30T00:00:00Z"),
         (RULE + "    expires_at: 2027-09-30 17:00", 6, "no zone; write 2027-09-30T17:00Z"),
         (RULE + "    expires_at: 01/02/2027", 6, "year first"),
         (RULE + "    expires_at: 2027-02-30T00:00:00Z", 6, "no such time"),

@@ -6,11 +6,7 @@ from ebpf_egress.config.sources import PolicyError, Problem, quoted
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.load.merge import about
-from ebpf_egress.policy.review.compare import gaps, in_force
 from ebpf_egress.policy.rules import Rule
-
-# A rule that differs only in these still lets the same requests out.
-_NO_OBSTACLE = frozenset({"budget", "expiry", "credential", "cookies", "then_drop"})
 
 
 def ineffective_drops(policy: Policy, now: float) -> Iterator[Problem]:
@@ -31,11 +27,11 @@ def _causes(policy: Policy, rule: Rule, now: float) -> Iterator[str]:
         yield "it takes this rule away before its first request; name other rules, or one capability"
     for to in rule.destinations:
         for entry in policy.index.overlapping(to):
-            if entry.rule.opaque and entry.destination.rank >= to.rank and in_force(policy, entry, now):
+            if entry.rule.opaque and entry.destination.rank >= to.rank and entry.rule.live(now):
                 yield f"the tunnel {quoted(entry.rule.id)} reaches {to} unseen; remove or narrow it"
     taken: dict[str, list[IndexEntry]] = {}
     for entry in policy.index.entries:
-        if after.rule(entry.rule.id) != entry.rule and in_force(policy, entry, now):
+        if after.rule(entry.rule.id) != entry.rule and entry.rule.live(now):
             taken.setdefault(entry.rule.id, []).append(entry)
     for name, entries in taken.items():
         if rivals := set.intersection(*(_covering(after, entry, now) for entry in entries)) - {name}:
@@ -46,5 +42,17 @@ def _covering(policy: Policy, entry: IndexEntry, now: float) -> set[str]:
     return {
         other.rule.id
         for other in policy.index.covering(entry.destination)
-        if in_force(policy, other, now) and {gap.aspect for gap in gaps(other, entry)} <= _NO_OBSTACLE
+        if other.rule.live(now) and _permits_all(other.rule, entry.rule)
     }
+
+
+def _permits_all(outer: Rule, inner: Rule) -> bool:
+    """Compare the requests alone. Another credential or share still lets the same data out."""
+    if outer.opaque or inner.opaque:
+        return outer.opaque
+    if outer.payload.name not in ("any", inner.payload.name):
+        return False
+    if outer.operations:
+        return outer.operations.covers(inner.operations) and inner.capabilities <= outer.capabilities
+    has_methods = outer.methods is None or (inner.methods is not None and inner.methods <= outer.methods)
+    return has_methods and inner.http_capabilities <= outer.capabilities
