@@ -34,6 +34,7 @@ from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import DOWNLOAD
 from ebpf_egress.policy.decide.verdict import Decision, refused
 from ebpf_egress.policy.matchers.operations import loggable
+from ebpf_egress.policy.rules import Rule
 
 
 class ExchangeStage(Enum):
@@ -329,6 +330,9 @@ class Exchange:
 
     def _send(self) -> None:
         run, rule = self._run, self._verdict.decision.rule
+        if run.policy.dropping_rules and (rules := run.pending_drops(self._verdict.facts, rule)):
+            self._wait(self._drop_first(rules))
+            return
         if rule and rule.credential and run.credentials.must_wait(rule.credential):
             self._wait(self._connect())
             return
@@ -340,6 +344,12 @@ class Exchange:
             self._send_on(upstream)
         else:
             self._wait(self._connect())
+
+    async def _drop_first(self, rules: list[Rule]) -> None:
+        await self._run.drop_on_use(rules, self._still_passes)
+        self._task = None
+        if self._stage is not OVER and self._still_passes():
+            self._send()
 
     def _prepare(self) -> bool:
         """Build the outbound head. If its credential cannot be added, refuse and return False."""

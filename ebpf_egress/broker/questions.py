@@ -39,9 +39,9 @@ class DaemonQuestions:
         question = LocateQuestion(next(self._calls), run, host, port, process)
         return (await self._ask(question, LocateAnswer)).located
 
-    async def narrow(self, run: int, drop: list[str]) -> str | None:
+    async def narrow(self, run: int, drop: list[str], rule: str | None = None) -> str | None:
         """Have the daemon narrow a run. Return what was wrong, or None once the narrowing is in force."""
-        return (await self._ask(NarrowQuestion(next(self._calls), run, drop), NarrowAnswer)).problem
+        return (await self._ask(NarrowQuestion(next(self._calls), run, drop, rule), NarrowAnswer)).problem
 
     async def hold(self, run: int, attempt: Attempt, process: Process | None) -> HoldAnswer:
         """Have the daemon hold a denial for as long as a person may still decide on it."""

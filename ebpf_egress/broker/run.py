@@ -15,6 +15,7 @@ from ebpf_egress.broker.credentials.cookies import CookieJar
 from ebpf_egress.broker.credentials.store import CredentialStore
 from ebpf_egress.broker.credentials.tokens import TokenCache
 from ebpf_egress.broker.decision_queue import DecisionQueue
+from ebpf_egress.broker.http.messages import Refused
 from ebpf_egress.broker.in_flight import InFlightRecords
 from ebpf_egress.broker.inspect.judge import Judge
 from ebpf_egress.broker.locator import HostLocator
@@ -29,7 +30,10 @@ from ebpf_egress.model.dimensions import TERMINAL_REASONS
 from ebpf_egress.model.events import Remaining
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import CredentialMasked, RunView, ShareCookies
+from ebpf_egress.policy.decide.drops import set_off_by
 from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.request import RequestFacts
+from ebpf_egress.policy.rules import Rule
 
 T = TypeVar("T")
 
@@ -96,7 +100,8 @@ class BrokerRun:
         self.ended = False
         self._held_bytes = self._narrowings = 0
         self._delayed_refusals: list[Callable[[], None]] = []
-        self._narrowing = asyncio.Lock()
+        self._narrowing, self._dropping = asyncio.Lock(), asyncio.Lock()
+        self._dropped_by: set[str] = set()
         self._thread: ThreadPoolExecutor | None = None
         self._expiry_timer: asyncio.TimerHandle | None = None
         self._adopt(view)
@@ -163,6 +168,21 @@ class BrokerRun:
             if self._narrowings > limits.QUICK_NARROWINGS:
                 await asyncio.sleep(limits.FLOOD_PAUSE_SECONDS)
         return problem
+
+    def pending_drops(self, request: RequestFacts, deciding: Rule | None) -> list[Rule]:
+        """Return the rules whose `then_drop` this request sets off, unless the daemon has confirmed it."""
+        return [
+            rule for rule in set_off_by(self.policy, request, deciding) if rule.id not in self._dropped_by
+        ]
+
+    async def drop_on_use(self, rules: list[Rule], still_passes: Callable[[], bool]) -> None:
+        """Return once these rules' drops are in force. Of two rules that drop each other, the first wins."""
+        async with self._dropping:
+            for rule in rules:
+                if rule.id not in self._dropped_by and still_passes():
+                    if await self.context.questions.narrow(self.view.number, list(rule.then_drop), rule.id):
+                        raise Refused(Reason.RUN_ENDED if self.ended else Reason.SERVICE_DOWN)
+                    self._dropped_by.add(rule.id)
 
     def schedule_refusal(self, reason: Reason, send: Callable[[], None]) -> None:
         """Call `send`, which tells the agent of a refusal, now or after a delay.

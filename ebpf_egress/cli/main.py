@@ -6,6 +6,7 @@ that their start-up time matters. A module gives `configure_NAME(parser)` and `N
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -49,6 +50,8 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A contract may hold any character.
     if not words or words[0] not in COMMANDS:
         _overview().parse_args(words)
     name = words[0]

@@ -5,6 +5,7 @@ into something else on the way.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,13 @@ MAX_TEXT = 4 * MAX_BYTES
 _TOO_DEEP = f"nesting is over the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = (None, *(f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp", "map", "seq")))
+_LOOKALIKE_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\u2022\u2023\u00b7\u25cf\u25e6\uff0d"
+_DASH_HINTS = {
+    dash: f'a list item starts with "-", not with {dash} ({unicodedata.name(dash).lower()})'
+    for dash in _LOOKALIKE_DASHES
+}
 _HINTS = (
+    *((rf"^\s*{dash}\s", hint) for dash, hint in _DASH_HINTS.items()),
     (r"^\s*\t|^\s*-\t", "YAML cannot be indented with a tab; use spaces"),
     (r"(^|[\s\[,])\*[*.]", 'put a host that starts with "*" in quotes'),
     (r"\[[0-9A-Fa-f:]*:[0-9A-Fa-f:.]*\]", "put a destination with an IPv6 address in quotes"),
@@ -120,6 +127,10 @@ class _TreeBuilder:
             target, values, text, height = self.anchors[event.anchor]
             self._count(values, text, depth + height, line)
             return YamlNode(line, target.value, target.plain)
+        if isinstance(event, yaml.ScalarEvent) and not event.style and event.value[1:2] == " ":
+            starts_line = self.lines[line - 1].lstrip().startswith(event.value[:2])
+            if starts_line and (hint := _DASH_HINTS.get(event.value[0])):
+                raise refusal(f"not valid YAML: {hint}", self.name, line)
         if event.tag not in _PLAIN_TAGS:
             message = (
                 f'the tag {quoted(event.tag)} has no meaning here; put text that starts with "!" in quotes'

@@ -160,6 +160,7 @@ class RunStarted(Event, kw_only=True, tag="run_started"):
 class Narrowed(Event, kw_only=True, tag="narrowed"):
     drop: list[str]
     by: str
+    rule: str | None = None  # It names the rule whose `then_drop` this was.
     uid: int | None
     sudo_uid: int | None = None
     policy: StoredPolicy

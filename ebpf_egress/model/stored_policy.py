@@ -8,7 +8,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-VERSION = 1
+# A policy that the first release can read is still stored as version 1.
+VERSION = 2
 
 
 class _Strict(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -96,6 +97,7 @@ class StoredRule(_Strict, frozen=True, kw_only=True):
     credential: StoredCredential | tuple[StoredCredential, ...] | str | None = None
     networks: tuple[str, ...] = ()
     budget: StoredRuleBudget | None = None
+    then_drop: tuple[str, ...] = ()
     expires_at: str | None = None
     purpose: str | None = None
     requested_by: str | None = None

@@ -269,11 +269,12 @@ class LocateQuestion(WorkerMessage, frozen=True):
 
 
 class NarrowQuestion(WorkerMessage, frozen=True):
-    """The daemon must narrow the run, as its agent asked, and reply with `NarrowAnswer`."""
+    """The daemon must narrow the run, as its agent or a rule asked, and reply with `NarrowAnswer`."""
 
     call: int
     run: int
     drop: list[str]
+    rule: str | None = None
 
 
 class HoldQuestion(WorkerMessage, frozen=True):

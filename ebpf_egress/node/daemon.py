@@ -303,8 +303,8 @@ class Daemon:
         self._services.broker.forget_host_addresses()
         self._monitor.sync(sandboxes)
 
-    async def _narrow(self, run: Run, drop: list[str]) -> None:
-        await self._changes.narrow(run, drop, None)
+    async def _narrow(self, run: Run, drop: list[str], rule: str | None) -> None:
+        await (self._changes.drop_on_use(run, rule, drop) if rule else self._changes.narrow(run, drop, None))
 
     async def _hold(self, question: HoldQuestion) -> HoldAnswer:
         return await self._denials.hold(question)

@@ -78,11 +78,11 @@ class SandboxServices:
         hooks: Hooks,
         journal: Journal,
         addresses: OwnAddresses,
-        narrow: Callable[[Run, list[str]], Awaitable[None]],
+        narrow: Callable[[Run, list[str], str | None], Awaitable[None]],
         store: FdStore,
         hold: Callable[[HoldQuestion], Awaitable[HoldAnswer]],
     ) -> None:
-        """`narrow` carries out an agent's own request to drop reach."""
+        """`narrow` carries out an agent's own request to drop reach, or a rule's `then_drop`."""
         self.store, self._hold = store, hold
         self.kept_listeners: set[int] = set()
         """These sandboxes have the last daemon's listeners, so their lookups and connections only waited."""
@@ -232,8 +232,8 @@ class SandboxServices:
     def log_seq(self) -> int:
         return self._journal.log.head.seq
 
-    async def narrow(self, run: int, drop: list[str]) -> None:
-        await self._narrow(self._runs.open[run], drop)
+    async def narrow(self, run: int, drop: list[str], rule: str | None) -> None:
+        await self._narrow(self._runs.open[run], drop, rule)
 
     async def hold(self, question: HoldQuestion) -> HoldAnswer:
         return await self._hold(question)

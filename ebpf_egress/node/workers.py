@@ -85,8 +85,8 @@ class BrokerHost(Protocol):
     def credential_masked(self, run: int, name: str, host: str) -> None:
         """Raise the alert for an origin that echoed a credential."""
 
-    async def narrow(self, run: int, drop: list[str]) -> None:
-        """Narrow a run at its agent's request, and return once that is in force."""
+    async def narrow(self, run: int, drop: list[str], rule: str | None) -> None:
+        """Narrow a run at its agent's request or on a rule's first use, and return once that is in force."""
 
     async def hold(self, question: HoldQuestion) -> HoldAnswer:
         """Answer once a denial is not, or no longer, held."""
@@ -356,7 +356,7 @@ class BrokerPool:
     async def _narrow(self, worker: WorkerProcess, question: NarrowQuestion) -> None:
         problem: str | None = "the node could not narrow this run"
         try:
-            await self._host.narrow(question.run, question.drop)
+            await self._host.narrow(question.run, question.drop, question.rule)
             problem = None
         except EgressError as error:
             problem = str(error)

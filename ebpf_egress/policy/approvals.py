@@ -128,7 +128,7 @@ def _rule(attempt: Attempt, destination: Destination, nearest: Rule | None) -> R
     capabilities = given_by([attempt.method])
     if nearest:
         capabilities = capabilities & nearest.capabilities or capabilities
-        rule = replace(rule, requests=nearest.requests)
+        rule = replace(rule, requests=nearest.requests, then_drop=nearest.then_drop)
         # A credential goes only to the scheme, host and port that the contract gave it to.
         origin = attempt.scheme, attempt.host, attempt.port
         is_same_origin = any((to.scheme, to.host, to.port) == origin for to in nearest.destinations)

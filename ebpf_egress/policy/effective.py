@@ -18,7 +18,7 @@ from ebpf_egress.model.stored_policy import (
     StoredPolicy,
     StoredSource,
 )
-from ebpf_egress.policy import stored
+from ebpf_egress.policy import first_release, stored
 from ebpf_egress.policy.capabilities import CAPABILITIES, EVERYTHING, TUNNEL
 from ebpf_egress.policy.credentials import PLACEHOLDER
 from ebpf_egress.policy.index import HostTable, RuleIndex
@@ -141,6 +141,16 @@ class Policy:
         return RuleIndex(self.rules)
 
     @cached_property
+    def dropping_rules(self) -> tuple[Rule, ...]:
+        """These are the rules that have `then_drop`, even if they have been dropped themselves."""
+        return tuple(rule for rule in self.rules + self.dropped if rule.then_drop)
+
+    def known_drops(self, drops: Iterable[str]) -> list[str]:
+        """Keep the drops that name one of this policy's rules or classes."""
+        known = {word.lower() for rule in self.rules + self.dropped for word in (rule.class_, rule.id)}
+        return [drop for drop in drops if drop.partition(":")[0].strip().lower() in known]
+
+    @cached_property
     def has_matchers(self) -> bool:
         """This is true if a rule has `git`, `graphql` or `mcp`."""
         return any(rule.operations for rule in self.rules)
@@ -156,8 +166,8 @@ class Policy:
 
     @cached_property
     def _stored(self) -> StoredPolicy:
-        return StoredPolicy(
-            version=VERSION,
+        form = StoredPolicy(
+            version=first_release.VERSION,
             agent=self.agent,
             identity=self.identity,
             budget=StoredBudget(**asdict(self.budget)),
@@ -171,6 +181,7 @@ class Policy:
             dropped=tuple(map(stored.encode_rule, self.dropped)),
             capped=self.capped,
         )
+        return form if first_release.can_read(form) else msgspec.structs.replace(form, version=VERSION)
 
     @cached_property
     def _denied(self) -> HostTable[Deny]:

@@ -114,9 +114,18 @@ def overlap(one: str, other: str) -> bool:
     for a, b in zip(reversed(one.split(".")), reversed(other.split(".")), strict=False):
         if "**" in (a, b):
             return True
-        if not (label_matches(a, b) or label_matches(b, a) or ("*" in a and "*" in b)):
+        if not (label_matches(a, b) or label_matches(b, a) or _globs_meet(a, b)):
             return False
     return one.count(".") == other.count(".")
+
+
+def _globs_meet(one: str, other: str) -> bool:
+    """Two wildcard labels share a name unless their literal starts, or their literal ends, conflict."""
+    if "*" not in one or "*" not in other:
+        return False
+    (start, *_, end), (other_start, *_, other_end) = one.split("*"), other.split("*")
+    starts_agree = start.startswith(other_start) or other_start.startswith(start)
+    return starts_agree and (end.endswith(other_end) or other_end.endswith(end))
 
 
 def label_matches(glob: str, label: str) -> bool:

@@ -50,9 +50,9 @@ def parse(data: bytes) -> StoredPolicy:
 
 
 def check_version(version: int) -> None:
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise refusal(
-            f"this policy was recorded in format {version}, and this release reads format {VERSION}; "
+            f"this policy was recorded in format {version}, and this release reads up to {VERSION}; "
             "upgrade ebpf-egress"
         )
 
@@ -83,6 +83,7 @@ def encode_rule(rule: Rule) -> StoredRule:
         mcp=StoredMcp(matcher.tools, matcher.resources, matcher.prompts)
         if isinstance(matcher, McpAccess)
         else None,
+        then_drop=rule.then_drop,
         cookies="strip" if rule.strips_cookies else "deny",
         payload_class=rule.payload_class,
         payload=None if rule.payload_class in BUILT_IN else encode_payload_class(rule.payload),
@@ -109,6 +110,7 @@ def decode_rule(rule: StoredRule) -> Rule:
         capabilities=frozenset(rule.capabilities),
         methods=None if rule.methods is None else frozenset(rule.methods),
         operations=_decode_matcher(rule),
+        then_drop=rule.then_drop,
         strips_cookies=rule.cookies == "strip",
         payload=(
             BUILT_IN[rule.payload_class]

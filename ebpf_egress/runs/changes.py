@@ -48,16 +48,23 @@ class RunChanges:
         if sandbox := self._enforcer.sandbox_of(run):
             await self._enforcer.recheck_flows(sandbox)
 
-    async def narrow(self, run: Run, drop: list[str], operator: Operator | None) -> None:
-        """With no operator, the agent asks for it."""
+    async def narrow(
+        self, run: Run, drop: list[str], operator: Operator | None, rule: str | None = None
+    ) -> None:
+        """With no operator, the agent asks for it, or else `rule` does by its `then_drop`."""
         policy = await self._derive(run, "narrow", lambda policy: policy.narrowed(drop))
         if policy.hash == run.policy.hash:
             return  # An agent must not fill the log by saying it again.
         run.set_policy(policy)
         run.record.narrowings += 1
         run.denials.once.withdraw()
-        self._log.narrowed(run, drop, operator)
+        self._log.narrowed(run, drop, operator, rule)
         self._manager.save(run)
+        await self.put_in_force(run)
+
+    async def drop_on_use(self, run: Run, rule: str, drop: list[str]) -> None:
+        """Carry out a rule's `then_drop`. Return once it is in force, even if another dropped it first."""
+        await self.narrow(run, run.policy.known_drops(drop), None, rule)
         await self.put_in_force(run)
 
     async def widen(

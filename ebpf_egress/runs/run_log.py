@@ -107,11 +107,12 @@ class RunLog:
     def require_detachment(self, run: Run, operator: Operator) -> None:
         self._journal.require(run.own(events.Detached(uid=operator.uid, sudo_uid=operator.sudo_uid)))
 
-    def narrowed(self, run: Run, drop: list[str], operator: Operator | None) -> None:
-        """With no operator, the agent asked for it."""
+    def narrowed(self, run: Run, drop: list[str], operator: Operator | None, rule: str | None = None) -> None:
+        """With no operator, the agent asked for it, or else `rule` did."""
         event = events.Narrowed(
             drop=drop,
-            by="operator" if operator else "agent",
+            by="operator" if operator else "rule" if rule else "agent",
+            rule=rule,
             uid=operator.uid if operator else None,
             sudo_uid=operator.sudo_uid if operator else None,
             policy=run.policy.to_stored(),

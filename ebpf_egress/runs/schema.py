@@ -3,7 +3,8 @@
 import hashlib
 import sqlite3
 
-VERSION = 1
+# The file has this version only while `later_runs` has a row, so that a rollback works at any other time.
+VERSION = 2
 
 _FIRST = """
     BEGIN;
@@ -57,3 +58,19 @@ def migrate(database: sqlite3.Connection, version: int) -> None:
     if not is_current(database):
         database.create_function("digest_of", 1, digest_of, deterministic=True)
         database.executescript(_SHARED_POLICIES)
+    database.execute("CREATE TABLE IF NOT EXISTS later_runs (number INTEGER PRIMARY KEY)")
+
+
+def mark_later(database: sqlite3.Connection, number: int, is_later: bool) -> None:
+    """Note whether a run is open under a policy that the first release cannot read.
+
+    While any is, that release's daemon refuses the file, and so changes nothing.
+    """
+    change = (
+        "INSERT OR IGNORE INTO later_runs VALUES (?)"
+        if is_later
+        else "DELETE FROM later_runs WHERE number = ?"
+    )
+    if database.execute(change, (number,)).rowcount:
+        has_any = database.execute("SELECT 1 FROM later_runs LIMIT 1").fetchall()
+        database.execute(f"PRAGMA user_version = {VERSION if has_any else 1}")

@@ -12,6 +12,7 @@ from urllib.parse import quote
 import msgspec
 
 from ebpf_egress.errors import CannotEnforce, InvalidInput
+from ebpf_egress.policy import first_release
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs import schema
 from ebpf_egress.runs.lifecycle import Phase
@@ -86,6 +87,7 @@ class Store:
         with self._failures(), self._db:
             for table in ("runs", "run_policies", "spare_records"):
                 self._db.execute(f"DELETE FROM {table} WHERE number = ?", (record.number,))
+            schema.mark_later(self._db, record.number, False)
 
     def find(self, run_id: str) -> StoredRun | None:
         return next(iter(self._select("id = ?", run_id)), None)
@@ -141,6 +143,9 @@ class Store:
             self._put("spare_records", "record", record.number, _encode(record.without_counts()))
         else:
             self._db.execute("DELETE FROM spare_records WHERE number = ?", (record.number,))
+        if policy or not record.open:
+            is_later = policy is not None and policy.to_stored().version > first_release.VERSION
+            schema.mark_later(self._db, record.number, is_later and record.open)
         if policy:
             text = msgspec.json.encode(policy.to_stored())
             digest = schema.digest_of(text)

@@ -242,6 +242,10 @@ class _RunSurvey:
         for name in added:
             why = rules[name].purpose or "a widening or an older contract allowed it"
             rules[name] = replace(rules[name], purpose=f"{REVIEW}: {why}")
+        proposed = Policy(latest.agent, rules=tuple(rules.values()))
+        rules = {
+            name: replace(r, then_drop=tuple(proposed.known_drops(r.then_drop))) for name, r in rules.items()
+        }
         stored = replace(latest, rules=tuple(rules.values())).to_stored()
         sections: dict[str, object] = {
             "deny": [

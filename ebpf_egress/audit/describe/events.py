@@ -99,7 +99,8 @@ def summary(event: Event) -> str | None:
             cut = f", in flight: {', '.join(map(open_flow, flows))}" if flows else ""
             return f"{state(event.state, event.reason)}, sent {sent}, {event.denials} denied{lost}{cut}"
         case Narrowed():
-            return f"the {event.by} dropped {', '.join(event.drop)}"
+            who = f"rule {event.rule}" if event.rule else f"the {event.by}"
+            return f"{who} dropped {', '.join(event.drop)}"
         case Widened():
             added = ", ".join(to for rule in event.rules for to in rule.destination)
             expiries = [rule.expires_at for rule in event.rules if rule.expires_at]

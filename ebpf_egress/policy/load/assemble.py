@@ -15,6 +15,7 @@ from ebpf_egress.policy.load import merge, narrow
 from ebpf_egress.policy.load.budget import Stated, StatedBudget, StatedLimits, tightest
 from ebpf_egress.policy.load.contract import Contract, Spec, StatedReach, load
 from ebpf_egress.policy.load.credential import credential_name
+from ebpf_egress.policy.load.drops import ineffective_drops
 from ebpf_egress.policy.load.rule import capability, plain_rule
 from ebpf_egress.policy.rules import Budget, Rule
 
@@ -33,6 +34,7 @@ def assemble(flags: PolicyFlags, read: Read, now: float, require: Collection[str
     if paths:
         contracts = _load_contracts(paths, read, problems)
         policy = merge.merge(contracts, now, problems) if contracts else Policy("")
+        problems += [] if problems else ineffective_drops(policy, now)
     elif flags.get("spec"):
         missing = Problem(spec.place, 'the run spec names no "contract"; add one, or give it with -c')
         raise PolicyError(problems or [missing])
@@ -183,6 +185,8 @@ def _why_ineffective(policy: Policy, rule: Rule, now: float) -> Iterable[str]:
     """Give each reason why adding this rule would not give the reach that the operator expects."""
     if not rule.live(now):
         yield "it has already expired"
+    for drop in set(rule.then_drop) - set(policy.widened([rule]).known_drops(rule.then_drop)):
+        yield f"then_drop: the run has no rule or class named {quoted(drop)}"
     if rule.separate:
         yield "a separate rule is more budget, and widen adds none; remove separate, or use `reauthorize`"
     if rule.credential and (name := rule.credential.unbudgeted(policy.budget.credentials)):

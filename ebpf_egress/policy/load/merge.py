@@ -8,6 +8,7 @@ from ebpf_egress.config.sources import Problem, Source, quoted, suggestion
 from ebpf_egress.policy import paths
 from ebpf_egress.policy.capabilities import READ, READ_METHODS, WRITING
 from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.index import RuleIndex
 from ebpf_egress.policy.load.budget import tightest, unknown_classes
 from ebpf_egress.policy.load.contract import Contract
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
@@ -89,12 +90,22 @@ def unmet(rules: Iterable[Rule], require: Collection[str]) -> Iterator[Problem]:
 
 def ties(policy: Policy, now: float) -> Iterator[Problem]:
     """Report equally specific rules that permit one request with different credentials."""
-    for entry in policy.index.entries if any(rule.credential for rule in policy.rules) else ():
+    if not any(rule.credential for rule in policy.rules):
+        return
+    # Of the rules that are alike in all that matters here, the first stands for the rest.
+    alike: dict[object, Rule] = {}
+    for _, rule, to in policy.index.entries:
+        if rule.live(now):
+            alike.setdefault(
+                (to, rule.credential, rule.methods, rule.capabilities, type(rule.operations)), rule
+            )
+    rivals = RuleIndex({id(rule): rule for rule in alike.values()}.values())
+    for entry in policy.index.entries:
         _, rule, destination = entry
         if rule.opaque or not rule.live(now):
             continue
-        for other in policy.index.overlapping(destination):
-            is_rival = other.order < entry.order and other.destination.rank == destination.rank
+        for other in rivals.overlapping(destination):
+            is_rival = other.order[:-1] < entry.order[:-1] and other.destination.rank == destination.rank
             if not is_rival or other.rule.credential == rule.credential or not other.rule.live(now):
                 continue
             if share_requests(rule, other.rule):
