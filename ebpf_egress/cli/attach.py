@@ -1,4 +1,4 @@
-"""The `attach` command enforces on a sandbox that something else started."""
+"""The `attach` command enforces on a sandbox that something else started. `open` starts a run with none."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from ebpf_egress import client
 from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
+from ebpf_egress.client import calls
 from ebpf_egress.text import printable
 
 
@@ -32,5 +33,17 @@ def attach_command(args: argparse.Namespace) -> int:
         )
     for warning in cast("list[str]", status.get("warnings", [])):
         print(f"ebpf-egress: warning: {printable(warning)}", file=sys.stderr)
+    print(json.dumps(status) if args.json else status["id"])
+    return 0
+
+
+def configure_open(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Prints the run's id. Start commands with `run --within ID`, and end it with `finish ID`."
+    parser.add_argument("--json", action="store_true", help="print the run's status instead of its id")
+    add_policy_flags(parser)
+
+
+def open_command(args: argparse.Namespace) -> int:
+    status = calls.open_run(policy_flags(args))
     print(json.dumps(status) if args.json else status["id"])
     return 0

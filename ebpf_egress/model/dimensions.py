@@ -44,7 +44,7 @@ DESTINATIONS = Dimension(
     "max_destinations",
     "distinct destinations",
 )
-NAMES = Dimension("names", Unit.COUNT, 4096, Reason.NAMES_EXHAUSTED)
+NAMES = Dimension("names", Unit.COUNT, 4096, Reason.NAMES_EXHAUSTED, "max_names", "distinct names looked up")
 WINDOW = Dimension(
     "window", Unit.SECONDS, 24 * 3600, Reason.WINDOW_OVER, "window", "how long the run may last, such as 30m"
 )

@@ -9,7 +9,8 @@ from ebpf_egress.config.paths import SANDBOX_FILES
 from ebpf_egress.config.settings import Settings
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.launcher import seccomp
-from ebpf_egress.model.control import AttachCall, LaunchCall
+from ebpf_egress.model.control import AttachCall, LaunchCall, OpenCall
+from ebpf_egress.model.flags import PolicyFlags
 from ebpf_egress.model.replies import LaunchReply, TrustReply
 from ebpf_egress.model.status import OnTerminal
 from ebpf_egress.model.worker import API_ADDRESS
@@ -20,7 +21,8 @@ from ebpf_egress.pki.trust import Trust
 from ebpf_egress.policy.load.assemble import budget_from
 from ebpf_egress.runs import admission, discovery, placement
 from ebpf_egress.runs.admission import RunRequest
-from ebpf_egress.runs.attach_points import process_cgroup
+from ebpf_egress.runs.attach_points import NoSandbox, process_cgroup
+from ebpf_egress.runs.changes import RunChanges
 from ebpf_egress.runs.clock import Clock
 from ebpf_egress.runs.departures import Departures
 from ebpf_egress.runs.enforcer import Enforcer
@@ -43,9 +45,10 @@ class StartCalls:
         monitor: SandboxMonitor,
         departures: Departures,
         credentials: CredentialCheck,
+        changes: RunChanges,
     ) -> None:
         self._credentials = credentials
-        self._monitor, self._departures = monitor, departures
+        self._monitor, self._departures, self._changes = monitor, departures, changes
         self._settings, self._runs, self._manager = settings, runs, manager
         self._enforcer, self._journal, self._clock = enforcer, journal, clock
         private = (
@@ -63,15 +66,14 @@ class StartCalls:
         self._attaching, self._trusting = asyncio.Lock(), asyncio.Lock()
 
     async def launch(self, caller: Caller, call: LaunchCall) -> LaunchReply:
-        request = await run_requests.run_request(
-            caller, call.flags, self._settings.require, self._clock.now()
-        )
+        request = await self._request(caller, call.flags)
         trust, calls = await self.trust(), self._seccomp()
         run = self._launched_before(caller)
         if run is None:
             run = self._admit(request, "kill")
             with placement.new_cgroup(self._settings.cgroup_parent, caller.pid) as point:
                 await self._manager.start(run, point, None, None)
+            await self._changes.carry_on(run)
         sandbox = self._enforcer.sandbox_of(run)
         assert sandbox and sandbox.cgroup
         routing = self._enforcer.routing
@@ -91,10 +93,19 @@ class StartCalls:
             ],
         )
 
+    async def open(self, caller: Caller, call: OpenCall) -> Run:
+        request = await self._request(caller, call.flags)
+        if request.on_terminal:
+            raise InvalidInput("an open run has no processes, so --on-terminal belongs on its children")
+        run = self._launched_before(caller)
+        if run is None:
+            run = self._admit(request, "isolate")
+            await self._manager.start(run, NoSandbox(), None, None)
+            await self._changes.carry_on(run)
+        return run
+
     async def attach(self, caller: Caller, call: AttachCall) -> Run:
-        request = await run_requests.run_request(
-            caller, call.flags, self._settings.require, self._clock.now()
-        )
+        request = await self._request(caller, call.flags)
         approval = None
         if (remote := call.authorization) and (policy := request.policy):
             approval = run_requests.approval(caller, remote.by, remote.ticket)
@@ -122,6 +133,7 @@ class StartCalls:
                 run = self._admit(request, "isolate")
                 await self._manager.start(run, found.point, found.take_namespace(), approval)
                 self._departures.attached(run)
+        await self._changes.carry_on(run)
         return run
 
     async def trust(self) -> TrustReply:
@@ -129,6 +141,13 @@ class StartCalls:
             files = await asyncio.to_thread(self._trust.prepare)
         variables = {**files.env, "EBPF_EGRESS_BROKER": f"http://{API_ADDRESS}"}
         return TrustReply(env=variables, files=files.files, mounts=files.mounts)
+
+    async def _request(self, caller: Caller, flags: PolicyFlags) -> RunRequest:
+        within = run_requests.optional_text("within", flags.get("within"))
+        parent = self._manager.families.current(within) if within else None
+        return await run_requests.run_request(
+            caller, flags, self._settings.require, self._clock.now(), parent
+        )
 
     def _admit(self, request: RunRequest, default_action: OnTerminal) -> Run:
         if not self._journal.writable:
@@ -138,6 +157,7 @@ class StartCalls:
         if request.policy and (routing := self._enforcer.routing):
             routing.require_enforceable(request.policy, request.observe)
         run = admission.admit(self._runs, request, default_action)
+        self._manager.families.admit(run, request.task_use)
         run.start_clock(self._clock)
         return run
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
 from ebpf_egress.model.holds import RecoveryOptions
 from ebpf_egress.model.status import Labels, OnTerminal
+from ebpf_egress.model.tasks import TaskUse
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs import descriptors
 from ebpf_egress.runs.attach_points import AttachPoint, overlap, same_place
@@ -20,6 +21,14 @@ from ebpf_egress.runs.table import RunTable
 
 MOST_RUNS = 4096
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,127}")
+
+
+class Within(NamedTuple):
+    """This says how a request's policy was derived from its parent's."""
+
+    parent: str
+    origins: dict[str, str]
+    own_limits: list[str]
 
 
 class RunRequest(NamedTuple):
@@ -37,6 +46,8 @@ class RunRequest(NamedTuple):
     approve_command: str | None = None
     recovery: RecoveryOptions = RecoveryOptions()
     parent: str | None = None  # the run on another node that it follows
+    within: Within | None = None
+    task_use: TaskUse | None = None  # what its task has used on other nodes
 
 
 def new_id(stated: str | None, call_id: str | None) -> str:
@@ -63,11 +74,12 @@ def admit(runs: RunTable, request: RunRequest, default_action: OnTerminal) -> Ru
     if run is None:
         if request.policy is None:
             raise InvalidInput("there is no policy: give -c FILE, --spec FILE or --allow DESTINATION")
-        if request.policy.budget.per == "task":
-            raise InvalidInput("this release cannot keep a budget for a task")
         record = RunRecord(new_id(request.id, request.call_id), request.policy.agent, default_action, [])
         record.task, record.observe, record.parent = request.task, request.observe, request.parent
         run = Run(record, request.policy, Lifecycle())
+        if within := request.within:
+            record.within, record.origins, record.own_limits = within
+            record.inherited_rules = len(record.rule_ids)
     record = run.record
     record.on_terminal = request.on_terminal or default_action
     record.labels, record.request_digest = request.labels, request.digest
@@ -100,6 +112,8 @@ def repeated_attach(sandboxes: Iterable[Sandbox], point: AttachPoint, request: R
 def _pending_reauthorization(runs: RunTable, request: RunRequest) -> Run | None:
     policy = request.policy
     holding = runs.holding_task(policy.agent, request.task) if policy and request.task else []
+    # A budget per task belongs to one identity.
+    holding = [r for r in holding if not r.record.task_ledger or (policy and policy.identity == r.identity)]
     named = [runs.get(request.id)] if request.id else holding
     run = next((run for run in named if run and run.life.phase is Phase.PENDING), None)
     if run is None:
@@ -108,6 +122,8 @@ def _pending_reauthorization(runs: RunTable, request: RunRequest) -> Run | None:
         return None
     if policy and policy.agent != run.record.agent:
         raise InvalidInput(f'run "{run.id}" was reauthorized for {run.record.agent}, not {policy.agent}')
+    if request.within and not run.record.within:
+        raise InvalidInput(f'run "{run.id}" was not reauthorized as a child; leave out --within')
     if request.observe and not run.record.observe:
         raise InvalidInput(f'run "{run.id}" was not reauthorized to --observe')
     if policy and policy.identity not in (None, run.policy.identity):  # The identity selects credentials.

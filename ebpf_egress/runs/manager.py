@@ -1,6 +1,7 @@
 """Carries out the lifecycle's effects. Every change of a run's phase goes through `RunManager.apply`."""
 
 import asyncio
+import contextlib
 import os
 import time
 from typing import assert_never
@@ -8,9 +9,11 @@ from typing import assert_never
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel.tables import MapContents
 from ebpf_egress.model.status import State
-from ebpf_egress.runs.attach_points import AttachPoint
+from ebpf_egress.runs.accounts import Account, ancestors
+from ebpf_egress.runs.attach_points import AttachPoint, NoSandbox
 from ebpf_egress.runs.background import Background
 from ebpf_egress.runs.enforcer import Enforcer
+from ebpf_egress.runs.families import SHUTDOWN, Families, is_orphan
 from ebpf_egress.runs.grants import QuotaFull
 from ebpf_egress.runs.lifecycle import (
     RECORD_DAMAGED,
@@ -32,6 +35,7 @@ from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.run_log import Approval, RunLog
 from ebpf_egress.runs.sandbox import Sandbox
 from ebpf_egress.runs.table import RunTable
+from ebpf_egress.runs.tasks import Task
 
 DRAIN_SECONDS = 2.0
 RECONCILE_WAIT_SECONDS = 1.0
@@ -41,11 +45,42 @@ TIMED_WINDOW_SECONDS = 3600
 
 
 class RunManager:
-    def __init__(self, runs: RunTable, enforcer: Enforcer, log: RunLog, background: Background) -> None:
+    def __init__(
+        self, runs: RunTable, enforcer: Enforcer, log: RunLog, background: Background, families: Families
+    ) -> None:
         self._runs, self._enforcer, self._log, self._background = runs, enforcer, log, background
+        self.families = families
+        self._recovering = True  # Until every run has been recovered, none may end another.
 
     def apply(self, run: Run, stimulus: Stimulus) -> None:
-        self._carry_out(run, step(run.life, stimulus))
+        outcome = step(run.life, stimulus)
+        end = outcome[0].end if run.active else None
+        task = end and self.families.end_task_with(run, end)
+        self._carry_out(run, outcome)
+        if end and not self._recovering:
+            self._pass_on_end(run, end)
+            if task:
+                self._end_below(task, end)
+            if run.record.task_ledger:
+                self.families.close_idle_tasks()
+
+    def recovered(self, runs: list[Run]) -> None:
+        """Pass on the ends that the last daemon did not, or that recovery has found."""
+        self._recovering = False
+        for run in runs:
+            self.check(run)
+            if end := run.life.end:
+                self._pass_on_end(run, end)
+            elif is_orphan(run):
+                self.end(run, "revoked", "interrupted")
+        self.families.close_idle_tasks()
+
+    async def shut_down(self) -> None:
+        """End the runs of tasks, so that each task's count is on disk when the kernel's is lost."""
+        runs = [run for task in self.families.tasks.in_kernel.values() for run in self.families.below(task)]
+        for run in runs:
+            self.end(run, "revoked", SHUTDOWN)
+        await asyncio.gather(*map(self.concluded, runs))
 
     async def start(
         self, run: Run, point: AttachPoint, namespace: int | None, approval: Approval | None
@@ -57,15 +92,18 @@ class RunManager:
         outcome = step(run.life, Signal.ATTACH)
         run.record.attach_point, point.number = point, run.number
         try:
+            self._commit_task(run, starting=True)
             self._runs.commit(run, outcome[0])  # A daemon that dies after this leaves nothing unknown.
         except BaseException:
             run.record.attach_point = None
             if namespace is not None:
                 os.close(namespace)
+            self.families.close_idle_tasks()
             raise
         sandbox = self._enforcer.add_sandbox(run, point, namespace, MapContents())
         self._carry_out(run, outcome)
         try:
+            self.families.share_names(run)
             await self._enforcer.attach(sandbox)
             if approval:
                 self._log.require_reauthorization(run, approval, None)
@@ -73,6 +111,7 @@ class RunManager:
         except BaseException as error:
             self.apply(run, Signal.START_FAILED)
             await run.until(lambda life: life.phase is not Phase.ABANDONING)
+            self.families.close_idle_tasks()
             if isinstance(error, QuotaFull):
                 raise CannotEnforce("the contract names more address ranges than a run may have") from None
             if isinstance(error, OSError):
@@ -84,9 +123,12 @@ class RunManager:
         """One write makes `new` the successor, so after a crash exactly one of the two has the sandbox."""
         leaving = step(old.life, HandedOver(new.id, with_sandbox))
         arriving = step(new.life, Signal.INHERIT if with_sandbox else Signal.AWAIT_CLAIM)
+        self._commit_task(new, starting=with_sandbox)
         self._runs.commit(new, arriving[0], (old, leaving[0]))
         if with_sandbox:
             self._enforcer.pass_sandbox(old, new)
+            with contextlib.suppress(QuotaFull):  # Its ancestors still count those names, by their numbers.
+                self.families.share_names(new)
         try:
             self._carry_out(new, arriving)
         finally:
@@ -98,8 +140,10 @@ class RunManager:
 
     def check(self, run: Run) -> None:
         """Act on it if the kernel has ended the run, or if its window is over."""
+        if run.active:
+            self._check_above(run)
         if run.active and (end := self._enforcer.check_ledger(run)):
-            self.apply(run, LedgerEnded(end))
+            self.apply(run, LedgerEnded(self.families.inherited_end(run, end)))
 
     def sync(self, run: Run) -> bool:
         """Put the run's policy in force in the kernel. If there is no room, end the run and give False."""
@@ -165,7 +209,10 @@ class RunManager:
     def _perform(self, run: Run, effect: Effect) -> None:
         match effect:
             case CloseLedger(end):
-                self.apply(run, LedgerEnded(self._enforcer.close_ledger(run, end)))
+                self._check_above(run)
+                if run.active:
+                    stands = self._enforcer.close_ledger(run, end)
+                    self.apply(run, LedgerEnded(self.families.inherited_end(run, stands)))
             case Action.CHECK_LEDGER:
                 self.check(run)
             case Action.WATCH_DEADLINE:
@@ -198,6 +245,49 @@ class RunManager:
             case _:
                 assert_never(effect)
 
+    def _commit_task(self, run: Run, starting: bool) -> None:
+        try:
+            self.families.commit(run, starting)
+        except (OSError, QuotaFull):
+            raise CannotEnforce("the kernel has no room for the ledger of this task") from None
+
+    def _check_above(self, run: Run) -> None:
+        """An ancestor's end is acted on first, so that its descendants can name it."""
+        if isinstance(above := run.above, Run):
+            self.check(above)
+        elif isinstance(above, Task):
+            self.families.tasks.check(above)
+            if above.record.end and not self._recovering:
+                self._end_below(above, above.record.end)
+
+    def _pass_on_end(self, run: Run, end: End) -> None:
+        self._end_below(run, end)
+        if not (isinstance(run.record.attach_point, NoSandbox) and run.life.keeps_sandbox):
+            return
+        if run.record.ended_by and isinstance(run.above, Run):
+            run.above.record.cut_short.append(run.id)
+            self.save(run.above)
+        elif run.record.ended_with_task and isinstance(run.above, Task):
+            run.above.record.cut_short.append(run.id)
+        self.apply(run, ReleaseRequested(time.time()))
+
+    def _end_below(self, account: Account, end: End) -> None:
+        """The kernel has closed their ledgers already, unless one was made at that very moment."""
+        for run in self.families.below(account):
+            if not run.active:
+                continue
+            if closed := self._enforcer.check_ledger(run):
+                stands = self.families.inherited_end(run, closed)
+            else:
+                stands = self.families.end_from_above(run, self._enforcer.close_ledger(run, end))
+            self.apply(run, LedgerEnded(stands))
+
+    async def _reconcile(self, run: Run) -> None:
+        """A run's totals include its descendants', so their ends must be in the log first."""
+        for other in [other for other in self._runs.open.values() if run in ancestors(other)]:
+            await other.until(lambda life: life.end_logged or life.concluded or not life.has_sandbox)
+        await self._log.reconcile_or_alert(run)
+
     def _watch_deadline(self, run: Run) -> None:
         window, number = run.policy.budget.window, run.number  # The timer must not keep the run in memory.
 
@@ -216,7 +306,7 @@ class RunManager:
                 await self._enforcer.reset_flows(self._sandbox(run))
             if run.life.start_logged and run.life.end_logged:
                 # Most runs are reconciled by the time their `run` returns. A long log is not waited for.
-                reconciling = self._background.start(self._log.reconcile_or_alert(run))
+                reconciling = self._background.start(self._reconcile(run))
                 await asyncio.wait([reconciling], timeout=RECONCILE_WAIT_SECONDS)
         finally:
             self.apply(run, Signal.CONCLUDED)

@@ -22,6 +22,14 @@ from ebpf_egress.runs.attach_points import AttachPoint
 from ebpf_egress.runs.lifecycle import End, Lifecycle, Phase
 
 
+class StoredApproval(Struct, frozen=True):
+    by: str
+    ticket: str
+    uid: int
+    sudo_uid: int | None
+    restarts_task: bool
+
+
 class RunRecord(Struct):
     id: str
     agent: str
@@ -43,6 +51,14 @@ class RunRecord(Struct):
     relayed_reauthorizations: int = 0  # by the approver, in the chain of runs that led to this one
     approver_rejected: bool = False
     parent: str | None = None
+    within: str | None = None  # the run that it is a child of
+    own_limits: list[str] = []  # the dimensions in which it has less than its parent or task
+    task_ledger: int = 0  # the number of its task's ledger, if the task has a budget
+    ended_by: str | None = None  # the ancestor whose end was its own
+    ended_with_task: bool = False
+    cut_short: list[str] = []  # its children that have no sandbox, and ended with it
+    # who reauthorized it, until the runs that waited for that have been carried on
+    authorized_by: StoredApproval | None = None
     inherited_rules: int = 0  # this many of the first `rule_ids` draw on the shares of its parent or task
     origins: dict[str, str] = {}  # for those of them that its parent knows by another id, that id
     aliases: list[str] = []  # the ids of earlier runs in this sandbox

@@ -21,6 +21,7 @@ from ebpf_egress.runs.attach_points import (
     hooked_cgroup,
 )
 from ebpf_egress.runs.enforcer import Enforcer
+from ebpf_egress.runs.families import Families
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.lifecycle import End, Phase, Recovered
 from ebpf_egress.runs.reserve import ReservedEnd
@@ -39,11 +40,13 @@ async def switch_programs(runs: list[Run], hooks: Hooks, rebooted: bool) -> set[
 
 
 def rebuild_sandboxes(
-    runs: list[Run], enforcer: Enforcer, tables: Tables, ledger: Ledger, serve: bool
+    runs: list[Run], enforcer: Enforcer, tables: Tables, ledger: Ledger, families: Families, serve: bool
 ) -> None:
     """Read each sandbox back from the maps, and remove from them what belongs to no run."""
     ledger.connect()
     held, entered = tables.contents(), ledger.rules_by_run()
+    families.tasks.recover(held, entered)
+    families.recover(runs)
     for run in runs:
         run.rules_entered = entered.get(run.number, set())
         if run.life.has_sandbox and (point := run.record.attach_point):
@@ -52,7 +55,11 @@ def rebuild_sandboxes(
             )
             if serve:
                 enforcer.serve(sandbox)
-    enforcer.sweep(held, (run.number for run in runs))
+    for run in runs:
+        if run.names and run.above:
+            run.names.source = run.above.names
+    tasks = (task.number for task in families.tasks.in_kernel.values())
+    enforcer.sweep(held, (*tasks, *(run.number for run in runs)))
 
 
 def catch_up(run: Run, log_folder: str, reserved: ReservedEnd | None) -> Recovered:

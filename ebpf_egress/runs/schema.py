@@ -43,6 +43,17 @@ _SHARED_POLICIES = """
 """
 
 
+# A task's number is that of its ledger, so it starts above every run's. The first release ignores this table.
+_TASKS = """
+    BEGIN;
+    CREATE TABLE tasks (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, agent TEXT NOT NULL, identity TEXT NOT NULL, task TEXT NOT
+        NULL, in_kernel INTEGER NOT NULL, held INTEGER NOT NULL, record BLOB NOT NULL, UNIQUE (agent,
+        identity, task) ); INSERT INTO sqlite_sequence VALUES ('tasks', 0x80000000); CREATE INDEX
+        runs_of_tasks ON runs (agent, task) WHERE task IS NOT NULL; COMMIT;
+"""
+
+
 def digest_of(policy: bytes) -> str:
     return hashlib.sha256(policy).hexdigest()
 
@@ -59,6 +70,8 @@ def migrate(database: sqlite3.Connection, version: int) -> None:
         database.create_function("digest_of", 1, digest_of, deterministic=True)
         database.executescript(_SHARED_POLICIES)
     database.execute("CREATE TABLE IF NOT EXISTS later_runs (number INTEGER PRIMARY KEY)")
+    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'tasks'").fetchall():
+        database.executescript(_TASKS)
 
 
 def mark_later(database: sqlite3.Connection, number: int, is_later: bool) -> None:

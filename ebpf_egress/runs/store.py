@@ -1,4 +1,4 @@
-"""Keeps run records and their policies on disk. Budgets are in the kernel and nowhere else."""
+"""Keeps the records of runs and tasks, and their policies, on disk. A live budget is only in the kernel."""
 
 import contextlib
 import os
@@ -13,10 +13,12 @@ import msgspec
 
 from ebpf_egress.errors import CannotEnforce, InvalidInput
 from ebpf_egress.policy import first_release
+from ebpf_egress.policy import stored
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs import schema
-from ebpf_egress.runs.lifecycle import Phase
+from ebpf_egress.runs.lifecycle import RECORD_DAMAGED, End, Phase
 from ebpf_egress.runs.records import RunRecord
+from ebpf_egress.runs.task_records import TaskKey, TaskRecord
 
 LISTED = 1000
 # A record ends with the CRC-32 of what comes before. The first release wrote none.
@@ -108,6 +110,35 @@ class Store:
         """Find the runs that keep a task from starting again with a fresh budget."""
         return self._select("holds_task AND agent = ? AND task = ? ORDER BY number", agent, task)
 
+    def latest_of_task(self, key: TaskKey) -> str | None:
+        """Give the id of the last run that drew on a task's budget, or may have."""
+        query = "SELECT number, id FROM runs WHERE agent = ? AND task = ? ORDER BY number DESC"
+        with self._failures():
+            for number, run_id in self._db.execute(query, (key.agent, key.task)).fetchall():
+                record = _decode(self._blob("record", "runs", number))
+                if not record or (record.task_ledger and (record.identity or "") == key.identity):
+                    return str(run_id)
+        return None
+
+    def find_task(self, key: TaskKey) -> TaskRecord | None:
+        return next(iter(self._select_tasks("agent = ? AND identity = ? AND task = ?", *key)), None)
+
+    def tasks_in_kernel(self) -> list[TaskRecord]:
+        return self._select_tasks("in_kernel")
+
+    def put_task(self, record: TaskRecord) -> None:
+        """Store a task in place of any with its key. A power cut must not undo this, so it is synced."""
+        with self._failures():
+            self._db.execute("PRAGMA synchronous = FULL")
+            try:
+                with self._db:
+                    held = bool(record.end and record.end.state != "expired")
+                    row = (record.number or None, *record.key, record.in_kernel, held, _encode(record))
+                    added = self._db.execute("REPLACE INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+                record.number = added.lastrowid or 0
+            finally:
+                self._db.execute("PRAGMA synchronous = NORMAL")
+
     def policy_text(self, number: int) -> bytes | None:
         """Give a run's policy as JSON, or None if that is missing or does not match its digest."""
         with self._failures():
@@ -119,9 +150,15 @@ class Store:
 
     def forget_before(self, moment: float) -> None:
         old = "SELECT number FROM runs WHERE NOT open AND NOT holds_task AND ended_at < ?"
+        of_task = "agent = runs.agent AND task = runs.task"
+        old += f" AND NOT EXISTS (SELECT 1 FROM tasks WHERE {of_task} AND (held OR in_kernel))"
         with self._failures(), self._db:
             for table in ("run_policies", "spare_records", "runs"):
                 self._db.execute(f"DELETE FROM {table} WHERE number IN ({old})", (moment,))
+            self._db.execute(
+                "DELETE FROM tasks WHERE NOT in_kernel AND NOT EXISTS "
+                "(SELECT 1 FROM runs WHERE agent = tasks.agent AND task = tasks.task)"
+            )
             self._db.execute("DELETE FROM policy_texts WHERE digest NOT IN (SELECT digest FROM run_policies)")
 
     def fact(self, name: str) -> str | int | float | None:
@@ -162,6 +199,8 @@ class Store:
         life = record.lifecycle()
         if life.successor or life.phase is Phase.PENDING:
             return not life.successor
+        if record.task_ledger or record.ended_by:
+            return False  # The budget that ran out was not its own.
         while life.withdrawn and record.parent and (parent := self.find(record.parent)):
             if isinstance(parent, DamagedRecord):
                 return True  # It may have been exhausted.
@@ -175,6 +214,23 @@ class Store:
         with self._failures():
             rows = self._db.execute(f"SELECT {columns} FROM runs WHERE {where}", values).fetchall()
             return [self._read(DamagedRecord._make((*row, None))) for row in rows]
+
+    def _select_tasks(self, where: str, *values: object) -> list[TaskRecord]:
+        """A task whose record is damaged has lost its count, so it is held."""
+        query = f"SELECT number, agent, identity, task, CAST(record AS BLOB) FROM tasks WHERE {where}"
+        with self._failures():
+            rows = self._db.execute(query, values).fetchall()
+        found = []
+        for number, *key, data in rows:
+            record = TaskRecord(TaskKey(*key), None, None, end=End("revoked", RECORD_DAMAGED, 0))
+            if _checksum_holds(data):
+                try:
+                    record = msgspec.json.decode(data, type=TaskRecord)
+                except msgspec.DecodeError as error:
+                    raise stored.unreadable(error) from None
+            record.number = number
+            found.append(record)
+        return found
 
     def _read(self, row: DamagedRecord) -> StoredRun:
         record = _decode(self._blob("record", "runs", row.number))
@@ -203,16 +259,21 @@ class Store:
             raise StoreFailure(f"cannot use the run records in {self._path}: {error}") from error
 
 
-def _encode(record: RunRecord) -> bytes:
+def _encode(record: RunRecord | TaskRecord) -> bytes:
     body = msgspec.json.encode(record)[:-1]
     return b'%b,"crc":"%08x"}' % (body, zlib.crc32(body))
+
+
+def _checksum_holds(data: bytes) -> bool:
+    stated = _CHECKSUM.fullmatch(data[-_CHECKSUM_BYTES:])
+    return stated is not None and int(stated[1], 16) == zlib.crc32(data[:-_CHECKSUM_BYTES])
 
 
 def _decode(data: bytes | None) -> RunRecord | None:
     if not data:
         return None
     stated = _CHECKSUM.fullmatch(data[-_CHECKSUM_BYTES:])
-    if stated and int(stated[1], 16) != zlib.crc32(data[:-_CHECKSUM_BYTES]):
+    if stated and not _checksum_holds(data):
         return None
     try:
         record = _DECODER.decode(data)
