@@ -75,6 +75,7 @@ spec:
                     ticket: {type: string, pattern: '\S', maxLength: 200}
                     maxBytes: {x-kubernetes-int-or-string: true}
                     maxDestinations: {x-kubernetes-int-or-string: true}
+                    maxNames: {x-kubernetes-int-or-string: true}
                     window: {x-kubernetes-int-or-string: true}
             status:
               type: object
@@ -95,4 +96,5 @@ spec:
                         limit: {type: integer, description: Absent when unlimited.}
                         display: {type: string}
                     destinations: *dimension
+                    names: *dimension
                     window: *dimension

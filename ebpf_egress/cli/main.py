@@ -19,6 +19,7 @@ COMMANDS = {
     "run": ("run", "run a command under a contract and budget"),
     "wait": ("run", "wait for a run's end, and exit as `run` would"),
     "attach": ("attach", "enforce on an existing cgroup, interface or container"),
+    "open": ("attach", "open a run with no command, for others to run within"),
     "finish": ("operate", "end a run as completed"),
     "revoke": ("operate", "end a run as revoked"),
     "detach": ("operate", "stop enforcing on the sandbox of an ended run"),

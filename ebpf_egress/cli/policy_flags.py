@@ -20,6 +20,7 @@ _OTHERS = (
     "identity",
     "id",
     "task",
+    "within",
     "on_terminal",
     "observe",
     "on_deny",
@@ -65,6 +66,9 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--identity", help="on whose behalf the agent acts, such as user:alice")
     group.add_argument("--id", help="the run's id (default: a new one)")
     group.add_argument("--task", metavar="KEY", help="once exhausted, this task needs `reauthorize`")
+    group.add_argument(
+        "--within", metavar="RUN", help="be a child of this run: narrow its reach, share its budget"
+    )
     group.add_argument(
         "--on-terminal",
         choices=("kill", "freeze", "isolate"),

@@ -12,7 +12,7 @@ from ebpf_egress.audit.describe import status as describe
 from ebpf_egress.cli import tables
 from ebpf_egress.cli.approvals import pending_table
 from ebpf_egress.cli.tables import Cell, Table
-from ebpf_egress.model.dimensions import DIMENSIONS
+from ebpf_egress.model.dimensions import DIMENSIONS, NAMES
 from ebpf_egress.text import size
 
 TYPE_CHECKING = False
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 _WATCH_SECONDS = 1
 _TOP = 10
-# The list of runs has a column for each dimension that has a flag. Some labels are shortened to fit.
-_COLUMNS = [dimension for dimension in DIMENSIONS.values() if dimension.flag]
+# The list of runs has a column for each dimension but the names. Some labels are shortened to fit.
+_COLUMNS = [dimension for dimension in DIMENSIONS.values() if dimension is not NAMES]
 _SHORT_LABELS = {"destinations": "dests"}
 _OBSERVE = "bold reverse yellow"
 _STATE_STYLES = {"active": "green", "completed": "dim"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ebpf_egress.audit.describe.status import failure, host_port, service_lost, state, usage
-from ebpf_egress.model.dimensions import DIMENSIONS
+from ebpf_egress.model.dimensions import DIMENSIONS, NAMES
 
 TYPE_CHECKING = False  # `run` starts too often to import `typing`.
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def lines(status: RunStatus) -> Iterator[str]:
     figures = [
         f"{_WORDS.get(name, dimension.label)} {usage(name, status['budget'][name])}"
         for name, dimension in DIMENSIONS.items()
-        if dimension.flag
+        if dimension is not NAMES or reason == name
     ]
     yield f"  {', '.join(figures)}"
     if losses := status.get("service_lost"):
@@ -40,4 +40,5 @@ def lines(status: RunStatus) -> Iterator[str]:
     for row in status.get("failed", [])[:DENIALS_SHOWN]:
         yield from (f"  {line}" for line in failure(row))
     if status["state"] == "budget_exhausted":
-        yield f"  to go on: ebpf-egress reauthorize {status['id']} --by WHO --ticket TICKET"
+        spent = status.get("ended_by") or status["id"]
+        yield f"  to go on: ebpf-egress reauthorize {spent} --by WHO --ticket TICKET"

@@ -34,6 +34,12 @@ def launch(flags: PolicyFlags) -> LaunchReply:
     return reply
 
 
+def open_run(flags: PolicyFlags, *, config: str | None = None) -> RunStatus:
+    """Start a run that has no sandbox."""
+    status: RunStatus = call("open", start=True, config=config, flags=flags)
+    return status
+
+
 def attach(
     flags: PolicyFlags,
     *,

@@ -18,6 +18,12 @@ class LaunchCall(Call, frozen=True, tag="launch"):
     flags: PolicyFlags
 
 
+class OpenCall(Call, frozen=True, tag="open"):
+    """This starts a run that has no sandbox, for others to run within."""
+
+    flags: PolicyFlags
+
+
 class RemoteAuthorization(Struct, frozen=True):
     """A person has reauthorized a run elsewhere, such as on a Kubernetes object."""
 
@@ -136,6 +142,7 @@ class UninstallCall(Call, frozen=True, tag="uninstall"):
 
 AnyCall = (
     LaunchCall
+    | OpenCall
     | AttachCall
     | TrustCall
     | StatusCall

@@ -10,6 +10,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from ebpf_egress.model.reconciliation import (
     DeniedAttempt,
+    Descendant,
     LedgerAndLog,
     ReachedDestination,
     ReconcileFinding,
@@ -44,6 +45,7 @@ class Event(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
     agent: str = ""
     identity: str | UnsetType | None = UNSET
     sandbox: Labels | None = None
+    within: str | None = None
 
 
 class EventDestination(Struct, gc=False):
@@ -157,6 +159,12 @@ class RunStarted(Event, kw_only=True, tag="run_started"):
     on_deny: str = "refuse"
 
 
+class ChildStarted(Event, kw_only=True, tag="child_started"):
+    """This is an event of the parent, whose totals include the child's from now on."""
+
+    child: str
+
+
 class Narrowed(Event, kw_only=True, tag="narrowed"):
     drop: list[str]
     by: str
@@ -233,6 +241,7 @@ class Summary(TotalsEvent, kw_only=True, tag="summary"):
 
 class RunEnded(TotalsEvent, kw_only=True, tag="run_ended"):
     exit_status: int | None
+    ended_by: str | None = None  # This is the ancestor whose end was its own.
     open_flows: list[FlowAtEnd] = []
     open_flows_left_out: int = 0
     # A run that an operator revoked has these.
@@ -253,6 +262,7 @@ class Reconciled(Event, kw_only=True, tag="reconciled"):
     attempts: list[DeniedAttempt]
     rules: list[RuleUse]
     unused_rules: list[str]
+    descendants: list[Descendant] = []
     left_out: dict[str, int]
 
 
@@ -313,6 +323,7 @@ AnyEvent = (
     DecisionEvent
     | FlowSent
     | RunStarted
+    | ChildStarted
     | Narrowed
     | Widened
     | Held

@@ -18,9 +18,11 @@ class PolicyFlags(TypedDict, total=False):
     identity: str | None
     max_destinations: StatedLimit
     max_bytes: StatedLimit
+    max_names: StatedLimit
     window: StatedLimit
     id: str | None
     task: str | None
+    within: str | None
     on_terminal: str | None
     observe: bool | None
     on_deny: str | None

@@ -10,6 +10,7 @@ class ReconcileFinding(TypedDict):
     # A finding of the kind `unaccounted` has its size, and what the log shows may have caused it.
     bytes_out: NotRequired[int]
     cause: NotRequired[str]
+    run_id: NotRequired[str]  # A finding about a descendant names it.
 
 
 class LedgerAndLog(TypedDict):
@@ -45,6 +46,14 @@ class RuleUse(TypedDict):
     observed: list[str]
 
 
+class Descendant(TypedDict):
+    run_id: str
+    within: str
+    state: str
+    ok: bool
+    bytes_out: int | None  # This includes its own descendants'. It is None until the log has its totals.
+
+
 class Reconciliation(TypedDict):
     run_id: str
     agent: str
@@ -58,4 +67,5 @@ class Reconciliation(TypedDict):
     attempts: list[DeniedAttempt]
     rules: list[RuleUse]
     unused_rules: list[str]
+    descendants: NotRequired[list[Descendant]]  # All the other fields cover these runs too.
     left_out: dict[str, int]  # This says how many rows were cut from each list that was too long.

@@ -6,7 +6,7 @@ They are released, so a field may be added but never changed. Events use the sam
 from typing import Literal, NotRequired, TypedDict
 
 State = Literal["active", "completed", "budget_exhausted", "expired", "revoked"]
-Hook = Literal["run", "cgroup", "interface", "container"]
+Hook = Literal["run", "cgroup", "interface", "container", "open"]
 OnTerminal = Literal["kill", "freeze", "isolate"]
 OnDeny = Literal["refuse", "explain", "hold"]
 # The caller of `attach` says in these what the sandbox is, such as a container's id or a pod's name.
@@ -33,6 +33,15 @@ class ShareUsage(TypedDict):
     bytes_out: Usage
     destinations: NotRequired[Usage]  # A class has this.
     requests: NotRequired[Usage]  # A rule that limits them has this.
+
+
+class TaskStatus(TypedDict):
+    """This is the one budget that all the runs of a task draw on."""
+
+    state: State
+    reason: str | None
+    budget: BudgetUsage
+    shares: list[ShareUsage]
 
 
 class Endpoint(TypedDict):
@@ -151,6 +160,11 @@ class RunStatus(TypedDict):
     observe: bool
     on_terminal: OnTerminal
     task: str | None
+    within: NotRequired[
+        str | None
+    ]  # This is its parent. A daemon of the first release leaves these three out.
+    ended_by: NotRequired[str | None]  # This is the ancestor whose end was its own.
+    task_budget: NotRequired[TaskStatus | None]
     parent: str | None
     successor: str | None
     sandbox: Labels | None

@@ -51,6 +51,7 @@ from ebpf_egress.runs.changes import RunChanges
 from ebpf_egress.runs.clock import Clock
 from ebpf_egress.runs.departures import Departures
 from ebpf_egress.runs.enforcer import Enforcer, SandboxOptions
+from ebpf_egress.runs.families import Families
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.kernel_events import KernelEventHandler
 from ebpf_egress.runs.lifecycle import Phase
@@ -65,6 +66,7 @@ from ebpf_egress.runs.run_log import RunLog
 from ebpf_egress.runs.sandbox import Sandbox
 from ebpf_egress.runs.store import Store, StoreFailure
 from ebpf_egress.runs.table import RunTable
+from ebpf_egress.runs.tasks import Tasks
 
 TICK_SECONDS = 0.5
 IDLE_SECONDS = 2.0
@@ -121,7 +123,8 @@ class Daemon:
         )
         enforcer = self._enforcer = Enforcer(ledger, self._tables, hooks, services, options)
         log = self._log = RunLog(journal, ledger, self._drain_kernel_events)
-        manager = self._manager = RunManager(runs, enforcer, log, self._background)
+        families = Families(runs, store, Tasks(store, ledger, self._tables, clock), ledger)
+        manager = self._manager = RunManager(runs, enforcer, log, self._background, families)
         changes = self._changes = RunChanges(runs, manager, enforcer, log, clock)
         departures = self._departures = Departures(store, journal, enforcer, clock)
         self._monitor = SandboxMonitor(manager, changes, log, ledger, hooks, self._background, departures)
@@ -140,6 +143,7 @@ class Daemon:
             self._monitor,
             departures,
             credentials,
+            changes,
         )
         self._calls = RunCalls(runs, manager, changes, log, clock, settings.require)
         self._denials = RecoveryCalls(settings, runs, changes, journal)
@@ -161,7 +165,7 @@ class Daemon:
         )
         checks += [self._proxy.check] if self._proxy else []
         self._health = HealthMonitor(settings.node_name, checks, dns, reserve, store, runs, journal, broker)
-        self._status = StatusCalls(runs, ledger, self._health, self._denials.holds)
+        self._status = StatusCalls(runs, ledger, self._health, self._denials.holds, families)
         self._control = ControlServer(self._perform, self._inside_run, reserve)
 
     async def recover(self) -> None:
@@ -177,7 +181,9 @@ class Daemon:
         displaced = await recovery.switch_programs(runs, self._hooks, rebooted)
         if store.fact("daemon") and runs:
             self._journal.emit(DaemonRecovered(runs=len(runs), rebooted=rebooted))
-        recovery.rebuild_sandboxes(runs, self._enforcer, self._tables, self._ledger, serve=not rebooted)
+        recovery.rebuild_sandboxes(
+            runs, self._enforcer, self._tables, self._ledger, self._manager.families, serve=not rebooted
+        )
         self._services.resume()
         for run, found in logged.items():
             found = found._replace(rebooted=rebooted, has_ledger=self._ledger.read(run.number) is not None)
@@ -187,11 +193,16 @@ class Daemon:
             self._manager.apply(run, found)
             kept = sandbox and sandbox.number in self._services.kept_listeners
             self._outages.daemon_is_back(run, nothing_broke=bool(kept) and self._services.broker.handed_over)
+        self._manager.recovered(runs)
         await self._services.broker.resumed()
         for run in runs:
             await run.until(lambda life: life.phase is not Phase.ABANDONING)
             if run.damage:
                 self._report_damage(run)
+        for run in runs:
+            if run.life.phase is Phase.ACTIVE:  # The last daemon may have died half-way through a family.
+                await self._changes.narrow_children(run, [])
+                await self._changes.carry_on(run)
         self._drain_kernel_events()
         self._outages.beat()
         with contextlib.suppress(StoreFailure):
@@ -244,6 +255,8 @@ class Daemon:
         systemd.notify("STOPPING=1")
         if self._stopping.is_set():
             self._services.store.cancel_restart()
+        if self._manager.families.tasks.in_kernel and await systemd.is_shutting_down():
+            await self._manager.shut_down()
         await self._services.stop_accepting()
         asyncio.get_running_loop().remove_reader(self._ring.fd)
         self._drain_kernel_events()
@@ -258,6 +271,7 @@ class Daemon:
             for run in self._runs.unsaved():
                 self._manager.save(run)
                 await asyncio.sleep(0)
+            self._manager.families.close_idle_tasks()
             await self._monitor.look_at(
                 self._enforcer.sandboxes, can_open_files=not self._reserve.exhausted()
             )
@@ -325,6 +339,8 @@ class Daemon:
         match call:
             case control.LaunchCall():
                 return await self._starts.launch(caller, call)
+            case control.OpenCall():
+                return status(await self._starts.open(caller, call))
             case control.AttachCall():
                 run = await self._starts.attach(caller, call)
                 await self._hosts_files.read_first(self._enforcer.sandbox_of(run))

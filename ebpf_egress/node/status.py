@@ -8,6 +8,7 @@ from ebpf_egress.model.control import StatusCall
 from ebpf_egress.model.status import NodeStatus, RunStatus, WidenedStatus
 from ebpf_egress.node.health.monitor import HealthMonitor
 from ebpf_egress.runs import suggestions
+from ebpf_egress.runs.families import Families
 from ebpf_egress.runs.holds import Holds
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.status import describe
@@ -15,12 +16,14 @@ from ebpf_egress.runs.table import RunTable
 
 
 class StatusCalls:
-    def __init__(self, runs: RunTable, ledger: Ledger, health: HealthMonitor, holds: Holds) -> None:
-        self._holds = holds
+    def __init__(
+        self, runs: RunTable, ledger: Ledger, health: HealthMonitor, holds: Holds, families: Families
+    ) -> None:
+        self._holds, self._families = holds, families
         self._runs, self._ledger, self._health = runs, ledger, health
 
     def of(self, run: Run) -> RunStatus:
-        return describe(run, self._ledger, detailed=True)
+        return describe(run, self._ledger, detailed=True) | {"task_budget": self._families.task_status(run)}
 
     def widened(self, run: Run, added: list[str], warnings: list[str]) -> WidenedStatus:
         grants, denied = suggestions.grants(run, added), suggestions.still_denied(run, added)

@@ -1,8 +1,12 @@
-"""Tells systemd how the daemon is, if systemd started it."""
+"""Tells systemd how the daemon is, if systemd started it, and asks it how the node is."""
 
+import asyncio
 import logging
 import os
 import socket
+import subprocess
+
+ANSWER_SECONDS = 5
 
 logger = logging.getLogger(__name__)
 
@@ -14,3 +18,13 @@ def notify(message: str) -> None:
                 link.sendto(message.encode(), address.replace("@", "\0", 1) if address[0] == "@" else address)
             except OSError as error:
                 logger.warning("cannot tell systemd %s: %s", message, error.strerror)
+
+
+async def is_shutting_down() -> bool:
+    """Say whether the node is on its way to a reboot or power-off. Without systemd, we cannot tell."""
+    command = ["systemctl", "is-system-running"]
+    try:
+        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, timeout=ANSWER_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return done.stdout.strip() == b"stopping"

@@ -48,7 +48,13 @@ class AttachedContainer(_AttachPoint, kw_only=True, tag="container"):
     namespace: int | None = None
 
 
-AttachPoint = LaunchedCgroup | AttachedCgroup | AttachedInterface | AttachedContainer
+class NoSandbox(_AttachPoint, kw_only=True, tag="open"):
+    """A run that `open` started has no processes. It has only names, which its children share."""
+
+    cgroup: None = None
+
+
+AttachPoint = LaunchedCgroup | AttachedCgroup | AttachedInterface | AttachedContainer | NoSandbox
 
 
 def hooked_cgroup(point: AttachPoint) -> Cgroup | None:

@@ -1,16 +1,19 @@
 """Changes a run. Anyone may narrow it, but only a logged authorisation widens or reauthorizes it."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
 from ebpf_egress.model.holds import Attempt
+from ebpf_egress.policy import family
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.rules import Budget, Rule
 from ebpf_egress.runs import admission, totals
+from ebpf_egress.runs.attach_points import NoSandbox
 from ebpf_egress.runs.clock import Clock
 from ebpf_egress.runs.enforcer import Enforcer
-from ebpf_egress.runs.lifecycle import Lifecycle
+from ebpf_egress.runs.lifecycle import Lifecycle, Phase
 from ebpf_egress.runs.manager import RunManager
 from ebpf_egress.runs.records import RunRecord
 from ebpf_egress.runs.run import Run
@@ -49,18 +52,42 @@ class RunChanges:
             await self._enforcer.recheck_flows(sandbox)
 
     async def narrow(
-        self, run: Run, drop: list[str], operator: Operator | None, rule: str | None = None
+        self,
+        run: Run,
+        drop: list[str],
+        operator: Operator | None,
+        rule: str | None = None,
+        *,
+        by: str | None = None,
     ) -> None:
-        """With no operator, the agent asks for it, or else `rule` does by its `then_drop`."""
+        """With no operator, the agent asks for it, unless `rule` does by its `then_drop`, or `by` says who."""
         policy = await self._derive(run, "narrow", lambda policy: policy.narrowed(drop))
         if policy.hash == run.policy.hash:
             return  # An agent must not fill the log by saying it again.
         run.set_policy(policy)
         run.record.narrowings += 1
         run.denials.once.withdraw()
-        self._log.narrowed(run, drop, operator, rule)
+        self._log.narrowed(run, drop, operator, rule, by)
         self._manager.save(run)
-        await self.put_in_force(run)
+        await asyncio.gather(self.put_in_force(run), self.narrow_children(run, drop))
+
+    async def narrow_children(self, run: Run, drop: list[str]) -> None:
+        """Bring a run's descendants within its policy.
+
+        `drop` also applies to rules that they were widened by.
+        """
+
+        async def narrow(child: Run) -> None:
+            await child.until(lambda life: life.phase not in (Phase.STARTING, Phase.ABANDONING))
+            own = [
+                *family.known_drops(child.policy, drop),
+                *family.missed_drops(run.policy, child.policy, child.origin_of),
+            ]
+            with contextlib.suppress(EgressError):  # It fails only for a child that has ended.
+                if own and child.life.phase is Phase.ACTIVE:
+                    await self.narrow(child, list(dict.fromkeys(own)), None, by="ancestor")
+
+        await asyncio.gather(*map(narrow, self._manager.families.below(run)))
 
     async def drop_on_use(self, run: Run, rule: str, drop: list[str]) -> None:
         """Carry out a rule's `then_drop`. Return once it is in force, even if another dropped it first."""
@@ -136,12 +163,31 @@ class RunChanges:
         record.relayed_reauthorizations += approval.via is not None
         new = Run(record, policy, Lifecycle())
         new.remember_call(approval.call_id, [])
+        self._manager.families.succeed(old, new, approval)
         new.start_clock(self._clock)
         self._log.require_reauthorization(new, approval, totals.budget_usage(new, None))
         self._manager.hand_over(old, new, with_sandbox=bool(sandbox))
         if sandbox:
             await self._enforcer.recheck_flows(sandbox)
+        elif isinstance(old.record.attach_point, NoSandbox):
+            await self._manager.start(new, NoSandbox(), None, None)
+        await self.carry_on(new)
         return new
+
+    async def carry_on(self, run: Run) -> None:
+        """Reauthorize the runs that ended with the run or the task that this one has started again."""
+        if (given := run.record.authorized_by) is None:
+            return
+        for waiting in self._manager.families.waiting_for(run):
+            operator = Operator(given.uid, given.sudo_uid)
+            approval = Approval(given.by, given.ticket, operator, f"{run.id}/{waiting.id}")
+            try:
+                await self.reauthorize(waiting, None, waiting.policy.budget, approval)
+            except EgressError as error:
+                self._log.alert(
+                    waiting, "not-carried-on", f"run {waiting.id} cannot carry on with {run.id}: {error}"
+                )
+        self._manager.families.carried_on(run)
 
 
 def _successor(old: RunRecord, run_id: str, with_sandbox: bool) -> RunRecord:

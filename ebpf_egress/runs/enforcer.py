@@ -10,7 +10,7 @@ from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.tables import MapContents, Tables
 from ebpf_egress.model.dimensions import END_REASONS
 from ebpf_egress.runs import accounts, placement
-from ebpf_egress.runs.attach_points import AttachPoint
+from ebpf_egress.runs.attach_points import AttachPoint, NoSandbox
 from ebpf_egress.runs.clock import wall_time
 from ebpf_egress.runs.grants import Grants
 from ebpf_egress.runs.hooks import Hooks
@@ -119,7 +119,8 @@ class Enforcer:
         sandbox.run, new.names = new, sandbox.reach.grants
 
     def serve(self, sandbox: Sandbox) -> None:
-        self._services.open(sandbox)
+        if not isinstance(sandbox.point, NoSandbox):
+            self._services.open(sandbox)
 
     async def attach(self, sandbox: Sandbox) -> None:
         """Start to enforce on a new sandbox. The hooks go on last, when all that they look for is there."""

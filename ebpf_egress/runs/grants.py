@@ -1,5 +1,6 @@
 """Keeps one sandbox's names and grants in the kernel, and a copy here. A restart reads them back."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ebpf_egress.kernel.tables import FlowPath, Grant, GrantTarget, MapContents, Tables
@@ -33,7 +34,9 @@ class Grants:
     def __init__(self, tables: Tables, sandbox: int, held: MapContents, quota: int = GRANT_QUOTA) -> None:
         self.epoch = 0  # rises when an answer that was given may no longer be repeated
         self._tables, self._sandbox, self._quota = tables, sandbox, quota
+        self.source: Grants | None = None  # A child's names have the numbers that its parent gives them.
         self._numbers = held.names
+        self._last_number, self._cleared = max(held.names.values(), default=0), False
         self._names = {number: name for name, number in held.names.items()}
         self._held: dict[
             ResolvedAddress, tuple[float, tuple[GrantTarget, ...]]
@@ -67,13 +70,24 @@ class Grants:
         if name not in self._numbers:
             if len(self._numbers) >= NAME_QUOTA:
                 raise QuotaFull
-            number = len(self._numbers) + 1
+            if self._cleared:
+                raise QuotaFull
+            self.adopt({name: self.source.number(name) if self.source else self._last_number + 1})
+        return self._numbers[name]
+
+    @property
+    def numbers(self) -> Mapping[str, int]:
+        return self._numbers
+
+    def adopt(self, numbers: Mapping[str, int]) -> None:
+        """Give these names these numbers, which must be free."""
+        for name, number in numbers.items():
             try:
                 self._tables.put_name(self._sandbox, name, number)
             except OSError:
                 raise QuotaFull from None
             self._numbers[name], self._names[number] = number, name
-        return self._numbers[name]
+            self._last_number = max(self._last_number, number)
 
     def knows(self, name: str) -> bool:
         return name in self._numbers
@@ -153,6 +167,7 @@ class Grants:
                 self._real.pop(answer, None)
 
     def clear(self) -> None:
+        self._cleared = True
         for to in self._by_address:
             self._tables.remove_grant(self._sandbox, 0, to)
         for to, named in self._by_name.items():

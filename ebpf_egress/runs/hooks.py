@@ -20,6 +20,7 @@ from ebpf_egress.runs.attach_points import (
     AttachedContainer,
     AttachedInterface,
     AttachPoint,
+    NoSandbox,
     hooked_cgroup,
     hooked_links,
 )
@@ -73,7 +74,7 @@ class Hooks:
     def is_gone(self, point: AttachPoint) -> bool:
         if cgroup := hooked_cgroup(point):
             return not cgroup.exists()
-        return not any(link.exists() for link in hooked_links(point))
+        return not isinstance(point, NoSandbox) and not any(link.exists() for link in hooked_links(point))
 
     async def displaced(self, sandboxes: list[Sandbox]) -> list[Sandbox]:
         """Find the sandboxes on whose links we are no longer first, and try to be first again."""

@@ -146,5 +146,5 @@ class Run:
     def own(self, event: E) -> E:
         """Mark an event as this run's."""
         event.run_id, event.agent, event.identity = self.record.id, self.record.agent, self.identity
-        event.sandbox = self.record.labels or None
+        event.sandbox, event.within = self.record.labels or None, self.record.within
         return event

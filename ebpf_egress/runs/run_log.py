@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from ebpf_egress.audit.analysis.family import reconcile_family
 from ebpf_egress.audit.analysis.gaps import gaps_between
-from ebpf_egress.audit.analysis.reconcile import reconcile
 from ebpf_egress.audit.journal import Journal
 from ebpf_egress.audit.log import query
 from ebpf_egress.errors import EgressError
@@ -56,10 +56,12 @@ class RunLog:
         self._reconciler = ThreadPoolExecutor(1, "reconcile")
 
     def require_start(self, run: Run) -> None:
+        self._tell_parent(run)
         self._journal.require(_started(run))
 
     def inherited_start(self, run: Run) -> None:
         """The authorisation is in the log already, so this start need not wait for it."""
+        self._tell_parent(run)
         self._journal.emit(_started(run))
 
     def require_reauthorization(self, run: Run, approval: Approval, budget: BudgetUsage | None) -> None:
@@ -107,11 +109,18 @@ class RunLog:
     def require_detachment(self, run: Run, operator: Operator) -> None:
         self._journal.require(run.own(events.Detached(uid=operator.uid, sudo_uid=operator.sudo_uid)))
 
-    def narrowed(self, run: Run, drop: list[str], operator: Operator | None, rule: str | None = None) -> None:
-        """With no operator, the agent asked for it, or else `rule` did."""
+    def narrowed(
+        self,
+        run: Run,
+        drop: list[str],
+        operator: Operator | None,
+        rule: str | None = None,
+        by: str | None = None,
+    ) -> None:
+        """With no operator, the agent asked for it, unless `rule` did or `by` says who."""
         event = events.Narrowed(
             drop=drop,
-            by="operator" if operator else "rule" if rule else "agent",
+            by=by or ("operator" if operator else "rule" if rule else "agent"),
             rule=rule,
             uid=operator.uid if operator else None,
             sudo_uid=operator.sudo_uid if operator else None,
@@ -144,7 +153,9 @@ class RunLog:
         """Log a run's end and notify of it. `done` is called once it is in the log, which may be later."""
         self._drain_kernel_events()
         template = run.record.reauthorize_command
-        command = template and template.replace("{run}", run.id)
+        command = template and template.replace("{run}", run.record.ended_by or run.id)
+        if run.record.ended_by and not command:
+            command = f"ebpf-egress reauthorize {run.record.ended_by} --by WHO --ticket TICKET"
         if logged_before:
             self._keep_totals(run)
             for logged in query.events(self._journal.folder, run=run.id, event="run_ended", last=1):
@@ -157,6 +168,7 @@ class RunLog:
         uid, sudo_uid = run.revoked_by or (None, None)
         status = run.record.exit_status
         ended = self._with_totals(run, events.RunEnded, exit_status=status, uid=uid, sudo_uid=sudo_uid)
+        ended.ended_by = run.record.ended_by
         flows, run.open_flows = sorted(run.open_flows, key=lambda flow: -flow.bytes_out), []
         ended.open_flows, ended.open_flows_left_out = (
             flows[:LISTED_OPEN_FLOWS],
@@ -180,7 +192,9 @@ class RunLog:
         folder = self._journal.folder
         result = await asyncio.get_running_loop().run_in_executor(
             self._reconciler,
-            lambda: reconcile(query.events(folder, run=run.id), partial(gaps_between, folder)),
+            lambda: reconcile_family(
+                lambda one: query.events(folder, run=one), run.id, partial(gaps_between, folder)
+            ),
         )
         self._journal.emit(run.own(events.Reconciled(**result)))
         if not result["ok"]:
@@ -196,6 +210,10 @@ class RunLog:
             await self.reconcile(run)
         except EgressError as error:
             self.alert(run, "reconcile", f"cannot reconcile: {error}")
+
+    def _tell_parent(self, run: Run) -> None:
+        if isinstance(run.above, Run):
+            self._journal.emit(run.above.own(events.ChildStarted(child=run.id)))
 
     def _keep_totals(self, run: Run) -> Totals:
         run.record.totals = figures = totals.detailed(run, self._ledger)

@@ -12,8 +12,7 @@ from urllib.parse import quote
 import msgspec
 
 from ebpf_egress.errors import CannotEnforce, InvalidInput
-from ebpf_egress.policy import first_release
-from ebpf_egress.policy import stored
+from ebpf_egress.policy import first_release, stored
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs import schema
 from ebpf_egress.runs.lifecycle import RECORD_DAMAGED, End, Phase

@@ -90,8 +90,9 @@ def summary(event: Event) -> str | None:
             return f"{host_port(to.host, to.ip, to.port)}  {', '.join(filter(None, notes))}"
         case RunStarted():
             identity = f" for {event.identity}" if event.identity else ""
+            within = f", within {event.within}" if event.within else ""
             mode = ", OBSERVE ONLY" if event.observe else ""
-            return f"{event.agent}{identity}, policy {event.policy_hash[:12]}{mode}"
+            return f"{event.agent}{identity}, policy {event.policy_hash[:12]}{within}{mode}"
         case TotalsEvent():
             sent = usage(BYTES_OUT.name, event.budget[BYTES_OUT.name])
             lost = f", lost service for {service_lost(event.service_lost)}" if event.service_lost else ""

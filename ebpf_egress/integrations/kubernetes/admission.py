@@ -54,6 +54,8 @@ class Admission:
         check_namespace(pod, namespace["metadata"].get("annotations", {}) if namespace else {})
         budget = assemble(flags, read_sources, time.time()).budget
 
+        if budget.per == "task":
+            raise InvalidInput("a budget per task cannot be kept for a pod")
         parent = None
         if earlier and earlier.end and _may_continue(earlier.end):
             flags |= _remainder(earlier.end, budget)
@@ -115,6 +117,8 @@ def _remainder(end: EgressRunStatus, budget: Budget) -> PolicyFlags:
     """A pod's new sandbox, as after a reboot, gets only what its last one left."""
     flags = {}
     for field, dimension in objects.BUDGET_FIELDS.items():
+        if field not in end["budget"]:  # The first release did not report names.
+            continue
         used, limit = end["budget"][field]["used"], end["budget"][field]["limit"]
         if limit is not None:
             left = max(limit - used, 1 if dimension.unit is Unit.SECONDS else 0)

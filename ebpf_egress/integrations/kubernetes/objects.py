@@ -10,7 +10,7 @@ from ebpf_egress.audit.describe.status import amount
 from ebpf_egress.integrations.kubernetes.api import Json
 from ebpf_egress.integrations.kubernetes.pods import Pod
 from ebpf_egress.model.control import RemoteAuthorization
-from ebpf_egress.model.dimensions import DIMENSIONS, Unit
+from ebpf_egress.model.dimensions import DIMENSIONS, NAMES, Unit
 from ebpf_egress.model.events import RunEnded
 from ebpf_egress.model.flags import PolicyFlags
 from ebpf_egress.model.status import BudgetUsage, RunStatus, State
@@ -161,7 +161,7 @@ def ending(run: Json, status: EgressRunStatus) -> tuple[str, str]:
     spent = ", ".join(
         f"{dimension.label} {status['budget'][field]['display']}"
         for field, dimension in BUDGET_FIELDS.items()
-        if dimension.unit is not Unit.SECONDS
+        if dimension.unit is not Unit.SECONDS and dimension is not NAMES
     )
     message = f"Run {name} is {state}{cause}: {spent}, denials {status['denials']}."
     if state != "completed":

@@ -3,12 +3,12 @@
 import os.path
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ebpf_egress.config import scalars
 from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted, refusal
 from ebpf_egress.model.flags import PolicyFlags
-from ebpf_egress.policy.destinations import parse_destination
+from ebpf_egress.policy.destinations import Destination, parse_destination
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.limits import CONTRACT_ORDER, limit_parser, or_infinity
 from ebpf_egress.policy.load import merge, narrow
@@ -100,6 +100,22 @@ def extra_rules(
     if not rules:
         raise refusal("there is nothing to add; give --allow DESTINATION or -c FILE")
     return rules
+
+
+class Narrowing(NamedTuple):
+    """This is what the flags of a child run ask for. The run spec comes before the flags' own."""
+
+    contracts: list[str]
+    specs: list[Spec]
+    allowed: list[Destination]
+
+
+def narrowing(flags: PolicyFlags, read: Read) -> Narrowing:
+    problems: list[Problem] = []
+    spec = _load_spec(str(flags["spec"]), read, problems) if flags.get("spec") else Spec()
+    specs, allowed = [spec, _flag_spec(flags, problems)], _each(flags, "allow", parse_destination, problems)
+    _raise(problems)
+    return Narrowing([*spec_contracts(spec), *_listed(flags, "contracts")], specs, allowed)
 
 
 def budget_from(base: Budget, flags: PolicyFlags) -> Budget:

@@ -36,13 +36,18 @@ def apply(policy: Policy, spec: Spec, ceilings: StatedLimits, problems: list[Pro
     return policy if spec.reach is None else _keep_reach(policy, spec.reach, problems)
 
 
-def keep_destinations(policy: Policy, allowed: Sequence[Destination], problems: list[Problem]) -> Policy:
+def keep_destinations(
+    policy: Policy, allowed: Sequence[Destination], problems: list[Problem], whose: str | None = None
+) -> Policy:
     """Keep only what both the contract and the `--allow` flags permit."""
     for destination in allowed:
         parts = (entry.destination for entry in policy.index.entries)
         if policy.denial(destination.host) or not any(part.cut_to(destination) for part in parts):
             message = f"{destination} is not in the contract, and a flag can only narrow one"
-            problems.append(Problem(Place("--allow"), f"{message}; add a rule, or an exception file with -c"))
+            message += "; add a rule, or an exception file with -c"
+            if whose:
+                message = f"{destination} is not in {whose}, and a child can only narrow that"
+            problems.append(Problem(Place("--allow"), message))
     return policy.keeping(_cut(rule, allowed) for rule in policy.rules)
 
 

@@ -26,6 +26,7 @@ SENT = {
         ),
         [FLAGS, "/c", "i", 7, "/p", {"pod": "p"}, "r", GIVEN],
     ),
+    control.OpenCall: (lambda: calls.open_run(FLAGS), [FLAGS]),
     control.TrustCall: (calls.trust, []),
     control.StatusCall: (lambda: client.status("r", all=True), ["r", True]),
     control.ExamineCall: (calls.examine, []),

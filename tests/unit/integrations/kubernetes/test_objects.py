@@ -32,6 +32,7 @@ def test_a_status_and_an_event_give_the_same_object(run):
         "budget": {
             "bytesOut": {"used": 1024, "limit": 2048, "display": "1 KiB/2 KiB"},
             "destinations": {"used": 1, "limit": None, "display": "1/unlimited"},
+            "names": {"used": 1, "limit": 4096, "display": "1/4096"},
             "window": {"used": 2, "limit": 60, "display": "1.6s/1m"},
         },
     }
