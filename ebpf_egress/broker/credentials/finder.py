@@ -22,7 +22,7 @@ Report = Callable[[str], None]
 """This is called with the name of each credential that is masked."""
 
 _ANCHOR_BYTES = 16
-_MOST_PLACES = 64  # With more than this in one piece, all of the piece is decoded.
+_MOST_PLACES = 256  # With more than this in one piece, all of the piece is decoded.
 _LONGEST_ESCAPE = len(r"\u0041".encode("utf-16-le"))
 _STARS = b"\0" + b"*" * 255  # NUL stays, so that UTF-16 stays readable.
 _NULS = re.compile(rb"\0+")
@@ -46,7 +46,7 @@ class SecretFinder:
         breaks = _CONTROL + _PUNCTUATION if is_token else _CONTROL
         self.breaks = bytes(byte in breaks for byte in range(256))
         """This table gives 1 for each byte that no encoded secret can hold."""
-        anchors = {_anchor(form) for form in self._names}
+        anchors = self._anchors = {_anchor(form) for form in self._names}
         patterns = [p.encode() for gap in ("", r"\x00") for p in _patterns(anchors, gap)]
         self._database = hyperscan.Database()
         self._database.compile(expressions=patterns, ids=list(range(len(patterns))), flags=0)
@@ -63,7 +63,7 @@ class SecretFinder:
             if not self._ends:
                 return data
             places = []
-            for end in sorted(self._ends):
+            for end in sorted(end for end in self._ends if self._has_anchor(data, end)):
                 if places and end - self.span <= places[-1][1]:
                     places[-1][1] = end + self.span
                 else:
@@ -79,14 +79,14 @@ class SecretFinder:
             report(name)
         return bytes(result)
 
+    def _has_anchor(self, data: bytes, end: int) -> bool:
+        """Most escapes are by chance. This rules them out without decoding a long secret's whole span."""
+        reach = _ANCHOR_BYTES * _LONGEST_ESCAPE
+        views = _views(data[max(0, end - reach) : end + reach])
+        return any(anchor in view.data for view in views for anchor in self._anchors)
+
     def _find(self, data: bytes) -> Iterator[tuple[int, int, str]]:
-        raw = _DecodedView(data)
-        narrow = raw.without(_NULS, data.translate(None, b"\0"), 0)
-        unquoted = narrow.without(_PERCENT_ESCAPE, unquote_to_bytes(narrow.data), 1)
-        unescaped = (
-            v.without(_JSON_ESCAPE, _JSON_ESCAPE.sub(_unescape, v.data), 1) for v in {narrow, unquoted}
-        )
-        for view in {narrow, unquoted, *unescaped}:
+        for view in _views(data):
             for form, name in self._names.items():
                 at = view.data.find(form)
                 while at >= 0:
@@ -127,6 +127,13 @@ class _DecodedView:
                 self._after.append(match.end() - self._skipped[-1])
         escapes = bisect_right(self._after, offset + size if last else offset) - 1
         return source.origin(offset + self._skipped[escapes], last=last)
+
+
+def _views(data: bytes) -> set[_DecodedView]:
+    """A secret may itself hold what looks like one kind of escape, so each kind is undone alone too."""
+    narrow = _DecodedView(data).without(_NULS, data.translate(None, b"\0"), 0)
+    views = {narrow, narrow.without(_PERCENT_ESCAPE, unquote_to_bytes(narrow.data), 1)}
+    return views | {view.without(_JSON_ESCAPE, _JSON_ESCAPE.sub(_unescape, view.data), 1) for view in views}
 
 
 def _collector(ends: list[int]) -> Callable[[int, int, int, int, object], bool]:

@@ -112,9 +112,16 @@ class MaskedResponse:
                 self._masker = self._masker_for(response)
             elif (length := fields.get(b"content-length", b"")).isdigit() and len(length) < 19:
                 self._left = int(length)
+        elif fields.get(b"content-encoding", b"").lower() in self._asked_codings() - PLAIN_CODINGS:
+            # The length of a compressed echo would show how much of a guess matches the secret.
+            response.headers = [
+                header for header in response.headers if header[0].lower() != b"content-length"
+            ]
         self._listener.response_head(response)
 
     def response_body(self, piece: bytes) -> None:
+        if not piece:
+            return
         if self._coded:
             self._coded.add(piece)
         elif self._masker is None and len(piece) == self._left:  # It is the whole body, as most are.
@@ -182,9 +189,8 @@ class MaskedResponse:
         ):
             return False  # The middle of a compressed stream cannot be decoded.
         length = response.fields.get(b"content-length", b"")
-        asked = map(_coding, tokens(self._request.fields.get(b"accept-encoding", b"")))
         is_short = len(length) < 19 and length.isdigit() and int(length) <= CODED_TAIL_BYTES
-        unchanged = is_part or is_short or (bool(length) and not set(codings) <= set(asked))
+        unchanged = is_part or is_short or (bool(length) and not set(codings) <= self._asked_codings())
         try:
             self._coded = CodedBody(self, self._scheduler, response, codings, unchanged=unchanged)
         except Refused as refused:
@@ -192,6 +198,9 @@ class MaskedResponse:
             return True
         self._coded.start(self._paused)
         return True
+
+    def _asked_codings(self) -> set[bytes]:
+        return set(map(_coding, tokens(self._request.fields.get(b"accept-encoding", b""))))
 
     def _masker_for(self, response: ResponseHead) -> StreamMasker:
         masker, kind = ByteMasker(self._finder, self._mask), response.fields.get(b"content-type", b"")

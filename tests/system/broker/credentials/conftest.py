@@ -15,7 +15,7 @@ SOURCES = ("minted", "failing", "hanging")
 _FILES = "/proc/[0-9]*/environ /proc/[0-9]*/cmdline /run/ebpf-egress/*"
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def site():
     with Lab(broker_workers=1) as lab:
         recipe = [sys.executable, REPOSITORY / "configs/credentials/github-app-token.py"]

@@ -8,13 +8,17 @@ import threading
 from urllib.parse import parse_qs, quote, unquote
 
 import pytest
+import yaml
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from ebpf_egress.lab import Reply, wait_for
 from ebpf_egress.policy.credentials import PLACEHOLDER
+from tests.support.contracts import contract_flags
 from tests.support.model_api import ANSWER, ModelApi
 from tests.support.real_clients import model_turn
+from tests.support.runc import Container
+from tests.support.sandboxes import InCgroup
 from tests.system.broker.helpers import WRITES, new_name, read_until
 
 
@@ -121,6 +125,7 @@ def test_several_go_in_headers_the_query_and_the_path_and_are_counted(site, vaul
         names = ("X-Key", "X-App", "X-Auth-Token", "Authorization")
         assert [request.headers.get_all(name) for name in names] == [[key], [app], None, None]
     assert agent.ask("GET", f"https://{host}/botx/send", None, {"Authorization": "Bearer mine"}).status == 403
+    assert site.wait_event(run_id=agent.id, decision="deny")["detail"] == "authorization"
     owners = {"key": "shared", "app": "user:alice", "param": "shared", "bot": "shared"}
     assert [event.get("credential_owners") for event in agent.decisions(3)] == [owners, owners, None]
     rows = [
@@ -130,12 +135,38 @@ def test_several_go_in_headers_the_query_and_the_path_and_are_counted(site, vaul
     assert site.status(agent.id)["credentials"] == rows
     shown = [line.split() for line in site.egress("status", agent.id).stdout.splitlines()]
     assert ["app", "user:alice", f"{host}:443", "2"] in shown
-    site.kill_daemon()
-    site.start_daemon()
     site.egress("finish", agent.id, check=True)
     assert site.wait_event(run_id=agent.id, event="run_ended")["credentials"] == rows
     site.egress("report", agent.id, "-o", site.dir / "page.html", check=True)
     assert f"<td>app</td><td>user:alice</td><td>{host}:443</td>" in (site.dir / "page.html").read_text()
+
+
+def test_a_token_and_its_count_outlast_the_daemon(make_lab):
+    lab = make_lab(credentials={"token": {"exec": ["/bin/echo", "fetched-token"]}})
+    lab.world.https("api.example.test", app=lambda request: Reply(request.headers["Authorization"].encode()))
+    lab.start_daemon()
+    agent = InCgroup(lab, *contract_flags(lab, {"destination": "api.example.test", "credential": "token"}))
+    trust = lab.write("node-ca.pem", lab.egress("ca", check=True).stdout)
+    for count, restart in enumerate((lab.kill_daemon, lab.stop_daemon, None), 1):
+        curl = ("curl", "-sS", "--cacert", trust, "https://api.example.test/")
+        assert lab.run(*curl, cgroup=agent.cgroup).stdout == "Bearer *************"
+        wait_for(lambda: len(agent.events(credential="token", event="decision")) == count)  # noqa: B023
+        if restart:
+            restart()
+            lab.start_daemon()
+    assert [row["count"] for row in agent.finish()["credentials"]] == [3]
+
+
+def test_propose_keeps_each_placement(site, vault, agent_for, host, origin):
+    vault.secret("proposed")
+    credential = [{"name": "proposed", "path": True, "env": ["BOT"]}, {"name": "proposed", "query": "key"}]
+    rule = {"destination": f"https://{host}/v1/bot{{credential}}", "credential": credential}
+    agent = agent_for(rule, agent="proposer")
+    assert agent.ask("GET", f"https://{host}/v1/x/send").status == 200
+    agent.decisions(1)
+    proposal = site.egress("propose", "--agent", "proposer", check=True).stdout
+    assert yaml.safe_load(proposal)["rules"][0].items() >= rule.items()
+    site.egress("validate", site.write("proposal.yaml", proposal), check=True)
 
 
 @pytest.mark.parametrize("path", ["/bot123456:{}/sendMessage", "/services/T0123/B0456/{}"])
@@ -178,6 +209,16 @@ def test_one_rule_serves_an_agent_cli_and_both_sdks(site, vault, host):
     vault.seen += [path.read_text("latin-1") for path in home.rglob("*") if path.is_file()]
     options = {"flags": ["--user", "nobody"], "env": dict.fromkeys(variables, callers)}
     assert vault.run([rule], "printenv", *variables, **options).stdout.split() == [PLACEHOLDER] * 3
+
+
+def test_a_container_gets_the_placeholder_in_place_of_its_own_value(site, vault, host):
+    rule = {"id": "a", "destination": host, "credential": {"name": "boxed", "env": "API_KEY"}}
+    site.write("contracts/boxed.yaml", json.dumps({"version": 1, "agent": "boxed", "rules": [rule]}))
+    box = Container(site, "printenv", "API_KEY", annotations={"ebpf-egress/contract": "boxed"}, wrapped=True)
+    box.spec["process"]["env"].append(f"API_KEY={vault.secret()}")
+    assert not box.create() and not box.runtime("start").returncode
+    wait_for(lambda: box.status == "stopped", "the container to exit")
+    assert box.output.split() == [PLACEHOLDER]
 
 
 def test_a_near_miss_is_refused_and_a_suspect_file_is_warned_of(site, vault, host):

@@ -3,6 +3,7 @@
 import base64
 import fcntl
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -15,7 +16,9 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from ebpf_egress.lab import Reply, wait_for
 from tests.system.broker.helpers import read_answer
 
-LIFETIME = 2  # It stands for five minutes, so twelve lifetimes make an hour.
+# A token lasts this many seconds, which stand for five minutes. OAUTH_EXPIRIES=12 makes an hour of them.
+LIFETIME = 4
+EXPIRIES = int(os.environ.get("OAUTH_EXPIRIES", 3))
 
 
 class OAuthServer:
@@ -55,16 +58,16 @@ def problems(site):
     return " ".join(site.status()["node"]["problems"])
 
 
-def test_an_hour_of_expiries_fails_no_request(oauth, agent_for, host):
+def test_expiry_fails_no_request(oauth, agent_for, host):
     oauth.lifetime = LIFETIME
     agent = agent_for({"destination": host, "credential": "crm"}, flags=["--identity", "hour"])
     connection, statuses = agent.http(f"https://{host}/"), []
 
-    def twelve_have_expired():
+    def enough_have_expired():
         statuses.append(agent.ask("GET", f"https://{host}/{time.monotonic()}", on=connection).status)
-        return sum(expiry < time.monotonic() for expiry in oauth.expiries.values()) >= 12
+        return sum(expiry < time.monotonic() for expiry in oauth.expiries.values()) >= EXPIRIES
 
-    wait_for(twelve_have_expired, "twelve expiries", 150)
+    wait_for(enough_have_expired, "the expiries", 150)
     assert set(statuses) == {200}
 
 

@@ -226,6 +226,22 @@ def test_what_cannot_be_decoded_is_refused(header, body):
     assert (relay.refused, relay.trailers) == (Reason.RESPONSE_UNREADABLE, None)
 
 
+@pytest.mark.parametrize(("asked", "told"), [(b"gzip", False), (b"identity", True)])
+def test_a_head_request_cannot_measure_a_compressed_echo(asked, told):
+    relay = Relay(asked=asked)
+    response = ResponseHead(200, b"OK", [(b"Content-Encoding", b"gzip"), (b"Content-Length", b"77")])
+    response.bodyless = True
+    relay.masked.response_head(response)
+    assert ((b"Content-Length", b"77") in relay.head.headers) == told
+
+
+def test_an_empty_last_frame_is_not_taken_for_excess():
+    relay = Relay((b"Content-Length", b"4"))
+    relay.give(b"word", 2, end=False)
+    relay.masked.response_body(b"")
+    assert (relay.give(b""), relay.refused) == (b"word", None)
+
+
 def test_the_origin_is_asked_only_for_what_can_be_decoded():
     sent = [(b"Accept-Encoding", b"dcb, gzip;q=0.5, *"), (b"Sec-WebSocket-Extensions", b"permessage-deflate")]
     request = RequestHead("https", 443, "GET", b"/", sent)

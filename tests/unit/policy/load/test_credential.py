@@ -7,7 +7,7 @@ from ebpf_egress.policy.credentials import PLACEHOLDER
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.review.diff import diff
 from ebpf_egress.policy.stored_credential import written_path_fields
-from tests.support.policies import NOW, error, load, policy, reason
+from tests.support.policies import NOW, contract, error, load, policy, reason
 
 SIGNED = "credential: {name: aws, sigv4: {service: s3, region: eu-west-1}}"
 FORMS = [
@@ -135,3 +135,10 @@ def test_a_copy_source_must_be_inside_the_rule(destination, target, source, allo
     assert reason(loaded, line, f"x-amz-copy-source: {source}") == expected
     assert reason(loaded, f"{line}?X-Amz-Copy-Source={source.replace('%', '%25')}") == expected
     assert reason(loaded, line, "x-amz-grant-read: id=1234") == "resource-not-allowed"
+
+
+def test_a_webhooks_secret_in_a_destination_is_warned_of_and_not_repeated(cli):
+    text = contract("destination: 'https://hooks.a.test/services/T01/B02/s3cr3tvalue'")
+    result = cli("validate", "c.yaml", files={"c.yaml": text})
+    assert "seems to hold a secret" in result.out + result.err
+    assert "s3cr3t" not in result.out + result.err
