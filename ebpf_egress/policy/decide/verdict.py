@@ -164,6 +164,10 @@ def _decide_among(
     if reason is Reason.OPERATION_NOT_ALLOWED:
         detail = _refused_operation(entry, request, segments)
         return refused(reason, entry.rule, _strongest(needs))._replace(detail=detail)
+    if reason is Reason.CREDENTIAL_NOT_ALLOWED and (
+        own := first_refused(entry.rule.credential, request.credentials)
+    ):
+        return refused(reason, entry.rule, _strongest(needs))._replace(detail=own.header)
     return refused(reason, entry.rule, _strongest(needs - entry.rule.capabilities or needs))
 
 

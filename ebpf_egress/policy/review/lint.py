@@ -14,6 +14,7 @@ from ebpf_egress.policy.index import IndexEntry, RuleIndex
 from ebpf_egress.policy.load.merge import about
 from ebpf_egress.policy.load.rule import DEFAULT_METHODS
 from ebpf_egress.policy.matchers.git import GitAccess
+from ebpf_egress.policy.matchers.secrets import redacted
 from ebpf_egress.policy.review.compare import gaps, in_force
 from ebpf_egress.policy.review.traps import traps
 from ebpf_egress.policy.rules import Rule
@@ -107,6 +108,11 @@ def _of_destination(policy: Policy, entry: IndexEntry) -> Iterator[str]:
         yield f"shadowed: deny names {to.host}, so {to} is never reached"
     if breadth := _breadth(to):
         yield f"very broad: {to} is {breadth}"
+    if to.path and redacted(path := "/".join(("", *to.path)).encode(), ()) != path:
+        yield (
+            f"the path on {to.host} seems to hold a secret, which the log would keep; "
+            "write {credential} in its place, with `credential: {name: NAME, path: true}`"
+        )
     if to.port == 53:
         yield f"{to} is never reached: all traffic to port 53 goes to the run's resolver"
     if rule.credential and rule.credential.name and to.scheme == "http":
