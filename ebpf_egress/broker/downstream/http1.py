@@ -49,7 +49,7 @@ class DownstreamHttp1:
             self._transport.abort()
         else:
             # The client may have gone, or be waiting for its response. Only a write, or time, will tell.
-            self._connection.set_timeout(limits.HALF_CLOSED_SECONDS)
+            self._await_write()
             if self._upgraded:
                 self._listener.request_end([])
             if self._upgraded or (self._responding and not self._reader.buffer):
@@ -123,11 +123,19 @@ class DownstreamHttp1:
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
         self._transport.set_paused(paused)
+        if self._at_end and self._listener:
+            self._await_write()
 
     def abort(self, code: int | None = None) -> None:
         self._listener = None
         self._connection.closing = True
         self._transport.abort()
+
+    def _await_write(self) -> None:
+        """Time out a half-closed client, but not while its request is still going over a slow link."""
+        self._connection.set_timeout(
+            limits.IDLE_CLIENT_SECONDS if self._paused else limits.HALF_CLOSED_SECONDS
+        )
 
     def _read_head(self) -> None:
         connection, reader = self._connection, self._reader

@@ -10,20 +10,41 @@ from ebpf_egress.broker.downstream.routing import listener_for
 from ebpf_egress.broker.http.http2 import Http2Session, Http2Stream
 from ebpf_egress.broker.http.interfaces import RequestListener
 from ebpf_egress.broker.http.messages import (
-    HOP_BY_HOP_NAMES,
+    FIELD_VALUE,
     METHOD,
     TARGET,
+    TOKEN,
     Headers,
     Refused,
     RequestHead,
     ResponseHead,
-    check_headers,
     refusal,
 )
 from ebpf_egress.broker.transport.tcp import Transport
 from ebpf_egress.model.reasons import Reason
 
 _PSEUDO = (b":method", b":scheme", b":authority", b":path")
+_CONNECTION_SPECIFIC = (b"connection", b"proxy-connection", b"keep-alive", b"transfer-encoding", b"upgrade")
+_WRONG_LENGTH = "the request's body does not match its Content-Length"
+
+
+class MalformedRequest(Refused):
+    """The request breaks a rule of HTTP/2, so it gets a stream error and no reply (RFC 9113, 8.1.1)."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(Reason.MALFORMED_REQUEST, cause)
+
+
+def check_fields(fields: Headers) -> Headers:
+    """Check the headers or trailers that follow any pseudo-headers (RFC 9113, 8.2)."""
+    for name, value in fields:
+        if not TOKEN.fullmatch(name) or name != name.lower():
+            raise MalformedRequest("a header's name is not valid in HTTP/2, or the headers are out of order")
+        if not FIELD_VALUE.fullmatch(value) or value != value.strip(b" \t"):
+            raise MalformedRequest("a header's value has a control character, or space around it")
+        if name in _CONNECTION_SPECIFIC or (name == b"te" and value.lower() != b"trailers"):
+            raise MalformedRequest(f"HTTP/2 does not allow this {name.decode()} header")
+    return fields
 
 
 def read_request(scheme: str, port: int, fields: Headers, ends: bool) -> RequestHead:
@@ -33,21 +54,26 @@ def read_request(scheme: str, port: int, fields: Headers, ends: bool) -> Request
         if name not in _PSEUDO or name in pseudo:
             break
         pseudo[name] = value
-    headers = check_headers(fields[len(pseudo) :])
-    if any(name != name.lower() or (name in HOP_BY_HOP_NAMES and name != b"te") for name, _ in headers):
-        raise Refused
+    headers = check_fields(fields[len(pseudo) :])
     method, target = pseudo.get(b":method", b""), pseudo.get(b":path", b"")
     if method == b"CONNECT":
         raise Refused(Reason.METHOD_NOT_ALLOWED)
-    if not METHOD.fullmatch(method) or not TARGET.fullmatch(target) or target[:1] not in b"/*":
-        raise Refused
+    if not (METHOD.fullmatch(method) and TARGET.fullmatch(target) and pseudo.get(b":scheme")):
+        raise MalformedRequest("the request lacks a valid :method, :scheme or :path")
+    if target[:1] != b"/" and (target, method) != (b"*", b"OPTIONS"):
+        raise MalformedRequest("the request's :path does not begin with a slash")
+    lengths = {value for name, value in headers if name == b"content-length"}
+    if lengths and (len(lengths) > 1 or not lengths.pop().isdigit()):
+        raise MalformedRequest("the request's Content-Length is not one number")
     request = RequestHead(scheme, port, method.decode(), target, headers)
     request.http2 = True
-    if pseudo.get(b":scheme") != scheme.encode():
+    if pseudo[b":scheme"] != scheme.encode():
         raise Refused(Reason.SCHEME_NOT_ALLOWED)
     request.authority = pseudo.get(b":authority", request.authority)
+    if not request.authority:
+        raise MalformedRequest("the request has neither :authority nor Host")
     if ends and request.length:
-        raise Refused
+        raise MalformedRequest(_WRONG_LENGTH)
     if not ends and not request.states_length:
         request.length = None
     return request
@@ -57,14 +83,32 @@ class DownstreamHttp2Stream(Http2Stream):
     listener: RequestListener | None = None
     method = ""
     bodyless = False
+    remaining: int | None = None
+    """Content-Length promises this many more bytes."""
 
     def on_data(self, data: bytes) -> None:
+        if self.remaining is not None:
+            self.remaining -= len(data)
+            if self.remaining < 0:
+                self._reset_malformed()
         if self.listener:
             self.listener.request_body(data)
 
     def on_end(self, trailers: Headers) -> None:
+        try:
+            check_fields(trailers)
+            if self.remaining:
+                raise MalformedRequest(_WRONG_LENGTH)
+        except MalformedRequest:
+            self._reset_malformed()
         if self.listener and not self.bodyless:
             self.listener.request_end(trailers)
+
+    def _reset_malformed(self) -> None:
+        listener, self.listener = self.listener, None
+        self.reset(ErrorCodes.PROTOCOL_ERROR)
+        if listener:
+            listener.request_broken()
 
     def on_reset(self, code: int) -> None:
         if self.listener:
@@ -95,7 +139,7 @@ class DownstreamHttp2Stream(Http2Stream):
 
 class DownstreamHttp2(Http2Session):
     def __init__(self, connection: DownstreamConnection, transport: Transport) -> None:
-        super().__init__(transport, client_side=False)
+        super().__init__(transport, connection.run.upstreams.windows, client_side=False)
         self._connection = connection
 
     def on_request(self, number: int, headers: Headers, ends: bool) -> None:
@@ -103,12 +147,18 @@ class DownstreamHttp2(Http2Session):
         connection.deadline = math.inf
         stream = DownstreamHttp2Stream(self, number)
         try:
+            if self.budget.left < -limits.REQUESTS * limits.BUFFER_BYTES:
+                raise Refused(Reason.RATE_LIMITED, "too many responses wait for the agent to read them")
             request = read_request(connection.scheme, connection.destination.port, headers, ends)
         except Refused as refused:
-            connection.record_denial("http", refused.reason)
-            stream.send_local_reply(*refusal(refused.reason, connection.run.view.id))
+            connection.record_denial("http", refused.reason, cause=refused.cause)
+            if isinstance(refused, MalformedRequest):
+                stream.reset(ErrorCodes.PROTOCOL_ERROR)
+            else:
+                stream.send_local_reply(*refusal(refused.reason, connection.run.view.id))
             return
         stream.method, stream.bodyless = request.method, request.length == 0
+        stream.remaining = request.length
         stream.listener = listener_for(connection, stream, request)
         stream.listener.start()
 

@@ -1,21 +1,22 @@
 """Runs an HTTP/2 connection and its streams, with flow control, for both downstream and upstream."""
 
-from collections import deque
+from time import monotonic
 
 from h2 import events
 from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
 from ebpf_egress.broker import limits
+from ebpf_egress.broker.http.h2_connection import GracefulH2Connection
 from ebpf_egress.broker.http.messages import Headers
+from ebpf_egress.broker.http.windows import ReceiveWindow, WindowBudget
 from ebpf_egress.broker.transport.tcp import Transport
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-# This is wide enough that paused streams never stall the others. Their own windows bound the memory.
-CONNECTION_WINDOW = 3 * limits.STREAMS * limits.BUFFER_BYTES
+# The streams' windows bound the memory, so this one is renewed as bytes arrive, and stalls no stream.
+CONNECTION_WINDOW = 2 * (limits.STREAMS * limits.BUFFER_BYTES + limits.WINDOW_BYTES)
 DEFAULT_WINDOW = 65535
 # Small frames are costly to parse, so few bytes are parsed at a time.
 READ_QUANTUM = 32 * limits.KIB
@@ -28,10 +29,11 @@ class Http2Stream:
         self.session = session
         self.number = number
         self.sent_end = self.got_end = False
-        self._unsent: deque[memoryview] = deque()
+        self._unsent = bytearray()
         self._trailers: Headers | None = None
         self._paused = self._blocked = False
-        self._unacknowledged = 0
+        self._window = ReceiveWindow(session.budget)
+        self._left_over = 0
         session.streams[number] = self
 
     def on_head(self, headers: Headers, ends: bool) -> None:
@@ -69,25 +71,26 @@ class Http2Stream:
 
     def send_body(self, piece: bytes) -> None:
         if self.open:
-            self._unsent.append(memoryview(piece))
+            self._unsent += piece
             self.send_pending()
 
     def send_end(self, trailers: Headers) -> None:
         if self.open and not self.sent_end:
             self._trailers = trailers
+            # The stream that these bytes came by is about to give up its window, so now this one pays.
+            self._leave_over(len(self._unsent))
             self.send_pending()
 
     def set_paused(self, paused: bool) -> None:
         """While the stream is paused, no WINDOW_UPDATE is sent for it."""
         self._paused = paused
-        self.acknowledge(0)
+        self._open_window()
 
     def acknowledge(self, size: int) -> None:
-        self._unacknowledged += size
-        if self._unacknowledged and not (self._paused and self.open) and not self.session.closed:
-            self.session.h2.acknowledge_received_data(self._unacknowledged, self.number)
-            self._unacknowledged = 0
-            self.session.flush()
+        self._window.received(size)
+        if self.session.rtt and self.open and not self._paused:
+            self._window.grow(size, monotonic(), self.session.rtt)
+        self._open_window()
 
     def reset(self, code: int) -> None:
         if self.open:
@@ -101,20 +104,21 @@ class Http2Stream:
     def forget(self) -> None:
         if self.session.streams.pop(self.number, None):
             self._unsent.clear()
-            self.acknowledge(0)
+            self._leave_over(0)
+            self._window.close()
             self.session.stream_closed()
 
     def send_pending(self) -> None:
         h2, unsent = self.session.h2, self._unsent
         try:
-            while unsent and not self.session.transport.is_congested:
-                room = min(h2.local_flow_control_window(self.number), h2.max_outbound_frame_size)
+            while unsent and self.session.transport.takes_more():
+                window = h2.local_flow_control_window(self.number)
+                room = min(window, h2.max_outbound_frame_size, limits.BUFFER_BYTES)
                 if room <= 0:
                     break
-                piece = unsent.popleft()
-                if len(piece) > room:
-                    unsent.appendleft(piece[room:])
-                h2.send_data(self.number, bytes(piece[:room]))
+                h2.send_data(self.number, bytes(unsent[:room]))
+                del unsent[:room]
+                self.session.flush()
             if not unsent and self._trailers is not None:
                 trailers, self._trailers = self._trailers, None
                 if trailers:
@@ -129,7 +133,21 @@ class Http2Stream:
             self._blocked = bool(unsent)
             self.on_blocked(self._blocked)
 
+    def _open_window(self) -> None:
+        session = self.session
+        if self._paused or session.closed or not (increment := self._window.take_increment()):
+            return
+        known = session.h2.streams.get(self.number)  # h2 may have read further than we have acted.
+        if known and known.open:
+            session.h2.increment_flow_control_window(increment, self.number)
+            session.flush()
+
+    def _leave_over(self, size: int) -> None:
+        self.session.budget.left += self._left_over - size
+        self._left_over = size
+
     def _sent(self) -> None:
+        self._leave_over(0)
         self.sent_end = True
         if self.got_end:
             self.forget()
@@ -137,21 +155,16 @@ class Http2Stream:
             self.on_sent()
 
 
-class _GracefulH2Connection(H2Connection):
-    MAX_CLOSED_STREAMS = 10 * limits.STREAMS
-
-    def _receive_goaway_frame(self, frame):  # type: ignore[no-untyped-def]
-        """h2 takes GOAWAY for the end of every stream, but those under way may finish (RFC 9113, 6.8)."""
-        event = events.ConnectionTerminated()
-        event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
-        return [], [event]
-
-
 class Http2Session:
     """Handles the frames of one HTTP/2 connection, and passes each to its stream."""
 
-    def __init__(self, transport: Transport, *, client_side: bool) -> None:
+    def __init__(self, transport: Transport, budget: WindowBudget, *, client_side: bool) -> None:
         self.transport = transport
+        self.budget = budget
+        self.rtt = 0.0
+        """An origin took this long to acknowledge our settings. The agent is near, so its is left at 0."""
+        self._began = monotonic()
+        self._unacknowledged = 0
         self.streams: dict[int, Http2Stream] = {}
         self.closed = False
         self.going_away = False
@@ -159,7 +172,7 @@ class Http2Session:
         # We check headers ourselves. h2 would end the whole connection over a bad one that arrives, and
         # finds a bad one that leaves only after its compression table has fallen out of step.
         config = H2Configuration(client_side, validate_inbound_headers=False, validate_outbound_headers=False)
-        self.h2 = _GracefulH2Connection(config)
+        self.h2 = GracefulH2Connection(config)
         settings: dict[SettingCodes, int] = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
@@ -240,8 +253,13 @@ class Http2Session:
                 if event.data:
                     stream.on_data(event.data)
                 stream.acknowledge(event.flow_controlled_length)
-            elif not self.closed:
-                self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+            self._unacknowledged += event.flow_controlled_length
+            if self._unacknowledged > CONNECTION_WINDOW // 4 and not self.closed:
+                self.h2.increment_flow_control_window(self._unacknowledged)
+                self._unacknowledged = 0
+        elif isinstance(event, events.SettingsAcknowledged):
+            if self.h2.config.client_side and not self.rtt:
+                self.rtt = monotonic() - self._began
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
             self._send_all_pending()
         elif isinstance(event, events.ConnectionTerminated):
@@ -265,9 +283,14 @@ class Http2Session:
             stream.on_reset(event.error_code)
 
     def _send_all_pending(self) -> None:
+        """Give the streams their turns. The one that fills the transport goes last the next time."""
         for stream in list(self.streams.values()):
             if stream.open:
                 stream.send_pending()
+            if not self.transport.takes_more():
+                if stream.open:
+                    self.streams[stream.number] = self.streams.pop(stream.number)
+                return
 
     def _drop_streams(self, above: int, code: int) -> None:
         for number, stream in list(self.streams.items()):

@@ -13,7 +13,14 @@ import ssl
 from collections import deque
 from typing import Protocol, cast
 
-from ebpf_egress.broker.limits import BUFFER_BYTES, HALF_CLOSED_SECONDS, HEAD_BYTES, KEEP_ALIVE_SECONDS
+from ebpf_egress.broker.limits import (
+    BUFFER_BYTES,
+    HALF_CLOSED_SECONDS,
+    HEAD_BYTES,
+    KEEP_ALIVE_SECONDS,
+    RECEIVE_BYTES,
+    UNSENT_BYTES,
+)
 from ebpf_egress.broker.transport.scheduler import FairScheduler
 from ebpf_egress.ipc.sockets import finish_on_close, reset_on_close
 
@@ -30,6 +37,19 @@ def set_tcp_options(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE_SECONDS)
+
+
+def limit_sending(sock: socket.socket) -> None:
+    """Let an upstream socket hold little beyond what is in flight, so that back-pressure reaches the agent.
+
+    Otherwise it takes megabytes at once, and the agent's wait for a response begins long before they leave.
+    """
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+
+
+def limit_receiving(sock: socket.socket) -> None:
+    """Keep a downstream socket's buffer from growing, for the same reason. The agent is near."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BYTES)
 
 
 class TransportHandler(Protocol):
@@ -65,6 +85,8 @@ class Transport(asyncio.Protocol):
         self._arrived: deque[bytes] = deque([first] if first else [])
         self._arrived_bytes = len(first)
         self._unsent: list[bytes] = []
+        self._unsent_bytes = 0
+        self._wanted_more = False
         self._close_timer: asyncio.TimerHandle | None = None
         self._handshaking = self._queued = self._paused = self._reading_stopped = False
         self._at_end = self._reported_end = self._gone = self._reported_gone = self._closing = False
@@ -82,6 +104,14 @@ class Transport(asyncio.Protocol):
         if not self._unsent:
             self._scheduler.at_end(self._flush)
         self._unsent.append(data)
+        self._unsent_bytes += len(data)
+
+    def takes_more(self) -> bool:
+        """Say whether to write more now. After a no, the handler is told when the congestion is over."""
+        if self._unsent_bytes >= BUFFER_BYTES:
+            self._wanted_more = True
+            return False
+        return not self.is_congested
 
     def set_paused(self, paused: bool) -> None:
         """Stop or resume delivering. The socket is read a little further, so that its end is noticed."""
@@ -141,7 +171,7 @@ class Transport(asyncio.Protocol):
             return
         self._arrived.append(data)
         self._arrived_bytes += len(data)
-        if self._arrived_bytes > BUFFER_BYTES and not self._reading_stopped:
+        if self._arrived_bytes > self._read_ahead and not self._reading_stopped:
             self._reading_stopped = True
             self._tcp.pause_reading()
         if not self._queued and not self._paused:
@@ -183,10 +213,18 @@ class Transport(asyncio.Protocol):
         """This is None once the socket is closed. After an error, uvloop's `is_closing` stays false."""
         return None if self._tcp.is_closing() else self._tcp.get_extra_info("socket")
 
+    @property
+    def _read_ahead(self) -> int:
+        return RECORD_BYTES if self._paused else BUFFER_BYTES
+
     def _finish(self) -> None:
         if sock := self._socket:
             finish_on_close(sock)
             self._tcp.close()
+
+    def _offer_room(self) -> None:
+        if not self.is_congested and not self._closing:
+            self.handler.congested(False)
 
     def _queue(self) -> None:
         if not self._queued:
@@ -226,7 +264,7 @@ class Transport(asyncio.Protocol):
             self._arrived.appendleft(data[self.read_quantum :])
             data = data[: self.read_quantum]
         self._arrived_bytes -= len(data)
-        if self._reading_stopped and self._arrived_bytes <= BUFFER_BYTES and self._socket:
+        if self._reading_stopped and self._arrived_bytes <= self._read_ahead and self._socket:
             self._reading_stopped = False
             self._tcp.resume_reading()
         if self.tls:
@@ -277,6 +315,10 @@ class Transport(asyncio.Protocol):
     def _flush(self) -> None:
         data = b"".join(self._unsent)
         self._unsent.clear()
+        self._unsent_bytes = 0
+        if self._wanted_more:
+            self._wanted_more = False
+            self._scheduler.add(self._offer_room)
         if not data or self._closing:
             return
         if self.tls:

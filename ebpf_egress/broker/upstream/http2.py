@@ -9,6 +9,7 @@ from ebpf_egress.broker.http.http2 import Http2Session, Http2Stream
 from ebpf_egress.broker.http.interfaces import PoolClient, ResponseListener
 from ebpf_egress.broker.http.lenient import malformed
 from ebpf_egress.broker.http.messages import Headers, Refused, RequestHead, ResponseHead, check_headers
+from ebpf_egress.broker.http.windows import WindowBudget
 from ebpf_egress.broker.transport.tcp import Transport
 from ebpf_egress.broker.upstream.destination import LedgerDestination
 from ebpf_egress.broker.upstream.faults import fault_of
@@ -64,8 +65,8 @@ class UpstreamHttp2Stream(Http2Stream):
 
 
 class UpstreamHttp2(Http2Session):
-    def __init__(self, transport: Transport, destination: LedgerDestination) -> None:
-        super().__init__(transport, client_side=True)
+    def __init__(self, transport: Transport, destination: LedgerDestination, budget: WindowBudget) -> None:
+        super().__init__(transport, budget, client_side=True)
         self.destination = destination
         self.idle_since = 0
         self.clients: WeakSet[PoolClient] = WeakSet()

@@ -8,6 +8,7 @@ from functools import partial
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.http.interfaces import PoolClient
 from ebpf_egress.broker.http.messages import RequestHead
+from ebpf_egress.broker.http.windows import WindowBudget
 from ebpf_egress.broker.transport.scheduler import FairScheduler
 from ebpf_egress.broker.upstream.destination import LedgerDestination
 from ebpf_egress.broker.upstream.dialer import Dialer
@@ -37,6 +38,7 @@ class UpstreamPool:
         self, scheduler: FairScheduler, dialer: Dialer, tls: Callable[[bool, bytes | None], ssl.SSLContext]
     ) -> None:
         """`tls` returns the context that verifies origins, given `http2` and any client certificate."""
+        self.windows = WindowBudget()
         self._scheduler = scheduler
         self._dialer = dialer
         self._tls = tls
@@ -141,7 +143,7 @@ class UpstreamPool:
             connection = UpstreamHttp1(transport, destination, partial(self._set_idle, key))
             connection.client = client
             return connection
-        session = UpstreamHttp2(transport, destination)
+        session = UpstreamHttp2(transport, destination, self.windows)
         session.idle_since = self._tick
         session.clients.add(client)
         self._sessions.setdefault(key, []).append(session)

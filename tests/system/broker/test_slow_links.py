@@ -1,0 +1,106 @@
+"""Allowed work over a slow, long or lossy link ends as it would unenforced. No test here is timed."""
+
+import hashlib
+import os
+import sys
+
+import pytest
+
+from benchmarks import slow_links
+from ebpf_egress.lab import wait_for
+from ebpf_egress.lab.impairment import impaired
+from tests.support.contracts import allow, contract_flags
+from tests.support.sandboxes import KINDS
+from tests.system.broker.helpers import WRITES
+
+WRITE_AND_EXIT = """
+import socket, ssl, sys
+host, port, head, size = sys.argv[1:]
+sock = socket.create_connection((host, int(port)))
+with ssl.create_default_context().wrap_socket(sock, server_hostname=host) if port == "443" else sock as sock:
+    sock.sendall(head.encode() + bytes(int(size)))
+"""
+
+
+def write_and_exit(lab, flags, host, port, head, size):
+    return lab.egress("run", *flags, "--", sys.executable, "-c", WRITE_AND_EXIT, host, port, head, size)
+
+
+def run_id(done):
+    return next(word for word in done.stderr.split() if word.startswith("r-"))
+
+
+def test_stalled_streams_stay_within_the_limits(make_lab):
+    lab = make_lab(broker_workers=1)
+    slow_links.serve(lab)
+    lab.start_daemon()
+    with impaired(lab, rtt=0.1):
+        assert 10 < slow_links.memory_of_stalled_streams(lab) < slow_links.STALLED_MEGABYTES
+
+
+@pytest.mark.parametrize("version", ["--http1.1", "--http2"])
+def test_bodies_cross_a_lossy_link_whole(make_lab, version):
+    lab = make_lab()
+    slow_links.serve(lab)
+    data, url = os.urandom(3_000_000), f"https://{slow_links.HOST}/put/data"
+    script = (
+        f"curl -fsS {version} -T {lab.write('data', data)} {url} && curl -fsS {version} {url} | sha256sum"
+    )
+    flags = contract_flags(lab, {"destination": f"https://{slow_links.HOST}", **WRITES})
+    lab.run("sh", "-c", script, check=True)
+    with impaired(lab, rtt=0.02, loss=0.005, reorder=0.01, mtu=1280):
+        done = lab.egress(
+            "run", *flags, "--max-bytes", "4MB", "--", "sh", "-c", script, check=True, timeout=150
+        )
+    assert done.stdout.split()[0] == hashlib.sha256(data).hexdigest()
+
+
+@pytest.mark.parametrize("kind", ["run"])
+def test_back_pressure_reaches_the_client(site, host, kind):
+    """What a client has written beyond what the origin has read is what it must wait out for its response."""
+    size, ahead = 3_000_000, []
+    origin = site.world.sink(host, 80)
+    flags = contract_flags(site, {"destination": f"http://{host}", **WRITES})
+    agent = KINDS[kind](site, *flags, "--max-bytes", "4MB")
+    with impaired(site, rtt=0.02, rate=8e6, queue=30_000), agent.take_socket(host, 80) as sock:
+        sock.settimeout(60)
+        sock.sendall(f"POST / HTTP/1.1\r\nHost: {host}\r\nContent-Length: {size}\r\n\r\n".encode())
+        for sent in range(0, size, 10_000):
+            sock.sendall(bytes(10_000))
+            ahead.append(sent - origin.received)
+    print(max(ahead), ahead[-1])
+    assert max(ahead) < 1_250_000  # At 2 Mbit/s this is 5 s.
+    agent.exit()
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "http"])
+def test_what_was_written_drains_after_the_command_has_gone(site, host, scheme):
+    size = 120_000  # This takes nearly 4 s.
+    origin = site.world.sink(host, 80) if scheme == "tcp" else site.world.http(host)
+    head = f"PUT / HTTP/1.1\r\nHost: {host}\r\nContent-Length: {size}\r\n\r\n" if scheme == "http" else ""
+    rule = {"destination": f"{scheme}://{host}:80"} | (WRITES if scheme == "http" else {})
+    with impaired(site, rate=256e3):
+        done = write_and_exit(site, contract_flags(site, rule), host, 80, head, size)
+        wait_for(lambda: origin.received == size, "the last byte")
+    assert (done.returncode, site.status(run_id(done))["failed"]) == (0, [])
+
+
+def test_a_spliced_connection_drains_too(make_lab, host):
+    lab = make_lab(splice_tunnels=True)
+    context = lab.ca.server_context(host)
+    context.num_tickets = 0  # A ticket that the client left unread would make its close a reset.
+    origin = lab.world.https(host, context=context)
+    head = "PUT / HTTP/1.1\r\nContent-Length: 100000\r\n\r\n"
+    with impaired(lab, rate=256e3):
+        assert write_and_exit(lab, allow(host), host, 443, head, 100_000).returncode == 0
+        wait_for(lambda: origin.received == 100_000, "the last byte")
+
+
+def test_a_cut_is_reported(site, host):
+    listener = site.world.listen(site.world.place(host), 9)  # It never reads.
+    done = write_and_exit(site, allow(f"tcp://{host}:9"), host, 9, "", 400_000)
+    listener.close()
+    assert done.returncode == 0 and "before all that the command wrote had been delivered" in done.stderr
+    [row] = site.status(run_id(done))["failed"]
+    assert row["reason"] == "send-cut-short" and "had not been delivered" in row["cause"]
+    assert row["remedy"] in site.wait_event(run_id=run_id(done), kind="send-cut-short")["message"]
