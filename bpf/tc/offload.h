@@ -31,7 +31,6 @@ GLOBAL bool checksum_spares_headers(skb_ctx *skb, const struct packet *packet)
 	if (read_field(&start, skb, csum_start) || read_field(&offset, skb, csum_offset) ||
 	    read_field(&frame, skb, mac_header))
 		return false;
-	u32 usual = ETH_HLEN + ip_header_length(&packet->source) +
-		    (packet->protocol == IPPROTO_UDP ? UDP_CHECKSUM_AT : TCP_CHECKSUM_AT);
+	u32 usual = transport_at(packet) + (packet->protocol == IPPROTO_UDP ? UDP_CHECKSUM_AT : TCP_CHECKSUM_AT);
 	return start + offset >= frame + usual; /* An offset further on is a tunnel's inner checksum. */
 }

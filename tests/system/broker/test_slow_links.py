@@ -55,13 +55,17 @@ def test_bodies_cross_a_lossy_link_whole(make_lab, version):
     assert done.stdout.split()[0] == hashlib.sha256(data).hexdigest()
 
 
-@pytest.mark.parametrize("kind", ["run"])
+@pytest.mark.parametrize("kind", ["run", "veth"])
 def test_back_pressure_reaches_the_client(site, host, kind):
     """What a client has written beyond what the origin has read is what it must wait out for its response."""
     size, ahead = 3_000_000, []
     origin = site.world.sink(host, 80)
     flags = contract_flags(site, {"destination": f"http://{host}", **WRITES})
     agent = KINDS[kind](site, *flags, "--max-bytes", "4MB")
+    if kind == "veth":  # Linux's usual algorithm. A guest with BBR keeps a larger send buffer of its own.
+        agent.host.run(
+            "ip", "route", "change", "default", "via", agent.host.gateway, "congctl", "cubic", check=True
+        )
     with impaired(site, rtt=0.02, rate=8e6, queue=30_000), agent.take_socket(host, 80) as sock:
         sock.settimeout(60)
         sock.sendall(f"POST / HTTP/1.1\r\nHost: {host}\r\nContent-Length: {size}\r\n\r\n".encode())
