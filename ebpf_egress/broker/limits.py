@@ -19,6 +19,7 @@ STREAMS = 100
 BUFFER_BYTES = 256 * KIB
 PIPE_BYTES = 512 * KIB
 RECEIVE_BYTES = 128 * KIB  # Linux doubles this, for its own overhead.
+GUEST_RECEIVE_BYTES = 48 * KIB
 UNSENT_BYTES = 128 * KIB
 
 # These bound one run.

@@ -15,6 +15,7 @@ from typing import Protocol, cast
 
 from ebpf_egress.broker.limits import (
     BUFFER_BYTES,
+    GUEST_RECEIVE_BYTES,
     HALF_CLOSED_SECONDS,
     HEAD_BYTES,
     KEEP_ALIVE_SECONDS,
@@ -25,6 +26,7 @@ from ebpf_egress.broker.transport.scheduler import FairScheduler
 from ebpf_egress.ipc.sockets import finish_on_close, reset_on_close
 
 RECORD_BYTES = 16384
+TCP_NOTSENT_LOWAT = 25  # Some builds of Python lack this name.
 
 
 def set_tcp_options(sock: socket.socket) -> None:
@@ -44,12 +46,16 @@ def limit_sending(sock: socket.socket) -> None:
 
     Otherwise it takes megabytes at once, and the agent's wait for a response begins long before they leave.
     """
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
 
 
 def limit_receiving(sock: socket.socket) -> None:
-    """Keep a downstream socket's buffer from growing, for the same reason. The agent is near."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, RECEIVE_BYTES)
+    """Keep a downstream socket's buffer from growing, for the same reason. The agent is near.
+
+    Over loopback the connect hook limits the agent's own buffer. A guest's is kept small only by our window.
+    """
+    is_guest = sock.getsockname()[0] not in ("127.0.0.1", "::1")
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, GUEST_RECEIVE_BYTES if is_guest else RECEIVE_BYTES)
 
 
 class TransportHandler(Protocol):

@@ -72,8 +72,7 @@ def test_back_pressure_reaches_the_client(site, host, kind):
         for sent in range(0, size, 10_000):
             sock.sendall(bytes(10_000))
             ahead.append(sent - origin.received)
-    print(max(ahead), ahead[-1])
-    assert max(ahead) < 1_250_000  # At 2 Mbit/s this is 5 s.
+    assert max(ahead) < size / 2  # Left to grow, the buffers on the way would take all of it.
     agent.exit()
 
 

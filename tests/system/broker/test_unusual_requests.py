@@ -2,6 +2,7 @@
 
 import sys
 
+from ebpf_egress.lab import Reply
 from tests.support.contracts import contract_flags
 from tests.system.broker.helpers import WRITES
 
@@ -17,7 +18,8 @@ for body in (b"hello", b"a" * 2000, b"-----BEGIN OPENSSH " + b"PRIVATE KEY-----\
 """
 
 
-def test_boto3_uploads_under_a_payload_class(site, host, origin):
+def test_boto3_uploads_under_a_payload_class(site, host):
+    origin = site.world.https(host, app=lambda request: Reply(b""))
     rule = {"destination": f"https://{host}", "payload_class": "small", "credential": "own", **WRITES}
     flags = contract_flags(site, rule, payload_classes={"small": {"max_bytes": 1000, "forbid": ["secrets"]}})
     command = (sys.executable, "-c", UPLOAD, f"https://{host}")

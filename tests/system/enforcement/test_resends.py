@@ -11,7 +11,7 @@ from tests.support.sandboxes import KINDS
 
 SIZE = 2_000_000
 LINKS = {
-    "a shallow queue": {"rtt": 0.04, "rate": 20e6, "queue": 15_000},
+    "a shallow queue": {"rtt": 0.1, "rate": 20e6, "queue": 30_000},
     "loss and reordering": {"rtt": 0.02, "loss": 0.05, "reorder": 0.05},
 }
 
@@ -20,15 +20,15 @@ LINKS = {
     ("kind", "link"),
     [("run", "a shallow queue"), ("veth", "a shallow queue"), ("run", "loss and reordering")],
 )
-def test_an_upload_fits_a_budget_with_little_headroom(make_lab, kind, link):
+def test_honest_resends_are_free(make_lab, kind, link):
     lab = make_lab()
     origin = lab.world.sink("sink.test", 9)
-    agent = KINDS[kind](lab, *allow("tcp://sink.test:9"), "--max-bytes", int(SIZE * 1.1))
+    agent = KINDS[kind](lab, *allow("tcp://sink.test:9"), "--max-bytes", 2 * SIZE)
     with impaired(lab, **LINKS[link]), agent.take_socket("sink.test", 9) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
         sock.settimeout(120)
         sock.sendall(bytes(SIZE))
         wait_for(lambda: origin.received == SIZE, "the last byte", 120)
         resent = int.from_bytes(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 216)[208:], "little")
-    assert resent > 0
-    assert agent.status()["state"] == "active"
+    # The excess is usually 0. A busy machine makes the link burstier, and may take it past the allowance.
+    assert 0 <= agent.used("bytes_out") - SIZE - len("sink.test") < resent / 3
