@@ -11,6 +11,7 @@ from weakref import WeakSet
 from ebpf_egress.broker.transport.tcp import limit_sending
 from ebpf_egress.broker.upstream.dialer import Dialer
 from ebpf_egress.model.outflow import Outflow, total
+from ebpf_egress.model.proxy import UpstreamProxy
 
 _TCP_ESTABLISHED, _TCP_CLOSE = 1, 7
 _TCP_INFO = struct.Struct("=B119xQ")  # These fields of `struct tcp_info` are the state and bytes_acked.
@@ -23,12 +24,22 @@ class RunDialer:
 
     async def dial(self, host: str, port: int, addresses: Sequence[str]) -> tuple[socket.socket, str]:
         sock, address = await self._dialer.dial(host, port, addresses)
-        limit_sending(sock)
-        self._sockets.add(sock)
+        self._adopt(sock)
         return sock, address
+
+    async def dial_forwarder(
+        self, host: str, addresses: Sequence[str]
+    ) -> tuple[socket.socket, UpstreamProxy] | None:
+        if forwarder := await self._dialer.dial_forwarder(host, addresses):
+            self._adopt(forwarder[0])
+        return forwarder
 
     def outflow(self) -> Outflow:
         return total(_outflow(sock) for sock in self._sockets if sock.fileno() >= 0)
+
+    def _adopt(self, sock: socket.socket) -> None:
+        limit_sending(sock)
+        self._sockets.add(sock)
 
 
 def _outflow(sock: socket.socket) -> Outflow:
