@@ -10,7 +10,7 @@ SMALL_BYTES = 1024
 LARGE_BYTES = 64 << 20
 
 
-def nginx(lab: Lab, name: str) -> str:
+def nginx(lab: Lab, name: str, *, http2: bool = False, directives: str = "") -> str:
     """Serve SMALL and LARGE as `name` on ports 80 and 443 in the world, and return the address."""
     address = lab.world.place(name)
     issued = lab.ca.issue(name)
@@ -33,11 +33,12 @@ def nginx(lab: Lab, name: str) -> str:
             default_type text/plain;
             server {{
                 listen {address}:80 backlog=4096;
-                listen {address}:443 ssl backlog=4096;
+                listen {address}:443 ssl {"http2" if http2 else ""} backlog=4096;
                 ssl_protocols TLSv1.2 TLSv1.3;
                 ssl_certificate {issued.certificate};
                 ssl_certificate_key {issued.key};
                 root {lab.dir}/www;
+                {directives}
             }}
         }}
         """,

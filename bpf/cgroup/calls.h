@@ -8,6 +8,7 @@
 #include "lib/orig_dst.h"
 
 enum { REFUSE, PERMIT };
+#define STEERED_UNSENT_BYTES (64 * 1024)
 
 INLINE int refuse_with(int error)
 {
@@ -119,8 +120,12 @@ INLINE int open_stream(sock_addr_ctx *ctx, bool ipv6, const struct sandbox *sand
 	enum peer peer = loopback ? listener_at(ctx, sandbox, &flow->address, flow->port) : PEER_NONE;
 	enum reason reason = peer == PEER_OWN ? LOCAL_LISTENER : judge_connect(ctx, sandbox, flow);
 	if (!reason) {
-		if (flow->path == PATH_STEERED)
+		if (flow->path == PATH_STEERED) {
 			rewrite(ctx, ipv6, loopback_like(&flow->address), listener_port(sandbox, &flow->address, true));
+			/* Over loopback the send buffer grows to megabytes, which would hide a slow link from the client. */
+			int unsent = STEERED_UNSENT_BYTES;
+			bpf_setsockopt(ctx, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof(unsent));
+		}
 		return PERMIT;
 	}
 

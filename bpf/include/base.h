@@ -28,6 +28,7 @@ typedef volatile struct bpf_tcp_sock tcp_sock_ctx;
 enum { AF_INET = 2, AF_INET6 = 10 };
 enum { SOCK_STREAM = 1, SOCK_DGRAM = 2 };
 enum { LOOPBACK_IFINDEX = 1 };
+enum { TCP_NOTSENT_LOWAT = 25 };
 
 #define SEC(name) __attribute__((section(name), used))
 #define INLINE static inline __attribute__((always_inline))
@@ -59,6 +60,7 @@ HELPER(long, clone_redirect, skb_ctx *, u32 ifindex, u64 flags);
 HELPER(u64, get_current_pid_tgid, void);
 HELPER(long, get_current_comm, void *to, u32 size);
 HELPER(long, redirect, u32 ifindex, u64 flags);
+HELPER(long, setsockopt, volatile void *ctx, int level, int name, void *value, int size);
 HELPER(long, skb_load_bytes, skb_ctx *, u32 offset, void *to, u32 len);
 HELPER(long, csum_diff, const void *from, u32 from_size, const void *to, u32 to_size, u32 seed);
 HELPER(long, skb_change_tail, skb_ctx *, u32 length, u64 flags);

@@ -3,9 +3,11 @@
 #pragma once
 #include "lib/events.h"
 
-/* A retransmission can carry new data, so retransmissions are free only up to min(used, 64 KiB) + used / 8. */
+/* A retransmission can carry new data, so retransmissions are free only up to min(used, 64 KiB) + used / 2.
+ * BBR resends nearly half of a short upload when it overruns a shallow queue.
+ */
 #define RESEND_FLOOR 65536ULL
-#define RESEND_SHARE 8
+#define RESEND_SHARE 2
 #define MOST_CONTACTS (1U << 31)
 /* The compiler would keep what it has loaded on the stack, and a hook's chain of calls has only 512 bytes of that. */
 #define FORGET_LOADS() asm volatile("" ::: "memory")

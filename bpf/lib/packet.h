@@ -12,11 +12,29 @@ struct packet {
 	u16 protocol;
 	u16 flags;
 	u32 seq;
+	u32 jumbo; /* This is the length of BIG TCP's header, if there is one after the IPv6 header. */
 	u32 payload_at;
 	u32 payload; /* This is the payload's length, before any segmentation. */
 };
 
-/* Read the packet whose IP header is at `at`. Options and extension headers are refused: they would carry
+/* Before Linux 7, BIG TCP puts this header in an IPv6 GSO packet of over 64 KiB, and takes it out again when it splits
+ * the packet. Each of its bytes has only one right value, so it carries nothing.
+ */
+struct jumbo_header {
+	u8 protocol, length, option, option_length;
+	be32 payload;
+};
+
+INLINE bool has_jumbo_header(skb_ctx *skb, u32 at)
+{
+	struct jumbo_header header;
+	u32 payload = skb->len - at;
+	return payload > 0xffff && skb->gso_size && !bpf_skb_load_bytes(skb, at, &header, sizeof(header)) &&
+	       header.protocol == IPPROTO_TCP && !header.length && header.option == IPV6_TLV_JUMBO &&
+	       header.option_length == sizeof(header.payload) && header.payload == swap32(payload);
+}
+
+/* Read the packet whose IP header is at `at`. Options and other extension headers are refused: they would carry
  * bytes that nobody counts, and a routing header sends the packet somewhere else.
  */
 GLOBAL enum reason read_packet(skb_ctx *skb, u32 at, struct packet *packet)
@@ -62,6 +80,11 @@ GLOBAL enum reason read_packet(skb_ctx *skb, u32 at, struct packet *packet)
 		if (is_ipv4(&packet->source) || is_ipv4(&packet->target))
 			return MALFORMED_PACKET;
 		at += sizeof(header.v6);
+		if (packet->protocol == IPPROTO_HOPOPTS && has_jumbo_header(skb, at)) {
+			packet->protocol = IPPROTO_TCP;
+			packet->jumbo = sizeof(struct jumbo_header);
+			at += sizeof(struct jumbo_header);
+		}
 	}
 
 	if (packet->protocol == IPPROTO_TCP) {

@@ -14,10 +14,16 @@ INLINE u32 ip_header_length(const struct address *address)
 	return is_ipv4(address) ? IPV4_HEADER : IPV6_HEADER;
 }
 
+/* Return where the TCP or UDP header begins in a packet's frame. */
+INLINE u32 transport_at(const struct packet *packet)
+{
+	return ETH_HLEN + ip_header_length(&packet->source) + packet->jumbo;
+}
+
 INLINE u32 acknowledged(skb_ctx *skb, const struct packet *packet)
 {
 	be32 ack = 0;
-	bpf_skb_load_bytes(skb, ETH_HLEN + ip_header_length(&packet->source) + 8, &ack, sizeof(ack));
+	bpf_skb_load_bytes(skb, transport_at(packet) + 8, &ack, sizeof(ack));
 	return swap32(ack);
 }
 

@@ -29,8 +29,7 @@ INLINE struct address listener_address(bool v4)
 NOINLINE bool translate(skb_ctx *skb, const struct packet *packet, const struct connection_key *to)
 {
 	bool udp = packet->protocol == IPPROTO_UDP;
-	u32 at = ETH_HLEN + ip_header_length(&packet->source),
-	    checksum_at = at + (udp ? UDP_CHECKSUM_AT : TCP_CHECKSUM_AT);
+	u32 at = transport_at(packet), checksum_at = at + (udp ? UDP_CHECKSUM_AT : TCP_CHECKSUM_AT);
 	u64 optional = udp ? BPF_F_MARK_MANGLED_0 : 0;
 	be32 old_ports = swap32(packet->source_port << 16 | packet->target_port);
 	be32 ports = swap32(to->guest_port << 16 | to->peer_port);

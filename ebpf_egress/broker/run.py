@@ -24,6 +24,7 @@ from ebpf_egress.broker.transport.scheduler import FairScheduler
 from ebpf_egress.broker.transport.tls import TlsContexts
 from ebpf_egress.broker.upstream.dialer import Dialer
 from ebpf_egress.broker.upstream.pool import UpstreamPool
+from ebpf_egress.broker.upstream.run_dialer import RunDialer
 from ebpf_egress.ipc.readiness import ReadinessWatcher
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.model.dimensions import TERMINAL_REASONS
@@ -89,7 +90,8 @@ class BrokerRun:
         self.scheduler = FairScheduler(self._send_decisions)
         self.decisions = DecisionQueue(view.number, context.channel, self.scheduler, context.in_flight)
         self.locator = HostLocator(partial(context.questions.locate, view.number), self.now)
-        self.upstreams = UpstreamPool(self.scheduler, context.dialer, context.tls.client_context)
+        self.dialer = RunDialer(context.dialer)
+        self.upstreams = UpstreamPool(self.scheduler, self.dialer, context.tls.client_context)
         self.cookies = CookieJar()
         self.credentials = CredentialStore(
             context.credentials_dir, context.tokens, self.scheduler, self._report_masked

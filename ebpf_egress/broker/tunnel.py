@@ -137,7 +137,7 @@ class Tunnel:
             self._accounting.destination = LedgerDestination(located.name_number, addresses[0], original.port)
             if not self._debit(len(hello)):
                 return
-            upstream, self._address = await run.context.dialer.dial(host, original.port, addresses)
+            upstream, self._address = await run.dialer.dial(host, original.port, addresses)
             self._accounting.address, self._own_addresses = self._address, located.own
             self._sockets.append(upstream)
             await run.context.daemon_up.wait()

@@ -34,9 +34,11 @@ from ebpf_egress.model.worker import (
     IssuedToken,
     LocateAnswer,
     LoggedAnswer,
+    MeasureOutflow,
     MessageToWorker,
     NarrowAnswer,
     OriginalDestination,
+    OutflowMeasured,
     ResumeWorker,
     RunView,
     ServeConnection,
@@ -86,6 +88,10 @@ class BrokerWorker:
                 self._context.in_flight.confirmed(message)
             case IssuedToken():
                 self._context.tokens.receive(message)
+            case MeasureOutflow(call, number):
+                if run := self._runs.get(number):
+                    self._channel.send(OutflowMeasured(number, run.dialer.outflow()))
+                self._channel.send(CallDone(call))
             case SetLogWritable(writable):
                 self._context.log_writable = writable
             case ForgetHostAddresses():

@@ -92,6 +92,10 @@ def _run(args: argparse.Namespace) -> int:
         if started:
             code = _exit_code(status, own_status)
             _write(*summarise(status))
+            if not os.isatty(2) and any(
+                row["reason"] == "send-cut-short" for row in status.get("failed", [])
+            ):
+                _say("warning: the run ended before all that the command wrote had been delivered")
         if result_file:
             result_file.write(json.dumps(status).encode() + b"\n")
     except EgressError as error:

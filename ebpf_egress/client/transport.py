@@ -74,7 +74,7 @@ def _exchange(state_dir: str, request: dict[str, Any], config: str | None, start
 
     pieces = []
     try:
-        link.settimeout(None if request["op"] == "wait" else ANSWER_SECONDS)
+        link.settimeout(None if request["op"] in ("wait", "finish") else ANSWER_SECONDS)
         link.sendall(line)
         while piece := link.recv(1 << 16):
             pieces.append(piece)

@@ -53,6 +53,7 @@ def quoted(text: str) -> str:
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return the end of an error message: the likely spelling, or else what there is to choose from."""
     known = {choice.lower(): choice for choice in choices}
-    if close := get_close_matches(word.lower()[:100], known, n=1, cutoff=0.7):
+    swapped = [choice for choice in known if sorted(choice) == sorted(word.lower())]
+    if close := get_close_matches(word.lower()[:100], known, n=1, cutoff=0.7) or swapped:
         return f'; did you mean "{known[close[0]]}"?'
     return f"; use one of: {', '.join(known.values())}" if 0 < len(known) <= 16 else ""

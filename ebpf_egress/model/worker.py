@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ebpf_egress.model.events import BrokerEvent, FlowAtEnd, Process
 from ebpf_egress.model.holds import Attempt, HoldOutcome
+from ebpf_egress.model.outflow import Outflow
 from ebpf_egress.model.proxy import UpstreamProxy
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.stored_policy import StoredPolicy, StoredRule
@@ -112,6 +113,13 @@ class ForgetRun(WorkerMessage, frozen=True):
     run: int
 
 
+class MeasureOutflow(WorkerMessage, frozen=True):
+    """The worker must reply with `OutflowMeasured` for the run's upstream connections, then `CallDone`."""
+
+    call: int
+    run: int
+
+
 class SetLogWritable(WorkerMessage, frozen=True):
     """The worker must refuse new requests while the audit log cannot be written."""
 
@@ -205,6 +213,7 @@ MessageToWorker = (
     | UpdateRun
     | ServeConnection
     | ForgetRun
+    | MeasureOutflow
     | SetLogWritable
     | ForgetHostAddresses
     | SuspendWorker
@@ -251,6 +260,11 @@ class ConnectionCounts(WorkerMessage, frozen=True):
 
 class CallDone(WorkerMessage, frozen=True):
     call: int
+
+
+class OutflowMeasured(WorkerMessage, frozen=True):
+    run: int
+    outflow: Outflow
 
 
 class WorkerSuspended(WorkerMessage, frozen=True):
@@ -315,6 +329,7 @@ MessageFromWorker = (
     | FlowCut
     | ConnectionCounts
     | CallDone
+    | OutflowMeasured
     | WorkerSuspended
     | ShareCookies
     | LocateQuestion

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import ipaddress
 import os
 import socket
 
@@ -12,6 +13,8 @@ from ebpf_egress.kernel.tables import SandboxEntry
 from ebpf_egress.node.fd_store import FdStore
 
 BACKLOG = 1024
+# Linux sizes a send buffer by the peer's MSS. With ours at 64 KiB, a guest's would hide a slow link from it.
+GUEST_MSS = 1400
 IP_FREEBIND, IPV6_FREEBIND = 15, 78
 STEERING = b"steering"
 
@@ -86,6 +89,8 @@ def listen(host: str, kind: socket.SocketKind, port: int) -> socket.socket:
         )
         if kind == socket.SOCK_STREAM:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if not ipaddress.ip_address(host).is_loopback:
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, GUEST_MSS)
         try:
             listener.bind((host, port))
         except OSError:

@@ -14,6 +14,7 @@ from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.orig_dst import OrigDstMaps, OrigDstTable
 from ebpf_egress.model.events import BrokerEvent, DecisionEvent, FlowAtEnd, Process
+from ebpf_egress.model.outflow import Outflow
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import (
     HoldAnswer,
@@ -182,6 +183,9 @@ class SandboxServices:
     def end(self, run: Run) -> Awaitable[None]:
         self.record_left()
         return self.broker.end(run.number)
+
+    async def outflow(self, sandbox: Sandbox) -> Outflow:
+        return await self.broker.outflow(sandbox.run.number)
 
     def busy(self, sandbox: Sandbox) -> bool:
         if self._accepting and (served := self._served.get(sandbox.number)):

@@ -15,6 +15,7 @@ from ebpf_egress.errors import EgressError
 from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.model.cookies import CookieDigests
 from ebpf_egress.model.events import BrokerEvent, EventDestination, FlowAtEnd, Process
+from ebpf_egress.model.outflow import NO_OUTFLOW, Outflow, total
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.worker import (
     MAX_RUN_CONNECTIONS,
@@ -32,11 +33,13 @@ from ebpf_egress.model.worker import (
     LocateQuestion,
     LoggedAnswer,
     LoggedQuestion,
+    MeasureOutflow,
     MessageFromWorker,
     MessageToWorker,
     NarrowAnswer,
     NarrowQuestion,
     OriginalDestination,
+    OutflowMeasured,
     RecordDecisions,
     ResumeWorker,
     RunView,
@@ -101,6 +104,7 @@ class _WorkerAssignment:
     drained: int = 0
     revision: int = -1
     refused: int = 0
+    outflow: Outflow = NO_OUTFLOW
 
 
 class BrokerPool:
@@ -198,6 +202,12 @@ class BrokerPool:
     def busy(self, run: int) -> bool:
         """Say whether something that the run sent may still be on its way through the broker."""
         return any(each.connections > each.drained for each in self._assignments(run))
+
+    async def outflow(self, run: int) -> Outflow:
+        """Ask the run's workers what their upstream connections have yet to deliver."""
+        assignments = [each for each in self._assignments(run) if each.connections]
+        await _all_done([each.worker.call(partial(MeasureOutflow, run=run)) for each in assignments])
+        return total(each.outflow for each in assignments)
 
     async def leave(self, store: FdStore) -> None:
         """Suspend the workers and record their events. Leave those that have connections in the store.
@@ -305,6 +315,8 @@ class BrokerPool:
                     assignment.connections -= closed
                     assignment.drained += drained
                     self._retire_if_drained(worker)
+            case OutflowMeasured(run, outflow) if run in self._workers[worker]:
+                self._workers[worker][run].outflow = outflow
             case ShareCookies(run) if run in self._workers[worker]:
                 self._share_cookies(worker, message)
             case LocateQuestion():

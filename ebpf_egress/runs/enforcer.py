@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.tables import MapContents, Tables
 from ebpf_egress.model.dimensions import END_REASONS
+from ebpf_egress.model.outflow import Outflow, total
 from ebpf_egress.runs import accounts, placement
 from ebpf_egress.runs.attach_points import AttachPoint, NoSandbox
 from ebpf_egress.runs.clock import wall_time
@@ -38,6 +39,9 @@ class Services(Protocol):
 
     def end(self, run: Run) -> Awaitable[None]:
         """It is done when the run's last event has been logged."""
+
+    async def outflow(self, sandbox: Sandbox) -> Outflow:
+        """Say what the broker has taken from the sandbox and has yet to deliver."""
 
     def busy(self, sandbox: Sandbox) -> bool:
         """Say whether something that the sandbox sent may still be on its way through the broker."""
@@ -137,12 +141,13 @@ class Enforcer:
         await self._services.update(sandbox)
         await self._hooks.cut(sandbox.point)
 
-    def is_sending(self, sandbox: Sandbox) -> bool:
-        """Say whether something that the sandbox has written has yet to leave."""
-        if self._services.busy(sandbox):
-            return True
+    async def outflow(self, sandbox: Sandbox) -> Outflow | None:
+        """Measure what the sandbox has written that has yet to leave. None means that nothing can have."""
+        busy = self._services.busy(sandbox)
         entry = self._ledger.read(sandbox.run.number)
-        return bool(entry and entry.used["destinations"]) and sandbox.is_sending()
+        direct = sandbox.unsent() if entry and entry.used["destinations"] else 0
+        outflow = total([Outflow(direct, -direct), await self._services.outflow(sandbox)])
+        return outflow if busy or outflow.unsent else None
 
     def stop_serving(self, run: Run) -> Awaitable[None]:
         return self._services.end(run)

@@ -12,6 +12,7 @@ from ebpf_egress.model.status import State
 from ebpf_egress.runs.accounts import Account, ancestors
 from ebpf_egress.runs.attach_points import AttachPoint, NoSandbox
 from ebpf_egress.runs.background import Background
+from ebpf_egress.runs.draining import drain
 from ebpf_egress.runs.enforcer import Enforcer
 from ebpf_egress.runs.families import SHUTDOWN, Families, is_orphan
 from ebpf_egress.runs.grants import QuotaFull
@@ -37,7 +38,6 @@ from ebpf_egress.runs.sandbox import Sandbox
 from ebpf_egress.runs.table import RunTable
 from ebpf_egress.runs.tasks import Task
 
-DRAIN_SECONDS = 2.0
 RECONCILE_WAIT_SECONDS = 1.0
 POLL_SECONDS = 0.005
 # The monitor finds the end of a window within a tick, which matters only for one that is shorter than this.
@@ -181,11 +181,7 @@ class RunManager:
 
     async def finish(self, run: Run) -> None:
         """Complete a run whose work is done, once what it has already written has left."""
-        deadline = time.monotonic() + DRAIN_SECONDS
-        while run.life.phase is Phase.ACTIVE and time.monotonic() < deadline:
-            if not self._enforcer.is_sending(self._sandbox(run)):
-                break
-            await asyncio.sleep(POLL_SECONDS)
+        await drain(run, self._enforcer, self._log)
         self.end(run, "completed")
         await self.concluded(run)
 

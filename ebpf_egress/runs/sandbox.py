@@ -113,11 +113,11 @@ class Sandbox:
                         found.append(peer)
         return found
 
-    def is_sending(self) -> bool:
-        """Say whether it has written something that its peer has not yet acknowledged."""
+    def unsent(self) -> int:
+        """Count the bytes that it has written and that its peers have not yet acknowledged."""
         with contextlib.suppress(OSError), self._socket_table() as table:
-            return any(connection.unsent for connection in self._outward(table, socket.IPPROTO_TCP))
-        return False
+            return sum(connection.unsent for connection in self._outward(table, socket.IPPROTO_TCP))
+        return 0
 
     def _outward(self, table: sockets.SocketTable, protocol: int) -> list[sockets.InetSocket]:
         if not self.cgroup:

@@ -12,7 +12,7 @@ from ebpf_egress.broker.downstream.http2 import DownstreamHttp2
 from ebpf_egress.broker.downstream.short_names import full_name
 from ebpf_egress.broker.http.http2 import PREFACE
 from ebpf_egress.broker.run import BrokerRun
-from ebpf_egress.broker.transport.tcp import Transport, set_tcp_options
+from ebpf_egress.broker.transport.tcp import Transport, limit_receiving, set_tcp_options
 from ebpf_egress.broker.tunnel import Tunnel
 from ebpf_egress.ipc.sockets import reset
 from ebpf_egress.model.reasons import Reason
@@ -44,6 +44,7 @@ class ProtocolSniffer:
         self._connection.set_timeout(limits.HEAD_SECONDS)
         sock.setblocking(False)
         set_tcp_options(sock)
+        limit_receiving(sock)
         if destination.relayed_host:  # It may be any protocol, even one in which the server speaks first.
             Tunnel(self._connection, sock, destination.relayed_host)
         else:

@@ -7,6 +7,7 @@ import brotli
 import zstandard
 
 from ebpf_egress.broker.http.messages import Refused, tokens
+from ebpf_egress.broker.inspect.aws_chunked import unframed
 from ebpf_egress.broker.limits import HELD_BODY_BYTES
 from ebpf_egress.model.reasons import Reason
 
@@ -83,4 +84,5 @@ _DECODERS: dict[bytes, Callable[[bytes, int], bytes]] = {
     b"deflate": _deflate,
     b"br": _brotli,
     b"zstd": _zstd,
+    b"aws-chunked": unframed,
 }

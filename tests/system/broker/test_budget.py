@@ -20,8 +20,9 @@ def test_the_debit_is_what_the_origin_received_and_the_name(site, start, host):
 
     origin = site.world.tcp(host, 80, handler=answer)
     agent = start({"destination": f"http://{host}"})
+    connection = agent.http(f"http://{host}")
     for body in (None, b"known", iter([b"a" * 3000, b"b" * 3000])):
-        assert agent.ask("POST", f"http://{host}/", body).status == 204
+        assert agent.ask("POST", f"http://{host}/", body, on=connection).status == 204
     assert agent.close() == 0
     debits = [event["debit"] for event in agent.decisions(3)]
     assert [debit["destinations"] for debit in debits] == [1, 0, 0]

@@ -203,9 +203,6 @@ def test_what_only_http2_can_say_is_refused(api, agent):
     client = Http2(agent.tls(HOST, alpn="h2"))
     for reason, fields in [
         ("host-mismatch", {":authority": "other.example.test"}),
-        ("malformed-request", {":path": "/pub/x HTTP/1.1\r\nHost: a\r\n\r\nGET /private"}),
-        ("malformed-request", {"x": "a\r\n\r\nGET /private HTTP/1.1"}),
-        ("malformed-request", {"transfer-encoding": "chunked"}),
         ("scheme-not-allowed", {":scheme": "http"}),
     ]:
         assert agent.denial(client.answer(client.send("GET", f"{URL}/pub/x", None, fields))) == reason

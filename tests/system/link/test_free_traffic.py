@@ -51,7 +51,7 @@ def test_retransmissions_are_free_only_up_to_the_allowance(segments, world):
     for number in range(400):
         send(0, b"%1000d" % number)
     assert run.ending() == ("budget_exhausted", "bytes_out")
-    assert 280_000 < len(witness.payload(ECHO)) <= 200_000 + 65_536 + 200_000 // 8
+    assert 355_000 < len(witness.payload(ECHO)) <= 200_000 + 65_536 + 200_000 // 2
 
 
 def test_a_jump_in_sequence_numbers_is_paid_for(segments, world):
