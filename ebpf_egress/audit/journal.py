@@ -1,5 +1,6 @@
 """The daemon gives its events to the journal, which logs them and tells whoever must know."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -9,15 +10,19 @@ import msgspec
 
 from ebpf_egress.audit.analysis.drift import DriftDetector
 from ebpf_egress.audit.log import records
+from ebpf_egress.audit.log.checkpoints import CheckpointSigner
+from ebpf_egress.audit.log.keys import NodeKey
 from ebpf_egress.audit.log.writer import AuditLog, LogUnwritable
 from ebpf_egress.audit.notify.notices import notification
 from ebpf_egress.audit.notify.outbox import Outbox
 from ebpf_egress.audit.sinks.follower import Sink, SinkFollower
+from ebpf_egress.audit.sinks.otlp import OtlpSink
 from ebpf_egress.audit.sinks.stdout import StdoutSink
 from ebpf_egress.config.settings import Settings
-from ebpf_egress.model.events import BrokerEvent, DecisionEvent, Event, EventsLost, RunEnded, Summary
+from ebpf_egress.model.events import Alert, BrokerEvent, DecisionEvent, Event, EventsLost, RunEnded, Summary
 
 BACKLOG = 10_000
+SIZE_ALERT_SECONDS = 24 * 3600
 
 
 class UnloggedCount(Protocol):
@@ -32,11 +37,20 @@ def open_journal(
     settings: Settings, group: int | None, observe: Callable[[Event], None], unlogged: UnloggedCount
 ) -> "Journal":
     """Open the node's log for `group` to read. `observe` is called with each event once it is logged."""
-    log = AuditLog(settings.audit_dir, settings.node_name, settings.retention, group)
+    sinks: list[Sink] = [OtlpSink(collector, settings) for collector in dict.fromkeys(settings.export)]
+    signer = CheckpointSigner(NodeKey(settings.state_dir))
+    log = AuditLog(
+        settings.audit_dir,
+        settings.node_name,
+        settings.retention,
+        group,
+        signer=signer,
+        max_bytes=settings.log_max_size,
+    )
     outbox = Outbox(
         os.path.join(settings.state_dir, "outbox"), settings.notify, settings.upstream_ca, settings.proxy
     )
-    sinks: list[Sink] = [StdoutSink()] if settings.audit_stdout else []
+    sinks += [StdoutSink()] if settings.audit_stdout else []
     return Journal(log, outbox, DriftDetector(settings.state_dir), sinks, observe, unlogged)
 
 
@@ -54,6 +68,8 @@ class Journal:
     ) -> None:
         self.log, self.folder, self.outbox = log, log.folder, outbox
         self.events_lost = 0
+        self.exports = [sink for sink in sinks if isinstance(sink, OtlpSink)]
+        self._size_alert = 0, -math.inf  # It covered the records up to this one, and was raised at this time.
         self._drift, self._observe, self._unlogged = drift, observe, unlogged
         self._followers = [SinkFollower(sink, log.folder, log.opened_at, log.end) for sink in sinks]
         self._backlog = _losses(unlogged.get(), "daemon-stopped")
@@ -64,6 +80,11 @@ class Journal:
     @property
     def writable(self) -> bool:
         return self.log.writable and not self._backlog
+
+    @property
+    def export_lag(self) -> int:
+        """The slowest collector has yet to take this many records."""
+        return max((max(self.log.head.seq - export.delivered, 0) for export in self.exports), default=0)
 
     def require(self, event: Event) -> None:
         """Log something that must not go ahead unlogged, or raise LogUnwritable."""
@@ -93,6 +114,11 @@ class Journal:
     def maintain(self) -> None:
         self.log.maintain()
         self._flush()
+        removed, (told, when) = self.log.removed_for_size, self._size_alert
+        if removed > told and time.monotonic() - when > SIZE_ALERT_SECONDS:
+            self._size_alert = removed, time.monotonic()
+            message = f"log_max_size has removed the records up to {removed}, which were inside retention"
+            self.emit(Alert(kind="log-size", message=message))
 
     def save(self) -> None:
         self._drift.save()

@@ -37,7 +37,7 @@ from ebpf_egress.model.reconciliation import (
     Reconciliation,
     RuleUse,
 )
-from ebpf_egress.model.status import DestinationTotal
+from ebpf_egress.model.status import DenialTotal, DestinationTotal
 from ebpf_egress.policy.capabilities import CAPABILITIES
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.rules import Rule
@@ -119,6 +119,7 @@ class _Reconciler:
         self._used: dict[str, set[str]] = {}
         self._attempts: Counter[tuple[str, str]] = Counter()
         self._findings: dict[tuple[str, str | None], ReconcileFinding] = {}
+        self._denied: list[DenialTotal] = []
         self._events_lost = 0
         self._once: dict[str, Rule] = {}
         self._checked: set[tuple[object, ...]] = set()
@@ -136,8 +137,10 @@ class _Reconciler:
                 if isinstance(event, Widened) and event.once:
                     self._once.update((rule.id, decode_rule(rule)) for rule in event.rules)
                 self._started |= isinstance(event, RunStarted)
-            case TotalsEvent() if not isinstance(self._totals, RunEnded):
-                self._totals = event
+            case TotalsEvent():
+                self._denied = event.denied  # A sandbox is still denied after its run's end.
+                if not isinstance(self._totals, RunEnded):
+                    self._totals = event
             case EventsLost():
                 self._events_lost += event.count
                 self._causes["some of the run's decisions were counted but not logged"] = None
@@ -211,6 +214,7 @@ class _Reconciler:
     def result(self) -> Reconciliation:
         if self._first is None:
             raise InvalidInput("the audit log has no event of this run")
+        self._count_repeats()
         if not self._started:
             self._find("incomplete", None, "the log no longer holds this run's start, or its policy")
         totals = self._check_totals(self._totals) if self._totals else None
@@ -243,6 +247,14 @@ class _Reconciler:
             unused_rules=cut("unused_rules", [rule.id for rule in rules if rule.id not in self._used]),
             left_out=left_out,
         )
+
+    def _count_repeats(self) -> None:
+        """The kernel and the resolver log each distinct denial once, so the totals have the true counts."""
+        counted: Counter[tuple[str, str]] = Counter()
+        for row in self._denied:
+            if row["reason"] != Reason.SEARCH_DOMAIN_MISS.slug:
+                counted[place(row), row["reason"]] += row["count"]
+        self._attempts |= counted
 
     def _rules(self) -> Iterator[Rule]:
         """Give each rule that the run ever had, as it was first given."""

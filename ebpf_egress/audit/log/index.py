@@ -1,4 +1,4 @@
-"""The index says where in the log the records of each run, agent and rare kind of event are.
+"""The index says where in the log the records of each run, agent, host and rare kind of event are.
 
 The index holds nothing that the log does not, so when it is missing, damaged or out of step it is built
 again. It has a row for each key in each *batch* of records, not for each record: at full load that is a few
@@ -6,22 +6,23 @@ rows a second.
 """
 
 import contextlib
+import json
 import os
 import sqlite3
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
-from ebpf_egress.audit.log import records, segments
+from ebpf_egress.audit.log import hosts, records, segments
 from ebpf_egress.audit.log.records import RecordHeader
 from ebpf_egress.audit.log.segments import Position
 from ebpf_egress.errors import EgressError
-from ebpf_egress.model.events import Event
+from ebpf_egress.model.events import DecisionEvent, Event, RunStarted, TotalsEvent, Widened
 
 FILE = "index.db"
-_VERSION = 1
+_VERSION = 2
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE batches (segment INT, start INT, stop INT, last_seq INT, latest_ts TEXT, last_hash TEXT,
@@ -32,6 +33,8 @@ PRAGMA user_version = {_VERSION};
 COMMIT;
 """
 _BATCH_RECORDS = 20_000
+_IN_LIST = "key IN (SELECT value FROM json_each(?))"
+_ABOUT_HOSTS = ("run_started", "widened", "summary", "run_ended")
 
 
 class IndexLookup(NamedTuple):
@@ -39,6 +42,41 @@ class IndexLookup(NamedTuple):
 
     spans: list[tuple[int, bytes]]
     rest: Position
+
+
+class Keys(NamedTuple):
+    """These are some keys, and all others from the first of a pair up to the second."""
+
+    exact: frozenset[str]
+    ranges: tuple[tuple[str, str], ...] = ()
+
+    def include(self, keys: Iterable[str]) -> bool:
+        return any(key in self.exact or any(low <= key < high for low, high in self.ranges) for key in keys)
+
+
+def run_keys(runs: Iterable[str]) -> Keys:
+    return Keys(frozenset(f"run:{run}" for run in runs))
+
+
+def host_keys(pattern: str, begun_before: str | None) -> Keys:
+    """Give keys under which each run has a record if it may have had, reached or tried a matching host.
+
+    They also cover the runs that began before that time, whose policies the log may no longer hold.
+    """
+    exact, start = hosts.keys_for(pattern)
+    ranges = [(start, start + "~")] if start else []
+    ranges += [("began:", f"began:{begun_before}~")] if begun_before else []
+    return Keys(frozenset(exact), tuple(ranges))
+
+
+def keys_of(line: bytes, header: RecordHeader) -> Iterable[str]:
+    """Give the keys under which the record on a line is filed."""
+    if header.name not in _ABOUT_HOSTS and header.decision != "deny":
+        return _keys(header)
+    try:
+        return _keys(records.parse_event(line, header) or header)
+    except (records.UnreadableRecord, *records.NOT_JSON):
+        return [*_keys(header), hosts.ANYWHERE]
 
 
 def key_for(run: str | None, agent: str | None, event: str | None, decision: str | None) -> str | None:
@@ -59,8 +97,25 @@ def _keys(record: Event | RecordHeader) -> Iterator[str]:
         yield f"agent:{record.agent}"
     if (name := record.name) != "decision":
         yield f"event:{name}"
-    if getattr(record, "decision", None) == "deny":
+        if isinstance(record, RunStarted | Widened | TotalsEvent):
+            yield from _run_wide_keys(record)
+    elif getattr(record, "decision", None) == "deny":
         yield "denied"
+        if isinstance(record, DecisionEvent):
+            yield from hosts.keys_of([record.destination.host or record.destination.ip or "-"])
+
+
+def _run_wide_keys(event: RunStarted | Widened | TotalsEvent) -> Iterator[str]:
+    if isinstance(event, TotalsEvent):
+        yield from hosts.keys_of(
+            row["host"] or row["ip"] or "-" for row in (*event.destinations, *event.denied)
+        )
+        age = event.budget["window"]["used"] if "window" in event.budget else 0
+        yield f"began:{records.timestamp(max(records.seconds(event.ts) - age - 1, 0))}"
+    elif event.policy.inbound or (isinstance(event, RunStarted) and event.observe):
+        yield hosts.ANYWHERE
+    else:
+        yield from hosts.keys_of(hosts.host_of(to) for rule in event.policy.rules for to in rule.destination)
 
 
 def _stored(key: str) -> str:
@@ -74,9 +129,8 @@ def unpack(spans: bytes) -> list[tuple[int, int]]:
 
 def find(folder: str, key: str | None, after_seq: int, since: str) -> IndexLookup:
     """Narrow a query down. With no usable index, the answer is to read the whole log."""
-    address = f"file:{quote(os.path.abspath(os.path.join(folder, FILE)))}?mode=ro"
     try:
-        with contextlib.closing(sqlite3.connect(address, uri=True, timeout=1)) as db:
+        with _read_only(folder) as db:
             db.execute("BEGIN")
             end = _checked_end(db, folder)
             if key is None:
@@ -94,6 +148,46 @@ def find(folder: str, key: str | None, after_seq: int, since: str) -> IndexLooku
             return IndexLookup(rows.fetchall(), end)
     except sqlite3.Error:
         return IndexLookup([], segments.START)
+
+
+def find_any(folder: str, keys: Keys) -> tuple[Iterator[tuple[int, bytes]], Position]:
+    """Do as `find` does for several keys. The spans are fetched one segment at a time, as they are used."""
+    by_segment: defaultdict[int, list[str]] = defaultdict(list)
+    try:
+        with _read_only(folder) as db:
+            db.execute("BEGIN")
+            end = _checked_end(db, folder)
+            exact = json.dumps(list(map(_stored, keys.exact)))
+            for condition, values in [
+                (_IN_LIST, (exact,)),
+                *(("key >= ? AND key < ?", r) for r in keys.ranges),
+            ]:
+                for key, segment in db.execute(
+                    f"SELECT DISTINCT key, segment FROM spans WHERE {condition}", values
+                ):
+                    by_segment[segment].append(key)
+    except sqlite3.Error:
+        return iter(()), segments.START
+    return ((s, _spans_in(folder, s, by_segment[s], end)) for s in sorted(by_segment)), end
+
+
+def _spans_in(folder: str, segment: int, keys: list[str], end: Position) -> bytes:
+    try:
+        with _read_only(folder, wait=10) as db:
+            rows = db.execute(
+                f"SELECT spans FROM spans WHERE {_IN_LIST} AND segment = ?", (json.dumps(keys), segment)
+            )
+            places = {place for (spans,) in rows for place in unpack(spans) if (segment, place[0]) < end}
+            if not places and os.path.exists(segments.path(folder, segment)):
+                raise sqlite3.DatabaseError("it is being built again")
+    except sqlite3.Error as error:
+        raise EgressError(f"the index in {folder} changed while it was read ({error}); try again") from None
+    return array("Q", (number for place in sorted(places) for number in place)).tobytes()
+
+
+def _read_only(folder: str, wait: float = 1) -> contextlib.closing[sqlite3.Connection]:
+    address = f"file:{quote(os.path.abspath(os.path.join(folder, FILE)))}?mode=ro"
+    return contextlib.closing(sqlite3.connect(address, uri=True, timeout=wait))
 
 
 def _checked_end(db: sqlite3.Connection, folder: str) -> Position:
@@ -135,7 +229,7 @@ class Indexer:
     def note(self, record: Event, segment: int, offset: int, length: int) -> None:
         """Take a record as it is written, to save reading it back. It is ignored if the index lags."""
         if self._end == (segment, offset):
-            self._add(record, segment, offset, length)
+            self._add(record, _keys(record), segment, offset, length)
 
     def update(self, limit: int) -> bool:
         """Store what was noted and up to `limit` records more. Give True if none is left."""
@@ -196,10 +290,12 @@ class Indexer:
                 return False
             if record := records.parse_header(line):
                 limit -= 1
-                self._add(record, segment, offset, len(line))
+                self._add(record, keys_of(line, record), segment, offset, len(line))
         return True
 
-    def _add(self, record: Event | RecordHeader, segment: int, offset: int, length: int) -> None:
+    def _add(
+        self, record: Event | RecordHeader, keys: Iterable[str], segment: int, offset: int, length: int
+    ) -> None:
         batch = self._batches[-1] if self._batches else None
         if batch is None or batch.segment != segment or batch.count == _BATCH_RECORDS:
             batch = _IndexBatch(segment, offset)
@@ -208,7 +304,7 @@ class Indexer:
         batch.stop = offset + length
         batch.last_seq, batch.last_hash = record.seq, record.hash
         batch.latest_ts = max(batch.latest_ts, record.ts)
-        for key in _keys(record):
+        for key in keys:
             batch.spans[key].extend((offset, length))
         self._end = Position(segment, batch.stop)
 

@@ -47,6 +47,7 @@ class RecordHeader(msgspec.Struct, gc=False):
     hash: str
     v: object = None
     prev: str = ""
+    node: object = ""
     name: str = msgspec.field(default="", name="event")
     run_id: object = None
     agent: object = None
@@ -55,7 +56,6 @@ class RecordHeader(msgspec.Struct, gc=False):
     class_: object = msgspec.field(default=None, name="class")
     rule: object = None
     nearest_rule: object = None
-    destination: msgspec.Raw = msgspec.Raw(b"null")  # Only a query by host needs it parsed.
 
 
 class UnreadableRecord(EgressError):

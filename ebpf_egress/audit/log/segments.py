@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ebpf_egress.errors import EgressError
+
 _NAME = re.compile(r"([0-9]{16})\.jsonl")
 
 
@@ -26,6 +28,11 @@ def listed(folder: str) -> list[int]:
     except FileNotFoundError:
         return []
     return sorted(int(match[1]) for name in names if (match := _NAME.fullmatch(name)))
+
+
+def unreadable(folder: str, error: OSError) -> EgressError:
+    hint = "; run as root or as a member of control_group" if isinstance(error, PermissionError) else ""
+    return EgressError(f"cannot read the audit log in {folder}: {error.strerror}{hint}")
 
 
 def lines(folder: str, start: Position = START) -> Iterator[tuple[int, int, bytes]]:

@@ -2,22 +2,27 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ebpf_egress.audit.log import records, segments
+from ebpf_egress.audit.log.checkpoints import CheckpointSigner
 from ebpf_egress.audit.log.index import Indexer
 from ebpf_egress.audit.log.records import ChainHead
 from ebpf_egress.audit.log.segments import Position
 from ebpf_egress.errors import EgressError
-from ebpf_egress.model.events import Event, LogPruned, LogRepaired, LogResumed
+from ebpf_egress.model.events import Checkpoint, Event, LogPruned, LogRepaired, LogResumed, RunEnded
 
 SEGMENT_BYTES = 64 << 20
 SEGMENT_SECONDS = 24 * 3600
+CHECKPOINT_SECONDS = 30
+_SEGMENTS_UNDER_CAP = 8
 _CATCH_UP_RECORDS = 5_000  # One `maintain` indexes at most this many, since it holds up the daemon's loop.
 _FRAGMENT_BYTES = 4096
+_SIGNED_AT_ONCE = frozenset({RunEnded, LogPruned})
 
 
 class LogUnwritable(EgressError):
@@ -34,10 +39,19 @@ class AuditLog:
         retention: float | None,
         group: int | None = None,
         segment_bytes: int = SEGMENT_BYTES,
+        signer: CheckpointSigner | None = None,
+        max_bytes: int | None = None,
     ) -> None:
+        self.signer = signer
+        self.removed_for_size = 0
+        """The size cap has removed the records up to this one before their time."""
+        self._max_bytes = max_bytes
+        self._unsigned_since: float | None = None  # This is on the monotonic clock.
         self.folder, self.node, self._retention = folder, node, retention
         self._group = -1 if group is None else group
-        self._segment_bytes = segment_bytes
+        self._segment_bytes = (
+            min(segment_bytes, max_bytes // _SEGMENTS_UNDER_CAP) if max_bytes else segment_bytes
+        )
         self._file: int | None = None
         self._begun: str | None = None
         self._outage: LogResumed | None = None
@@ -73,6 +87,10 @@ class AuditLog:
             return None
         return f"cannot write the audit log in {self.folder}: {self._outage.cause}"
 
+    @property
+    def signing_problem(self) -> str | None:
+        return self.signer.problem if self.signer else None
+
     def append(self, event: Event) -> Event:
         return self.extend([event])[0]
 
@@ -88,19 +106,23 @@ class AuditLog:
         raise LogUnwritable(self.problem)
 
     def maintain(self) -> None:
-        """Index, sync, rotate and prune the log. Call this about once a second."""
+        """Index, sign, sync, rotate and prune the log. Call this about once a second."""
         self._write_own_events()
         self._index.update(_CATCH_UP_RECORDS)
         if self._outage is None:
             try:
                 self._start_sync()
                 self._rotate_if_due()
+                self._sign_if_older(CHECKPOINT_SECONDS)
                 self._prune()
             except OSError as error:
                 self._fail(error)
 
     def close(self) -> None:
         self._write_own_events()
+        if self._outage is None:
+            with contextlib.suppress(OSError):  # The next daemon signs them.
+                self._sign_if_older(0)
         self._index.update(_CATCH_UP_RECORDS)
         self._index.close()
         self._release_file()
@@ -121,6 +143,8 @@ class AuditLog:
                     self._own_events.append(LogRepaired(bytes=len(line), fragment=fragment))
                 elif record := records.parse_header(line):
                     self._head = ChainHead(max(record.seq, self._segment - 1), record.hash)
+                    if record.name != Checkpoint.name:
+                        self._unsigned_since = -math.inf
                     return
 
     def _write_own_events(self) -> None:
@@ -140,13 +164,39 @@ class AuditLog:
             since = records.timestamp(time.time())
             self._outage = LogResumed(since=since, cause=error.strerror, refused=0)
 
+    def _sign_if_older(self, seconds: float) -> None:
+        if (
+            self.signer
+            and self._unsigned_since is not None
+            and time.monotonic() - self._unsigned_since >= seconds
+        ):
+            self._write([self._checkpoint()])
+
+    def _checkpoint(self, last_file_ended: str | None = None) -> Checkpoint:
+        retention = None if self._retention is None else float(self._retention)
+        return Checkpoint(retention=retention, max_bytes=self._max_bytes, last_file_ended=last_file_ended)
+
+    def _with_checkpoints(self, events: Sequence[Event]) -> Sequence[Event]:
+        """A checkpoint starts each later file, and follows each run's end and each pruning in one write."""
+        if not self._size and (earlier := [s for s in segments.listed(self.folder) if s < self._segment]):
+            ended = os.path.getmtime(segments.path(self.folder, earlier[-1]))
+            events = [self._checkpoint(records.timestamp(ended)), *events]
+        if _SIGNED_AT_ONCE.isdisjoint(map(type, events)):
+            return events
+        return [*events, self._checkpoint()]
+
     def _write(self, events: Sequence[Event]) -> list[Event]:
+        """Give the events as recorded, without the checkpoints among them."""
         if self._size >= self._segment_bytes:
             self._rotate()
         file = self._open()
         now, (seq, digest) = records.timestamp(time.time()), self._head
         sealed, lines = [], []
-        for event in events:
+        for event in self._with_checkpoints(events) if self.signer else events:
+            if isinstance(event, Checkpoint) and not (
+                self.signer and self.signer.sign(event, ChainHead(seq, digest), self.node, now)
+            ):
+                continue
             record, line = records.seal(event, seq + 1, digest, self.node, now)
             seq, digest = record.seq, record.hash
             sealed.append(record)
@@ -164,7 +214,11 @@ class AuditLog:
             self._size += len(line)
         self._head, self._unsynced = ChainHead(seq, digest), True
         self._end = Position(self._segment, self._size)
-        return sealed
+        if sealed and isinstance(sealed[-1], Checkpoint):
+            self._unsigned_since = None
+        elif self._unsigned_since is None:
+            self._unsigned_since = time.monotonic()
+        return [record for record in sealed if not isinstance(record, Checkpoint)]
 
     def _path(self) -> str:
         return segments.path(self.folder, self._segment)
@@ -226,16 +280,25 @@ class AuditLog:
         return named.st_ino != held.st_ino or named.st_size != self._size
 
     def _prune(self) -> None:
-        """Remove the oldest segment if it is past retention. That is logged first, to explain the gap."""
+        """Remove the oldest segment if it is past retention, and as many more as the size cap calls for."""
         known = sorted({*segments.listed(self.folder), self._segment})
-        if not self._retention or len(known) < 2:
-            return
-        oldest = segments.path(self.folder, known[0])
-        if time.time() - os.path.getmtime(oldest) > self._retention:
-            self._write([LogPruned(from_seq=known[0], through_seq=known[1] - 1)])
-            os.fdatasync(self._open())
-            os.unlink(oldest)
-            self._index.forget_before(known[1])
+        paths = [segments.path(self.folder, segment) for segment in known[:-1]]
+        if paths and self._retention and time.time() - os.path.getmtime(paths[0]) > self._retention:
+            self._remove(known[0], known[1], "retention")
+        elif self._max_bytes:
+            sizes = list(map(os.path.getsize, paths))
+            # The present file is counted as full, so the log is under the cap until the next one starts.
+            while sizes and sum(sizes) + max(self._size, self._segment_bytes) > self._max_bytes:
+                self._remove(known[0], known[1], "size")
+                self.removed_for_size = known[1] - 1
+                del known[0], sizes[0]
+
+    def _remove(self, segment: int, following: int, cause: str) -> None:
+        """The removal is logged first, to explain the gap."""
+        self._write([LogPruned(from_seq=segment, through_seq=following - 1, cause=cause)])
+        os.fdatasync(self._open())
+        os.unlink(segments.path(self.folder, segment))
+        self._index.forget_before(following)
 
 
 def _lock_folder(folder: str, group: int) -> int:

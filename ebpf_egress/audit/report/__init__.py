@@ -1,1 +1,1 @@
-"""Renders one run as an HTML page."""
+"""Renders one run, or one agent over a period, as an HTML page or as Markdown."""

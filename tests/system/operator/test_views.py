@@ -127,7 +127,7 @@ def test_log_filters_and_follows_with_or_without_a_daemon(node, contract):
     assert logged("--host", "DB.test.", "--class", "internal-service") == node.events(host="db.test") != []
     assert [e["method"] for e in logged("--rule", "records", "--reason", "method-not-allowed")] == ["DELETE"]
     node.egress("log", "reindex", check=True)
-    assert logged("--run", agent.id, "--after-seq", 2, "--since", "1h") == node.events()[2:]
+    assert logged("--run", agent.id, "--after-seq", 2, "--since", "1h") == node.events(run_id=agent.id)[2:]
     assert 'did you mean "host-not-allowed"' in node.egress("log", "--reason", "host-not-alowed").stderr
 
 

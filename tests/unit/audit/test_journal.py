@@ -53,8 +53,8 @@ def test_events_wait_for_an_unwritable_log_and_decisions_past_the_limit_are_coun
 
     journal.maintain()
 
-    resumed, *logged = query.events(journal.folder)
-    assert (resumed.name, logged) == ("log_resumed", seen)
+    resumed, *logged, checkpoint = query.events(journal.folder)
+    assert (resumed.name, logged, checkpoint.name) == ("log_resumed", seen, "checkpoint")
     assert [event.name for event in logged] == ["decision", "decision", "run_ended", "events_lost"]
     assert (logged[-1].count, logged[-1].cause) == (3, "log-unwritable")
     assert (journal.writable, unlogged.count, done, journal.events_lost) == (True, 0, [True], 3)

@@ -85,3 +85,34 @@ def test_the_file_keeps_its_released_form(tmp_path, drift):
     drift.save()
     history = {"stretches": [[21, 1, 1, 0]] * 3, "known": [3970080867], "alerts_in_a_row": 0}
     assert json.loads((tmp_path / "drift.json").read_text()) == {"v": 1, "agents": {"intake": history}}
+
+
+def repeats(drift, count, **fields):
+    """A run is denied one name `count` times, of which only the first is logged."""
+    name = f"r-{next(numbers)}"
+    row = {"host": "a.test", "ip": None, "port": 443, "reason": "host-not-allowed", "count": count}
+    events = [decision(name, "a.test", "deny", **fields), ended(name, denied=[row])]
+    return [alert for event in events for alert in drift.observe(event)]
+
+
+def test_repeats_count_towards_the_denial_rate(drift):
+    assert [alert.kind for alert in repeats(drift, 40)] == ["denial-rate"]
+
+
+def test_a_cluster_alerts_in_an_agents_first_run_and_until_it_is_usual(tmp_path):
+    drift = DriftDetector(str(tmp_path))
+    [alert] = repeats(drift, 300, class_="messaging")
+    assert (alert.kind, alert.class_, alert.denials, alert.destinations) == (
+        "denial-cluster",
+        "messaging",
+        300,
+        ["a.test:443"],
+    )
+    assert [len(repeats(drift, n, class_="messaging")) for n in (300, 300, 300, 600)] == [1, 1, 0, 1]
+    assert [alert.class_ for alert in repeats(drift, 300)] == ["unknown"]
+
+
+def test_the_first_denial_in_a_deny_class_alerts(tmp_path):
+    drift = DriftDetector(str(tmp_path))
+    assert run(drift, ["a.test", "b.test"], reason="host-denied", class_="paste") == ["denied-class"]
+    assert run(drift, ["a.test"], reason="host-denied", class_="unknown") == []

@@ -148,12 +148,12 @@ def test_a_byte_that_is_not_utf_8_is_reported(folder, open_log, read):
 
 def test_kinds_and_fields_of_a_later_release_break_no_reader(folder, open_log):
     new_field = msgspec.to_builtins(decision()) | {"proxy": {"via": "p.test"}}
-    new_kind = {"event": "rule_expired", "run_id": "r-1", "rule": {"id": "a"}, "destination": "a.test"}
+    new_kind = {"event": "rule_renamed", "run_id": "r-1", "rule": {"id": "a"}, "destination": "a.test"}
     stored = write_log(folder, [new_field, new_kind])
 
     for _ in ("scanned", "indexed"):
         assert list(query.records(str(folder), run="r-1")) == stored
-        assert list(query.records(str(folder), event="rule_expired")) == stored[1:]
+        assert list(query.records(str(folder), event="rule_renamed")) == stored[1:]
         assert list(query.records(str(folder), host="a.test")) == []
         assert [event.seq for event in query.events(str(folder), run="r-1", last=1)] == [1]
         assert verify(str(folder)).records == 2

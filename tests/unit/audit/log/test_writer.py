@@ -30,7 +30,7 @@ def test_one_chain_runs_across_segments_and_restarts(folder, open_log):
         assert record["hash"] == previous
     assert len(files(folder)) > 3
     assert log.head == (30, previous)
-    assert verify(str(folder), log.head) == (30, log.head, None)
+    assert verify(str(folder), log.head)[:3] == (30, log.head, None)
 
 
 @pytest.mark.parametrize("whole_records", [0, 3])

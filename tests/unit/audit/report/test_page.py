@@ -2,8 +2,10 @@ import json
 
 from msgspec.structs import replace
 
+from ebpf_egress.audit.analysis.reconcile import reconcile
 from ebpf_egress.audit.log import records
-from ebpf_egress.audit.report.page import LISTED_AT_EACH_END, render
+from ebpf_egress.audit.report.history import LISTED_AT_EACH_END, RunFacts, RunHistory
+from ebpf_egress.audit.report.page import render
 from ebpf_egress.model.events import Charge, Process
 from ebpf_egress.text import printable
 from tests.support.events import HOSTILE, decision, ended, narrowed, policy, started, total
@@ -15,7 +17,8 @@ def page(*events, limit=1000):
     contract = json.dumps({"version": 1, "agent": "intake", "budget": {"bytes_out": limit}, "rules": rules})
     events = [started(policy(contract)), *events]
     stamped = (replace(e, seq=n, ts=records.timestamp(n), hash="ab") for n, e in enumerate(events))
-    return Page(render(stamped))
+    history = RunHistory()
+    return Page(render(RunFacts(history, reconcile(history.watch(stamped)), None)))
 
 
 def curve(page):
@@ -25,8 +28,8 @@ def curve(page):
 def test_the_burn_down_follows_the_ledger():
     half = decision(rule="api", remaining={"bytes_out": 500}, debit=Charge(bytes_out=500))
     end = ended(destinations=[total("api.example.test", 1000)])
-    assert curve(page(half, end)) == "M70 20.0H70V20.0H265V75.0H460V130.0H460.0"
-    assert curve(page(half, end, limit="unlimited")) == "M70 130.0H70V130.0H265V75.0H460V20.0H460.0"
+    assert curve(page(half, end)) == "M70 20.0H265V75.0L460 130.0V130.0H460.0"
+    assert curve(page(half, end, limit="unlimited")) == "M70 130.0H265V75.0L460 20.0V20.0H460.0"
 
 
 def test_hostile_text_stays_text():

@@ -18,4 +18,4 @@ def test_new_records_are_copied_to_standard_output(tmp_path, folder, capfdbinary
         outputs.append(capfdbinary.readouterr().out)
 
     assert b"".join(outputs) == files(folder)[0].read_bytes()
-    assert outputs[1].count(b"\n") == 3
+    assert outputs[1].count(b"\n") == 4  # The last is the checkpoint that a daemon leaves.

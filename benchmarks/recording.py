@@ -1,0 +1,50 @@
+"""Measures what it costs to put each inspected request on record before it leaves.
+
+No setting turns that off, so the peer is a copy of the package in which that one step does nothing.
+"""
+
+import shutil
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import ebpf_egress
+from benchmarks.harness import Plan, Row
+from benchmarks.harness.load import ROOMY, enforced_cgroup, wrk
+from benchmarks.harness.servers import SMALL, nginx
+from ebpf_egress.lab import Lab
+
+HOST = "origin.example.test"
+WITHOUT = """
+assert FlowAccounting._put_on_record
+FlowAccounting._put_on_record = lambda self, size: True
+"""
+
+
+def rows(plan: Plan) -> Iterator[Row]:
+    with Lab(broker_workers=1) as ours, Lab(broker_workers=1) as peer:
+        copy = shutil.copytree(Path(ebpf_egress.__file__).parent, peer.dir / "without/ebpf_egress")
+        with (copy / "broker/accounting.py").open("a") as source:
+            source.write(WITHOUT)
+        peer.program = ["env", f"PYTHONPATH={copy.parent}", *peer.program]
+        loads = {
+            name: partial(requests, lab, start(lab), plan.seconds)
+            for name, lab in (("ours", ours), ("peer", peer))
+        }
+        found = Plan(3 * plan.rounds, plan.seconds).interleave(**loads)
+        if [any(lab.state_dir.glob("in-flight/*")) for lab in (ours, peer)] != [True, False]:
+            raise RuntimeError("the two nodes did not differ in recording")
+    work = "Inspected requests, recorded before sending"
+    yield Row(work, "requests/s", found["ours"], "not recorded", found["peer"], at_least=0.9)
+
+
+def start(lab: Lab) -> Path:
+    nginx(lab, HOST)
+    lab.start_daemon()
+    cgroup = enforced_cgroup(lab, "--allow", f"https://{HOST}{SMALL}", *ROOMY)
+    lab.run("curl", "-fsSk", f"https://{HOST}{SMALL}", cgroup=cgroup, check=True)
+    return cgroup
+
+
+def requests(lab: Lab, cgroup: Path, seconds: float) -> float:
+    return wrk(lab, f"https://{HOST}{SMALL}", seconds, cgroup=cgroup).requests_per_second
