@@ -40,7 +40,7 @@ groups:
           summary: "{{ $labels.instance }}: a run spent its budget; see `ebpf-egress status --all`"
 
       - alert: EgressAgentDrifts
-        expr: increase(ebpf_egress_alerts_total{kind=~"denial-rate|new-denied-destinations"}[10m]) > 0
+        expr: increase(ebpf_egress_alerts_total{kind=~"denial-rate|new-denied-destinations|denial-cluster|denied-class"}[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }}: {{ $labels.kind }}; see `ebpf-egress log --event alert`"
@@ -57,6 +57,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }}: a notify target is failing; `ebpf-egress status` says why"
+
+      - alert: EgressExportLags
+        expr: ebpf_egress_export_lag_records > 10000 or (ebpf_egress_export_lag_records > 0 and on (instance) ebpf_egress_health_check{check="export"} > 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: a collector is behind the audit log; `ebpf-egress status` says why"
+
+      - alert: EgressLogOverSize
+        expr: increase(ebpf_egress_alerts_total{kind="log-size"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: log_max_size removed records that were inside retention"
 
       - alert: EgressStillObserving
         expr: increase(ebpf_egress_runs_started_total{mode="observe"}[1d]) > 0

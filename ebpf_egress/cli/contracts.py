@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NotRequired, TypedDict, TypeVar
 
+from ebpf_egress.cli.log_flags import add_source_flags
 from ebpf_egress.cli.policy_flags import add_policy_flags, policy_flags
 from ebpf_egress.config import scalars
 from ebpf_egress.config.files import read_sources
@@ -31,7 +32,8 @@ T = TypeVar("T")
 # `explain` prints these keys of its answer as text.
 _EXPLAINED = (
     *("decision", "reason", "rule", "nearest_rule", "defined_at", "rule_destinations", "rule_permits"),
-    *("class", "capability", "justification", "purpose", "requested_by", "expires_at", "enforced_by"),
+    *("class", "capability", "justification", "purpose", "requested_by", "approved_by", "expires_at"),
+    *("enforced_by", "note"),
 )
 
 
@@ -101,6 +103,7 @@ def configure_explain(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("method", nargs="?", metavar="METHOD", help="default: GET; CONNECT is opaque TLS")
     parser.add_argument("url", metavar="URL", help="https://, http://, tcp:// or udp://")
     parser.add_argument("--run", help="use this run's recorded policy, in place of the policy flags")
+    add_source_flags(parser)
     parser.add_argument("-H", "--header", action="append", default=[], metavar="'NAME: VALUE'")
     parser.add_argument("--body-size", type=_typed(scalars.size), metavar="SIZE")
     parser.add_argument("--download", action="store_true", help="the response is a file")
@@ -121,13 +124,15 @@ def explain_command(args: argparse.Namespace) -> int:
         args.url, args.method, args.header, args.body_size, args.download, address, args.operation
     )
     flags = policy_flags(args)
+    if not args.run and (args.dir or args.until or args.key):
+        raise InvalidInput("--dir, --until and --key are for the log of a run; give --run")
     if not args.run:
         now = _now(args)
         answer = explain.explain(assemble(flags, read_sources, now), request, now)
     elif any(flags.values()):
         raise InvalidInput("--run uses the policy that the run recorded; leave out the policy flags")
     else:
-        answer = explain.explain_run(_history(args.run), request, args.at)
+        answer = _explain_past(args, request)
     if args.json:
         _print_json({**answer, "run_id": args.run} if args.run else answer)
     else:
@@ -222,22 +227,16 @@ def _policy_at(path: str, now: float) -> Policy | None:
     return assemble(flags, lambda wanted: files if wanted == path else read_sources(wanted), now)
 
 
-def _history(run: str) -> list[explain.Revision]:
-    """Read a run's policy at its start, and after each narrowing and widening, from the audit log."""
-    from ebpf_egress.audit.log.query import events
-    from ebpf_egress.audit.log.records import seconds
-    from ebpf_egress.config.settings import load as load_settings
-    from ebpf_egress.model.events import Narrowed, RunStarted, Widened
+def _explain_past(args: argparse.Namespace, request: explain.DescribedRequest) -> explain.Explanation:
+    from ebpf_egress.audit.analysis.past_verdicts import explain_past
+    from ebpf_egress.cli import log_sources
 
-    folder = load_settings().audit_dir
-    history = [
-        explain.Revision(seconds(event.ts), Policy.from_stored(event.policy))
-        for event in events(folder, run=run)
-        if isinstance(event, RunStarted | Narrowed | Widened)
-    ]
-    if not history:
-        raise EgressError(f'the audit log in {folder} has no policy for a run "{run}"')
-    return history
+    log = log_sources.log_with_run(args, args.run)
+    answer = explain_past(log.events(run=args.run, until=args.until), request, args.at)
+    if answer is None:
+        raise EgressError(f'the audit log in {log.folder} has no policy for a run "{args.run}"')
+    log_sources.say_chain(log)
+    return answer
 
 
 def _one_file(path: str) -> Source:

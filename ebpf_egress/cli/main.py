@@ -31,8 +31,11 @@ COMMANDS = {
     "reauthorize": ("operate", "open a new, linked run after a terminal one"),
     "status": ("status", "show node health, runs and budgets"),
     "log": ("log", "show or verify audit events"),
+    "reach": ("reach", "say which runs could have reached a destination, and which did"),
+    "bundle": ("signing", "write a run's evidence as one signed file, or verify one"),
+    "key": ("signing", "print or rotate the node's public signing key"),
     "reconcile": ("review", "compare what a run did with what it declared"),
-    "report": ("review", "write a run's report as one HTML page"),
+    "report": ("review", "write a report on a run, or on an agent over a period"),
     "propose": ("review", "print a contract from an agent's past runs"),
     "validate": ("contracts", "check contracts and run specs"),
     "explain": ("contracts", "give the verdict on one request, offline"),
@@ -88,11 +91,13 @@ def main(argv: list[str] | None = None) -> int:
 
 def _uses_state_directly(name: str, args: argparse.Namespace) -> bool:
     """Say whether a command uses the node other than through the client, which has its own check."""
-    if name == "log":
+    if name in ("log", "reach", "report", "propose"):
         return args.dir is None
+    if name == "bundle":
+        return args.file is None
     if name == "explain":
-        return args.run is not None
-    return name in ("report", "propose", "daemon", "ca", "doctor", "demo")
+        return args.run is not None and args.dir is None
+    return name in ("key", "daemon", "ca", "doctor", "demo")
 
 
 def _overview() -> argparse.ArgumentParser:

@@ -14,10 +14,18 @@ from ebpf_egress.config.files import read_sources
 from ebpf_egress.config.proxy import PROXY_KEYS, read_proxy
 from ebpf_egress.config.servers import parse_server
 from ebpf_egress.config.sources import PolicyError, Problem, Source, refusal
-from ebpf_egress.config.targets import ApproverSetting, NotifySetting, read_approver, read_notify
+from ebpf_egress.config.targets import ApproverSetting, NotifySetting, read_approver, read_notify, web_url
 from ebpf_egress.model.proxy import UpstreamProxy
 
-REQUIREMENTS = ("justification", "expires_at", "identity")
+REQUIREMENTS = ("justification", "approved_by", "expires_at", "identity")
+
+
+@dataclass(frozen=True)
+class ExportSetting:
+    """The audit log is copied to the OTLP collector at this URL."""
+
+    otlp: str
+    headers_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Settings:
         default_factory=lambda: os.environ.get("EBPF_EGRESS_NODE_NAME") or socket.gethostname()
     )
     retention: float | None = 400 * 86400
+    log_max_size: int | None = None
+    export: tuple[ExportSetting, ...] = ()
     audit_stdout: bool = False
     broker_workers: int = min(os.cpu_count() or 1, 4)
     splice_tunnels: bool = False
@@ -91,6 +101,7 @@ def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[s
         "metrics": _listening_address,
         "node_name": scalars.prose,
         "retention": scalars.limit(scalars.duration),
+        "log_max_size": scalars.limit(_log_size),
         "audit_stdout": _switch,
         "splice_tunnels": _switch,
         "broker_workers": _count_up_to(64),
@@ -101,17 +112,43 @@ def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[s
         file,
         problems,
         node,
-        ["version", *single, *PROXY_KEYS, "upstream_dns", "require", "notify", "approver", "credentials"],
+        [
+            "version",
+            *single,
+            *PROXY_KEYS,
+            "export",
+            "upstream_dns",
+            "require",
+            "notify",
+            "approver",
+            "credentials",
+        ],
     )
     fields.get("version", scalars.version)
     return {key: fields.get(key, parse) for key, parse in single.items() if key in fields} | {
         "proxy": read_proxy(fields, path, _switch),
         "upstream_dns": fields.each("upstream_dns", _dns_server),
+        "export": tuple(
+            _export(fields.within(n, ("otlp", "headers_file"), "export"), path)
+            for n in fields.items("export")
+        ),
         "require": fields.each("require", scalars.one_of(REQUIREMENTS), may_be_empty=True),
         "notify": read_notify(fields, path),
         "approver": read_approver(fields, path),
         "credentials": read_credential_sources(fields, path),
     }
+
+
+def _export(fields: Fields, path: Callable[[str], str]) -> ExportSetting:
+    if "otlp" not in fields:
+        fields.complain("give the collector as otlp: URL")
+    return ExportSetting(fields.get("otlp", web_url) or "", fields.get("headers_file", path))
+
+
+def _log_size(text: str) -> int:
+    if (size := scalars.size(text)) < 1 << 20:
+        raise ValueError("write a size of at least 1MiB, such as 20GiB")
+    return size
 
 
 def _no_tilde(text: str) -> str:

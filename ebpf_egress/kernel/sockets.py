@@ -22,11 +22,13 @@ REQUEST_BYTECODE, BC_JUMP, BC_CGROUP = 1, 1, 13
 MOST_CGROUPS = 4000  # One filter holds this many.
 # This is every TCP state but SYN_RECV, TIME_WAIT, CLOSE and LISTEN. Connected UDP counts as established.
 CONNECTED = sum(1 << state for state in (1, 2, 4, 5, 8, 9, 11))
-SYN_SENT = 2
+SYN_SENT, FIN_WAIT2 = 2, 5
+DIAG_INFO = 2  # This attribute holds a socket's tcp_info.
+TCPI_BYTES_ACKED = 120
 WAIT = 2.0
 
 _HEADER = struct.Struct("=IHHII")
-_QUERY = struct.Struct("=BBxxI48s")
+_QUERY = struct.Struct("=BBBxI48s")
 _REPLY = struct.Struct("=BBxx48s8xI8x")
 _ATTRIBUTE = struct.Struct("=HH")
 _OPERATION = struct.Struct("=BBH")  # This is a test, and how far to jump if it holds and if not.
@@ -38,6 +40,7 @@ class InetSocket(NamedTuple):
     protocol: int
     identity: bytes  # This is the kernel's inet_diag_sockid.
     unsent: int = 0
+    acknowledged: int | None = None  # A TCP connection that can still send has this many bytes delivered.
 
     def end(self, remote: bool) -> tuple[bytes, int]:
         """Return one end's address, mapped to IPv6, and port."""
@@ -66,15 +69,18 @@ class SocketTable:
     def connections(self, cgroups: Collection[int], protocol: int = socket.IPPROTO_TCP) -> list[InetSocket]:
         found = []
         for family in (socket.AF_INET, socket.AF_INET6):
-            query = _QUERY.pack(family, protocol, CONNECTED, b"") + _in_any_of(cgroups)
+            query = _QUERY.pack(family, protocol, 1 << DIAG_INFO - 1, CONNECTED, b"") + _in_any_of(cgroups)
             for body in self._ask(SOCK_DIAG_BY_FAMILY, DUMP, query):
                 _, state, identity, unsent = _REPLY.unpack_from(body)
-                found.append(InetSocket(family, protocol, identity, 0 if state == SYN_SENT else unsent))
+                acknowledged = None if state in (SYN_SENT, FIN_WAIT2) else _acknowledged(body)
+                found.append(
+                    InetSocket(family, protocol, identity, 0 if state == SYN_SENT else unsent, acknowledged)
+                )
         return found
 
     def destroy(self, connection: InetSocket) -> None:
         """Give the owner ECONNABORTED and the peer a reset. The cookie protects a later socket."""
-        query = _QUERY.pack(connection.family, connection.protocol, CONNECTED, connection.identity)
+        query = _QUERY.pack(connection.family, connection.protocol, 0, CONNECTED, connection.identity)
         with contextlib.suppress(FileNotFoundError):
             list(self._ask(SOCK_DESTROY, ACK, query))
 
@@ -91,6 +97,17 @@ class SocketTable:
                     return
                 yield body
                 at += (length + 3) & ~3
+
+
+def _acknowledged(reply: bytes) -> int | None:
+    at = _REPLY.size
+    while at + _ATTRIBUTE.size <= len(reply):
+        length, kind = _ATTRIBUTE.unpack_from(reply, at)
+        if kind == DIAG_INFO:
+            (count,) = struct.unpack_from("=Q", reply, at + _ATTRIBUTE.size + TCPI_BYTES_ACKED)
+            return max(int(count) - 1, 0)  # The kernel counts the SYN.
+        at += max((length + 3) & ~3, _ATTRIBUTE.size)
+    return None
 
 
 def _in_any_of(cgroups: Collection[int]) -> bytes:

@@ -222,6 +222,14 @@ class Reauthorized(Authorization, kw_only=True, tag="reauthorized"):
     budget: BudgetUsage | None = None
 
 
+class RuleExpired(Event, kw_only=True, tag="rule_expired"):
+    rule: str
+    destinations: tuple[str, ...]
+    expires_at: str
+    justification: str | None
+    approved_by: str | None = None
+
+
 class TotalsEvent(Event, kw_only=True):
     state: State
     reason: str | None
@@ -288,6 +296,8 @@ class Alert(Event, kw_only=True, tag="alert"):
     destinations: list[str] | None = None
     # An alert of the kind `credential-masked` has this, and `destinations`.
     credential: str | None = None
+    # An alert of the kind `denial-cluster` or `denied-class` has this, `denials` and `destinations`.
+    class_: str | None = field(default=None, name="class")
     # An alert of the kind `health` has these.
     check: str | None = None
     level: str | None = None
@@ -317,6 +327,26 @@ class LogResumed(Event, kw_only=True, tag="log_resumed"):
 class LogPruned(Event, kw_only=True, tag="log_pruned"):
     from_seq: int
     through_seq: int
+    cause: str = "retention"  # It is `size` if the cap removed them.
+
+
+class Endorsement(Struct, frozen=True):
+    """The node's earlier key `by` signed its next one."""
+
+    key: str
+    by: str
+    signature: str
+
+
+class Checkpoint(Event, kw_only=True, tag="checkpoint"):
+    # These are the node's settings at the time, so that pruning can be checked against them.
+    retention: float | None
+    max_bytes: int | None = None
+    # The checkpoint that starts a file has the time of the last write to the file before.
+    last_file_ended: str | None = None
+    key: str = ""
+    endorsements: list[Endorsement] = []
+    signature: str = ""
 
 
 AnyEvent = (
@@ -339,6 +369,8 @@ AnyEvent = (
     | LogRepaired
     | LogResumed
     | LogPruned
+    | Checkpoint
+    | RuleExpired
 )
 
 EVENT_TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}

@@ -84,6 +84,7 @@ class Reason(IntEnum):
     UDP_NOT_PROXIED = 54
     ADDRESS_UNCHECKED = 55
     LOOKUP_FAILED = 56
+    RUN_NOT_STARTED = 102
 
     @cached_property
     def slug(self) -> str:

@@ -194,6 +194,7 @@ class LogHealth(TypedDict):
     seq: int
     hash: str
     writable: bool
+    export_lag: NotRequired[int]  # A daemon of the first release leaves this out.
 
 
 class HealthCheck(TypedDict):

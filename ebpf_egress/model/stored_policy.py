@@ -101,6 +101,7 @@ class StoredRule(_Strict, frozen=True, kw_only=True):
     expires_at: str | None = None
     purpose: str | None = None
     requested_by: str | None = None
+    approved_by: str | None = None
     justification: str | None = None
 
 

@@ -41,6 +41,9 @@ _ALERT_KINDS = (
     "reconcile",
     "denial-rate",
     "new-denied-destinations",
+    "denial-cluster",
+    "denied-class",
+    "log-size",
     "health",
     "sandbox-not-enforced",
     "record-damaged",
@@ -215,6 +218,7 @@ def _node_metrics(node: NodeHealth) -> "Iterator[Metric]":
         ("outbox_pending", "Notifications that a target has yet to take.", node["outbox_pending"]),
         ("log_writable", "0 while the audit log cannot be written.", log["writable"]),
         ("log_head_seq", "The number of the audit log's last record.", log["seq"]),
+        ("export_lag_records", "Records that the slowest collector has yet to take.", log.get("export_lag")),
         # As a label, each new head would be a new series. A float holds 48 bits exactly.
         ("log_head_hash", "The first 12 hex digits of that record's hash.", int(log["hash"][:12], 16)),
     ):

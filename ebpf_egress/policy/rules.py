@@ -54,6 +54,7 @@ class Rule:
     expires_at: float | None = None
     purpose: str | None = None
     requested_by: str | None = None
+    approved_by: str | None = None
     justification: str | None = None
     operations: OperationMatcher | None = None
     """With a matcher, the rule permits only that protocol's requests, and only these operations."""

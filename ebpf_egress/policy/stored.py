@@ -93,6 +93,7 @@ def encode_rule(rule: Rule) -> StoredRule:
         expires_at=None if rule.expires_at is None else timestamp(rule.expires_at),
         purpose=rule.purpose,
         requested_by=rule.requested_by,
+        approved_by=rule.approved_by,
         justification=rule.justification,
     )
 
@@ -125,6 +126,7 @@ def decode_rule(rule: StoredRule) -> Rule:
         expires_at=None if rule.expires_at is None else datetime.fromisoformat(rule.expires_at).timestamp(),
         purpose=rule.purpose,
         requested_by=rule.requested_by,
+        approved_by=rule.approved_by,
         justification=rule.justification,
     )
 

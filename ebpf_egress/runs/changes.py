@@ -60,7 +60,7 @@ class RunChanges:
         *,
         by: str | None = None,
     ) -> None:
-        """With no operator, the agent asks for it, unless `rule` does by its `then_drop`, or `by` says who."""
+        """With no operator, the agent asks for it, unless it is `rule`'s `then_drop` or `by` says who."""
         policy = await self._derive(run, "narrow", lambda policy: policy.narrowed(drop))
         if policy.hash == run.policy.hash:
             return  # An agent must not fill the log by saying it again.

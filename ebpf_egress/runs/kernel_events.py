@@ -7,7 +7,7 @@ from ebpf_egress.audit.journal import Journal
 from ebpf_egress.kernel.events import KernelDecision, KernelEvent, LedgerClosed, ResetWanted, UnreadableEvent
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.model.events import EventsLost
-from ebpf_egress.runs import decisions
+from ebpf_egress.runs import decisions, open_flows
 from ebpf_egress.runs.enforcer import Enforcer
 from ebpf_egress.runs.failures import count_failure
 from ebpf_egress.runs.run import Run
@@ -44,6 +44,8 @@ class KernelEventHandler:
                 described = decisions.from_kernel(run, event, self._ledger.remaining_at(event))
                 if event.denied:
                     run.denials.note_kernel(event.denial_key, described)
+                else:
+                    open_flows.note_contact(run, described)
                     count_failure(run, described)
                 self._journal.emit_decisions([described])
             case LedgerClosed():

@@ -32,6 +32,7 @@ from ebpf_egress.runs.lifecycle import (
     Stimulus,
     step,
 )
+from ebpf_egress.runs.open_flows import kernel_flows
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.run_log import Approval, RunLog
 from ebpf_egress.runs.sandbox import Sandbox
@@ -231,6 +232,8 @@ class RunManager:
                 if run.active:
                     self._sandbox(run).thaw()
             case Action.APPLY_ON_TERMINAL:
+                if run.life.state != "completed" and not run.life.end_logged:
+                    run.open_flows += kernel_flows(self._sandbox(run))
                 self.apply_on_terminal(run)
             case Action.LOG_END | Action.NOTIFY_END:
                 self._background.start(self._conclude(run, logged_before=effect is Action.NOTIFY_END))

@@ -38,8 +38,11 @@ class Run:
         self.revision = 0  # rises with each change of its policy
         self.rules_entered: set[int] = set()  # the numbers of those that are in the kernel
         self.tally_entries = 0  # as its ledger last gave them
+        self.expiries_due = (-1, 0.0)  # under this revision, no rule's expiry is to be logged before this
         self.next_expiry: float | None = None
         self.summarised = (uptime(), 0, 0)  # the time of its last summary, and the bytes and denials in it
+        # These are the time and rule of its first contact through the kernel, by host and port.
+        self.first_contacts: dict[tuple[str | None, int | None], tuple[str, str | None]] = {}
         self.open_flows: list[FlowAtEnd] = []  # those that its end cut
         self.revoked_by: tuple[int, int | None] | None = None  # the operator's uid and sudo_uid
         self.revocation: tuple[str | None, str | None] = None, None  # the --by and --ticket of `revoke`

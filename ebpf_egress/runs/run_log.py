@@ -1,6 +1,7 @@
 """Builds and logs the events about a run, apart from its decisions."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,7 +18,7 @@ from ebpf_egress.model.reconciliation import Reconciliation
 from ebpf_egress.model.status import BudgetUsage, Totals
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.rules import Rule
-from ebpf_egress.policy.stored import encode_rule
+from ebpf_egress.policy.stored import encode_rule, timestamp
 from ebpf_egress.runs import totals
 from ebpf_egress.runs.clock import uptime
 from ebpf_egress.runs.run import Run
@@ -140,6 +141,7 @@ class RunLog:
         """Log what the ledger of a run that has a sandbox gives cause to say, short of its end."""
         if run.active:
             self._alert_on_budget(run, entry)
+            self._log_expiries(run, run.now())
         if run.active or run.life.concluded:
             self._count_losses(run, entry)
         # Repeats and bytes make no events of their own, so a run that has any tells its totals once a minute.
@@ -165,6 +167,8 @@ class RunLog:
         if entry := self._ledger.read(run.number):
             self._count_losses(run, entry)
             self._alert_on_budget(run, entry)
+            if entry.ended_at:
+                self._log_expiries(run, run.record.clock_offset + entry.ended_at / 1e9)
         uid, sudo_uid = run.revoked_by or (None, None)
         status = run.record.exit_status
         ended = self._with_totals(run, events.RunEnded, exit_status=status, uid=uid, sudo_uid=sudo_uid)
@@ -237,6 +241,28 @@ class RunLog:
                     kind="budget", message=message, dimension=dimension, used=used, limit=limit
                 )
                 self._journal.emit(run.own(alert))
+
+    def _log_expiries(self, run: Run, now: float) -> None:
+        """Log once each rule that has expired during the run, even if no daemon was up at the time."""
+        revision, due = run.expiries_due
+        if revision == run.revision and now < due:
+            return
+        began, due = run.record.clock_offset + run.record.started_boot / 1e9, math.inf
+        for rule in run.policy.rules:
+            if rule.expires_at is None or rule.expires_at <= began:
+                continue
+            if rule.live(now):
+                due = min(due, rule.expires_at)
+            elif _first_alert(run, f"expiry of {rule.id}"):
+                expired = events.RuleExpired(
+                    rule=rule.id,
+                    destinations=tuple(map(str, rule.destinations)),
+                    expires_at=timestamp(rule.expires_at),
+                    justification=rule.justification,
+                    approved_by=rule.approved_by,
+                )
+                self._journal.emit(run.own(expired))
+        run.expiries_due = run.revision, due
 
     def _count_losses(self, run: Run, entry: LedgerEntry) -> None:
         """Count decisions that found the ring buffer full, or came after the quota of distinct denials."""

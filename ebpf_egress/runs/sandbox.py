@@ -119,6 +119,12 @@ class Sandbox:
             return sum(connection.unsent for connection in self._outward(table, socket.IPPROTO_TCP))
         return 0
 
+    def open_connections(self) -> list[sockets.InetSocket]:
+        """Give its TCP connections to anything but itself and our listeners."""
+        with contextlib.suppress(OSError), self._socket_table() as table:
+            return self._outward(table, socket.IPPROTO_TCP)
+        return []
+
     def _outward(self, table: sockets.SocketTable, protocol: int) -> list[sockets.InetSocket]:
         if not self.cgroup:
             return []

@@ -9,6 +9,7 @@ from ebpf_egress.model.dimensions import BYTES_OUT
 from ebpf_egress.model.events import (
     Alert,
     Authorization,
+    Checkpoint,
     DecisionEvent,
     Event,
     FlowAtEnd,
@@ -18,6 +19,7 @@ from ebpf_egress.model.events import (
     Reauthorized,
     Reconciled,
     Rejected,
+    RuleExpired,
     RunEnded,
     RunStarted,
     TotalsEvent,
@@ -25,6 +27,7 @@ from ebpf_egress.model.events import (
 )
 from ebpf_egress.text import size
 
+_SHOWN_FLOWS = 10
 _STOPPED: dict[str | None, str] = {"request": "the rest of sent", "response": "the response to sent"}
 _COMMON_FIELDS = frozenset({"v", "event", *Event.__struct_fields__})
 
@@ -65,7 +68,9 @@ def grounds(decision: DecisionEvent) -> str:
     if decision.redacted:
         notes.append(f"{decision.redacted} secret(s) masked")
     if decision.debit.bytes_out:
-        notes.append(size(decision.debit.bytes_out))
+        # Later bytes on a connection that is not inspected are only in the run's totals.
+        first = decision.decision == "allow" and decision.layer not in ("http", "dns")
+        notes.append(f"{'first ' * first}{size(decision.debit.bytes_out)}")
     if decision.count and decision.count > 1:
         notes.append(f"{decision.count} times")
     if decision.process:
@@ -97,7 +102,8 @@ def summary(event: Event) -> str | None:
             sent = usage(BYTES_OUT.name, event.budget[BYTES_OUT.name])
             lost = f", lost service for {service_lost(event.service_lost)}" if event.service_lost else ""
             flows = event.open_flows if isinstance(event, RunEnded) else []
-            cut = f", in flight: {', '.join(map(open_flow, flows))}" if flows else ""
+            cut = f", in flight: {', '.join(map(open_flow, flows[:_SHOWN_FLOWS]))}" if flows else ""
+            cut += f" and {len(flows) - _SHOWN_FLOWS} more" if len(flows) > _SHOWN_FLOWS else ""
             return f"{state(event.state, event.reason)}, sent {sent}, {event.denials} denied{lost}{cut}"
         case Narrowed():
             who = f"rule {event.rule}" if event.rule else f"the {event.by}"
@@ -116,6 +122,11 @@ def summary(event: Event) -> str | None:
         case Reauthorized():
             limit = amount(BYTES_OUT.name, event.policy.budget.bytes_out)
             return f"{_who(event)}: follows {event.parent}, may send {limit}"
+        case RuleExpired():
+            ticket = f", {event.justification}" if event.justification else ""
+            return f"rule {event.rule}: {', '.join(event.destinations)}{ticket}, at {event.expires_at[:19]}Z"
+        case Checkpoint():
+            return f"signs {event.seq - 1}:{event.prev[:12]} with the key {event.key[:12]}"
         case Reconciled():
             return "; ".join(finding["message"] for finding in event.findings[:3]) or "no findings"
         case Alert():

@@ -97,6 +97,16 @@ def node_checks(
             alerts=False,  # The alert would join the queue that it is about.
         ),
         NamedCheck(
+            "signing",
+            "no checkpoint has failed",
+            lambda: _warnings([journal.log.signing_problem], "until then the log is unsigned"),
+        ),
+        NamedCheck(
+            "export",
+            "no collector is failing",
+            lambda: _warnings((export.problem for export in journal.exports), "see `export` in the settings"),
+        ),
+        NamedCheck(
             "clock",
             "the wall clock has not been set back",
             lambda: _warnings([clock.problem], "set it right; if it is right, a reboot clears this"),

@@ -70,7 +70,12 @@ class HealthMonitor:
             version=self._version,
             healthy=all(finding.level != "fail" for finding in everything),
             problems=[str(each) for each in sorted(everything, key=lambda each: each.level != "fail")],
-            log=LogHealth(seq=journal.log.head.seq, hash=journal.log.head.hash, writable=journal.writable),
+            log=LogHealth(
+                seq=journal.log.head.seq,
+                hash=journal.log.head.hash,
+                writable=journal.writable,
+                export_lag=journal.export_lag,
+            ),
             outbox_pending=journal.outbox.pending,
             events_lost=journal.events_lost,
             runs=collections.Counter(run.life.state for run in self._runs.open.values()),

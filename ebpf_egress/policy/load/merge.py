@@ -83,7 +83,7 @@ def about(rule: Rule, message: str) -> Problem:
 def unmet(rules: Iterable[Rule], require: Collection[str]) -> Iterator[Problem]:
     """Report each field that the node's `require` setting asks for and a rule lacks."""
     for rule in rules:
-        for key in ("justification", "expires_at"):
+        for key in ("justification", "approved_by", "expires_at"):
             if key in require and getattr(rule, key) is None:
                 yield about(rule, f'this node requires "{key}" on every rule')
 

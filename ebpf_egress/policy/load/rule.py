@@ -32,6 +32,7 @@ RULE_KEYS = (
     "then_drop",
     "purpose",
     "requested_by",
+    "approved_by",
     "justification",
     "expires_at",
 )
@@ -74,6 +75,7 @@ def read_rule(fields: Fields, id: str) -> Rule:
         expires_at=fields.get("expires_at", _expiry),
         purpose=fields.get("purpose", scalars.prose),
         requested_by=fields.get("requested_by", scalars.prose),
+        approved_by=fields.get("approved_by", scalars.prose),
         justification=fields.get("justification", scalars.prose),
         operations=matcher,
         then_drop=tuple(sorted(fields.each("then_drop", _drop, may_be_empty=True))),

@@ -188,7 +188,7 @@ def _notes(old: Policy, new: Policy, now: float) -> Iterator[Change]:
         before = old.rule(rule.id)
         if before is None and not rule.live(now):
             yield Change("expired rule", None, "allows nothing", rule.id)
-        for key in ("class_", "purpose", "requested_by", "justification") if before else ():
+        for key in ("class_", "purpose", "requested_by", "approved_by", "justification") if before else ():
             if getattr(before, key) != getattr(rule, key):
                 yield Change(key.rstrip("_"), getattr(before, key), getattr(rule, key), rule.id)
     for rule in old.rules:

@@ -86,8 +86,12 @@ Explanation = TypedDict(
         "credential": NotRequired[str | None],
         "purpose": NotRequired[str | None],
         "requested_by": NotRequired[str | None],
+        "approved_by": NotRequired[str | None],
         "expires_at": NotRequired[str | None],
         "defined_at": NotRequired[str | None],
+        # A verdict for a past run may have these.
+        "would_deny": NotRequired[bool],
+        "note": NotRequired[str],
     },
 )
 
@@ -134,6 +138,7 @@ def explain(policy: Policy, described: DescribedRequest, now: float) -> Explanat
         answer["credential"] = str(rule.credential) if rule.credential else None
         answer["purpose"] = rule.purpose
         answer["requested_by"] = rule.requested_by
+        answer["approved_by"] = rule.approved_by
         answer["expires_at"] = None if rule.expires_at is None else timestamp(rule.expires_at)
         answer["defined_at"] = str(rule.place) or None
     return answer

@@ -25,7 +25,13 @@ def as_markdown(diff: Diff) -> str:
     for title, changes in _sections(diff):
         rows = ["| Rule | Destination | What | Before | After |", "|---|---|---|---|---|"]
         for c in changes:
-            cells = (_code(c.rule), _code(c.destination), c.aspect, _code(c.old), _code(c.new))
+            cells = (
+                code_span(c.rule),
+                code_span(c.destination),
+                c.aspect,
+                code_span(c.old),
+                code_span(c.new),
+            )
             rows.append(f"| {' | '.join(cells)} |")
         blocks += [f"### {title} ({len(changes)})", "\n".join(rows)]
     return "\n\n".join(blocks)
@@ -44,7 +50,7 @@ def _sentence(change: Change) -> str:
     return f"{change.aspect}: {change.old} -> {change.new}"
 
 
-def _code(text: str | None) -> str:
+def code_span(text: str | None) -> str:
     """Wrap text in a code span, so that nothing in a contract can become a link, a mention or a cell."""
     if text is None:
         return ""

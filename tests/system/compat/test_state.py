@@ -1,5 +1,6 @@
 """A state folder and pinned maps that one release wrote open whole under the other."""
 
+import html
 import re
 
 import pytest
@@ -33,9 +34,12 @@ def read_offline(release, lab, runs):
 
 
 def figures_in(page):
-    """The words of a report that hold a digit or name a host. Its headings and layout may change."""
-    text = re.sub(r"<style.*?</style>|<[^>]*>", " ", page, flags=re.DOTALL)
-    return [word for word in text.split() if re.search(r"\d|\.test", word)]
+    """The words of a report that hold a digit or name a host. Its headings and layout may change.
+
+    The first release left repeated denials out of its charts and badges, so those are not compared.
+    """
+    text = re.sub(r"<style.*?</style>|<svg.*?</svg>|\d+ deny(?=<)|<[^>]*>", " ", page, flags=re.DOTALL)
+    return {word.strip(".,;") for word in html.unescape(text).split() if re.search(r"\d|\.test", word)}
 
 
 def without_clocks(value):
@@ -54,6 +58,9 @@ def read_from_daemon(release, lab, runs):
     seen = results(release, lines, lab)
     for run in runs:
         del seen[f"status {run} --json"][1][0]["node"]
+        for result in seen[f"reconcile {run} --json"][1]:
+            # The first release left repeats out of the counts, and with them changes the order.
+            result["attempts"] = {f"{row['destination']} {row['reason']}": True for row in result["attempts"]}
     return without_clocks(seen)
 
 
@@ -67,7 +74,11 @@ def test_the_other_release_carries_on_from_the_stored_state(lab, writer, reader)
     online = {writer: read_from_daemon(writer, lab, runs)}
     lab.stop_daemon()
     logged, owed = lab.events(), scenario.notifications()
-    assert_same(read_offline(OLD, lab, runs), read_offline(NEW, lab, runs))
+    old, new = (read_offline(release, lab, runs) for release in (OLD, NEW))
+    for run in runs:
+        old_page, new_page = (seen.pop(f"report {run}")[1] for seen in (old, new))
+        assert old_page <= new_page, run
+    assert_same(old, new)
 
     scenario.webhook.requests.clear()
     scenario.webhook.app = lambda request: Reply()

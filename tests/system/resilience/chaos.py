@@ -7,6 +7,7 @@ The sleeps here wait for nothing: they choose the moment at which a fault strike
 import argparse
 import collections
 import contextlib
+import json
 import os
 import random
 import re
@@ -307,7 +308,10 @@ class Chaos:
         for run, received in self.received.items():
             assert received <= self.highest["log", run, "bytes_out"], run
             with contextlib.suppress(UnknownRun):
-                self.counts["runs that do not reconcile"] += not ask(lab, "reconcile", run=run)["ok"]
+                findings = ask(lab, "reconcile", run=run)["findings"]
+                assert all("cause" in finding for finding in findings), (run, findings)
+                self.counts["runs with a gap, stated with its cause"] += bool(findings)
+        self.check_the_evidence(events)
         assert self.counts["runs budget_exhausted"]
         assert self.witness.strays(self.listed) == []
         tracebacks = self.daemon.output().split("Traceback")[1:]
@@ -316,6 +320,27 @@ class Chaos:
         self.counts["audit events"] = len(events)
         for kind in (*load.WORK, "probe"):
             self.counts[f"steps: {kind}"] = sum(workload.done(kind) for workload in self.workloads)
+
+    def check_the_evidence(self, events):
+        """Each request that an origin received is logged once, and `reach` is never below the far side."""
+        sent = [event for event in events if event.get("decision") == "allow" and event["layer"] == "http"]
+        logged = collections.Counter((event["agent"], event["path"]) for event in sent)
+        for workload in self.workloads:
+            assert [path for path in workload.requests() if logged[workload.name, path] != 1] == []
+            self.counts["requests found in the log"] += len(workload.requests())
+            answer = json.loads(self.lab.egress("reach", f"*.{workload.name}.example.test", "--json").stdout)
+            totals = collections.Counter()
+            for run in answer["runs"]:
+                assert run["bytes_out"] >= self.received.get(run["id"], 0), run
+                for where, size in run["destinations"].items():
+                    totals[where.partition(":")[0]] += size
+            for host, received in workload.received_by_host().items():
+                assert totals[host] >= received, (host, totals[host], received)
+        self.counts["requests recovered from a dead worker"] = sum(
+            e.get("error") == "outcome-unknown" for e in sent
+        )
+        key = self.lab.write("key.pem", self.lab.egress("key", check=True).stdout)
+        self.lab.egress("log", "verify", "--key", key, check=True)
 
 
 def main():
@@ -331,7 +356,7 @@ def main():
         print(f"{count:>10,}  {name}")
     print(
         f"Seed {args.seed}: nothing unlisted arrived, no budget was exceeded or refunded, no hold was lost, "
-        "each end is the true one, and the chain verifies."
+        "each end is the true one, each request that arrived is in the log, and the signed chain verifies."
     )
 
 

@@ -29,7 +29,8 @@ PAUSE = 0.15
 class Load:
     def __init__(self, name):
         self.zone = f"{name}.example.test"
-        self.numbers = itertools.count()
+        self.numbers, self.names = itertools.count(), itertools.count()
+        self.process = os.urandom(4).hex()
         self.addresses = {}
         self.steady_flow = None
 
@@ -54,13 +55,15 @@ class Load:
     def tunnel(self):
         agent.echo(self.address("tunnel"), 443, CHUNK, server_name=f"tunnel.{self.zone}", timeout=TIMEOUT)
 
-    def brokered(self, path="/allowed"):
+    def brokered(self, path=None):
+        """Each request has a path of its own, so that it can be looked for in the log."""
+        path = path or f"/allowed/{self.process}-{next(self.numbers)}"
         options = {"address": self.address("api"), "content_type": "text/plain", "timeout": TIMEOUT}
         if agent.request("POST", f"http://api.{self.zone}{path}", CHUNK, **options) != 200:
             raise ConnectionError
 
     def lookup(self):
-        agent.resolve(f"n{next(self.numbers) % 500}.names.{self.zone}", 4)
+        agent.resolve(f"n{next(self.names) % 500}.names.{self.zone}", 4)
 
     def probe(self):
         for address in PORTAL:

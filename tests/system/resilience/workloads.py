@@ -122,5 +122,14 @@ class Workload:
         counter = self._progress / kind
         return counter.stat().st_size if counter.exists() else 0
 
+    def requests(self):
+        """Return the path of each request that its HTTP origin has received."""
+        return [request.path for request in self._streams[-1].requests]
+
+    def received_by_host(self):
+        direct, tunnel, api = (origin.received for origin in self._streams)
+        sizes = {"direct": direct + self._datagrams.received, "tunnel": tunnel, "api": api}
+        return {f"{label}.{self.name}.example.test": size for label, size in sizes.items()}
+
     def _received(self):
         return sum(origin.received for origin in (self._datagrams, *self._streams))

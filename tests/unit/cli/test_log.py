@@ -43,18 +43,19 @@ def test_what_a_later_release_wrote_is_shown_whole(tmp_path, log):
     start = msgspec.to_builtins(started(policy("{version: 1, agent: a, rules: []}")))
     start["policy"]["budget"]["requests"] = 5
     pruned = {"event": "log_pruned", "from_seq": 1, "through_seq": 0, "cause": "size"}
-    stored = write_log(tmp_path, [start, {"event": "rule_expired", "rule": "api"}, pruned])
+    stored = write_log(tmp_path, [start, {"event": "rule_renamed", "rule": "api"}, pruned])
 
     assert [json.loads(line) for line in log("--json").out.splitlines()] == stored
     lines = log().out.splitlines()
     assert "'requests': 5" in lines[0]
-    assert lines[1].endswith("rule_expired  rule api")
+    assert lines[1].endswith("rule_renamed  rule api")
     assert lines[2].endswith("cause size")
     assert log("verify").out.startswith("3 records verified")
 
 
-def test_only_a_name_that_no_event_has_is_called_mistyped(log):
-    assert log("--event", "daemon_recovered").err == ""
+def test_only_a_name_that_no_event_has_is_called_mistyped(tmp_path, log):
+    write_log(tmp_path, [msgspec.to_builtins(ended())])
+    assert "no event" not in log("--event", "daemon_recovered").err
     assert "run_ended" in log("--event", "run_endd").err
 
 
