@@ -2,28 +2,55 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.sources import quoted
-from ebpf_egress.policy.importers.draft import WEB_PORTS, Draft, bracketed, items, mapping, text
+from ebpf_egress.policy.importers.draft import ALL_METHODS, WEB_PORTS, Draft, bracketed, items, mapping, text
 from ebpf_egress.policy.load.rule import METHODS
 
 _MAX_RANGE = 64
 _HOSTS = ("toFQDNs", "toCIDR", "toCIDRSet")
 
 
+class _Spec(NamedTuple):
+    name: str
+    namespace: str
+    keys: dict[str, YamlNode]
+
+    def may_share_pods(self, other: "_Spec") -> bool:
+        ours, theirs = (
+            mapping(mapping(s.keys.get("endpointSelector")).get("matchLabels")) for s in (self, other)
+        )
+        if self.namespace and other.namespace and self.namespace != other.namespace:
+            return False
+        return all(text(ours[label]) == text(theirs[label]) for label in ours.keys() & theirs.keys())
+
+
 def policies(file: str, documents: list[YamlNode]) -> Iterator[Draft]:
+    """Yield a draft for each spec, as each may select other pods. Denials bind every pod that they select."""
+    specs: list[_Spec] = []
     for document in documents:
         for node in items(mapping(document).get("items")) or [document]:
             resource = mapping(node)
             if text(resource.get("kind")).startswith("Cilium"):
-                draft = Draft(file, text(mapping(resource.get("metadata")).get("name")))
-                specs = items(resource.get("spec")) + items(resource.get("specs"))
-                if len(specs) > 1:
-                    draft.note(specs[1].line, "its specs are joined, though each may select other pods")
-                for spec in specs:
-                    _spec(draft, mapping(spec))
-                yield draft
+                name, namespace = (
+                    text(mapping(resource.get("metadata")).get(k)) for k in ("name", "namespace")
+                )
+                written = items(resource.get("spec")) + items(resource.get("specs"))
+                specs += (_Spec(name, namespace, mapping(spec)) for spec in written)
+    denying = [spec for spec in specs if "egressDeny" in spec.keys]
+    namespaces: dict[str, set[str]] = {}
+    for spec in specs:
+        namespaces.setdefault(spec.name, set()).add(spec.namespace)
+    for spec in specs:
+        is_ambiguous = spec.namespace and len(namespaces[spec.name]) > 1
+        draft = Draft(file, f"{spec.namespace}/{spec.name}" if is_ambiguous else spec.name)
+        _spec(draft, spec.keys)
+        for other in filter(spec.may_share_pods, denying):
+            for node in items(other.keys["egressDeny"]):
+                _deny(draft, node)
+        yield draft
 
 
 def _spec(draft: Draft, spec: dict[str, YamlNode]) -> None:
@@ -40,15 +67,24 @@ def _spec(draft: Draft, spec: dict[str, YamlNode]) -> None:
         else:
             for line, host in _hosts(draft, rule):
                 _allow(draft, line, host, items(rule.get("toPorts")))
-    for node in items(spec.get("egressDeny")):
-        rule = mapping(node)
-        cidrs = items(rule.get("toCIDR")) + [mapping(n).get("cidr", n) for n in items(rule.get("toCIDRSet"))]
-        for cidr in cidrs:
-            draft.deny(cidr.line, text(cidr))
-        if set(rule) != {"toCIDR"}:
-            draft.note(
-                node.line, f"of the egressDeny on line {node.line}, only whole CIDRs carry over: check it"
-            )
+
+
+def _deny(draft: Draft, node: YamlNode) -> None:
+    rule = mapping(node)
+    sets = [mapping(each) for each in items(rule.get("toCIDRSet"))]
+    cidrs = items(rule.get("toCIDR")) + [each["cidr"] for each in sets if "cidr" in each]
+    if (
+        not cidrs
+        or set(rule) - {"toCIDR", "toCIDRSet", "toPorts", "icmps"}
+        or not all("cidr" in s for s in sets)
+    ):
+        advice = "without it the contract would be wider, so write it as CIDRs or remove it"
+        draft.refuse(node.line, f"cannot carry over this egressDeny; {advice}")
+        return
+    for cidr in cidrs:
+        draft.deny(cidr.line, text(cidr))
+    if set(rule) != {"toCIDR"}:
+        draft.note(node.line, f"the egressDeny on line {node.line} now denies its whole CIDRs, on every port")
 
 
 def _is_dns(rule: dict[str, YamlNode]) -> bool:
@@ -110,13 +146,11 @@ def _allow_request(draft: Draft, origin: str, node: YamlNode) -> None:
     """Cilium's method and path are regular expressions. Those that say a list and a prefix carry over."""
     request = mapping(node)
     method, path = text(request.get("method")), text(request.get("path"))
-    methods = method.strip("^()$").split("|") if method not in ("", ".*") else list(METHODS[:7])
+    methods = method.strip("^()$").split("|") if method not in ("", ".*") else list(ALL_METHODS)
     prefix = re.fullmatch(r"\^?((?:/(?:[\w~@-]|\\\.)+)*)(?:/\.\*|\(/\.\*\)\?)\$?|\.\*|", path)
     if set(request) - {"method", "path"} or not prefix or not set(methods) <= set(METHODS):
         why = "only methods and a path of the form /prefix/.* carry over"
         draft.note(node.line, f"left out the http rule on line {node.line}: {why}")
         return
     url = origin + (prefix[1] or "").replace("\\", "")
-    draft.allow_url(
-        node.line, url, methods=methods, credential="own", justification=f"imported from {draft.name}"
-    )
+    draft.allow_requests(node.line, url, methods=methods)

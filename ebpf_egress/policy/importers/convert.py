@@ -1,41 +1,47 @@
 """Works out which tool a file is from, and reads each allowlist in it."""
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 
-from ebpf_egress.config import document, scalars
+from ebpf_egress.config import document, json_document, scalars
 from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.sources import PolicyError, Problem, Source, quoted, refusal, suggestion
-from ebpf_egress.policy.importers import cilium, proxies
+from ebpf_egress.policy.importers import cilium, openshell, proxies
 from ebpf_egress.policy.importers.draft import Draft, items, mapping, text
 
-FORMATS = ("list", "smokescreen", "sandbox-runtime", "cilium")
+FORMATS = ("list", "smokescreen", "sandbox-runtime", "cilium", "openshell", "workflow")
 
 _STRUCTURED = re.compile(r'^\s*(\{|\[\s*([{"\]]|$)|-?\s*[\w"-]+:(\s|$))', re.MULTILINE)
 _LIST_KEYS = ("endpoints", "allowed-endpoints")
 _IDENTIFYING_KEYS = {
     "cilium": {"apiVersion"},
     "smokescreen": {"services", "default"},
-    "sandbox-runtime": {"network", "allowedDomains"},
+    "sandbox-runtime": {"network", "allowedDomains", "sandbox"},
+    "workflow": {"jobs", "runs"},
+    "openshell": {"network_policies", "endpoints"},
     "list": set(_LIST_KEYS),
 }
 
 
 def convert(source: Source, format: str | None = None, deep_wildcards: bool = False) -> list[Draft]:
-    """Return a draft for each service, policy or list in the file. Unnamed ones are numbered from 1."""
+    """Return a draft for each service, policy or list in the file. Number those with no unique name."""
     content = document.decode(source)
-    if format in (None, "list") and not _STRUCTURED.search(content):
-        entries = list(proxies.plain_lines(content))
+    if format in (None, "list") and not (_STRUCTURED.search(content) or json_document.is_json(content)):
+        entries = list(proxies.plain_lines(source.name, content))
         drafts = [proxies.plain_list(Draft(source.name, ""), entries, deep_wildcards)] if entries else []
     else:
         problems: list[Problem] = []
-        documents = document.parse_all(source, problems)
+        documents = json_document.parse_all(source, problems)
         if problems:
             raise PolicyError(problems)
         drafts = _structured(source.name, documents, format, deep_wildcards)
     if not drafts:
         raise refusal(f"found no allowlist; the formats are {', '.join(FORMATS)}", source.name)
+    uses = Counter(draft.name for draft in drafts)
     for number, draft in enumerate(drafts, 1):
-        draft.name = draft.name or (str(number) if len(drafts) > 1 else "")
+        if uses[draft.name] > 1 or (not draft.name and len(drafts) > 1):
+            draft.name = f"{draft.name}-{number}".lstrip("-")
     return drafts
 
 
@@ -65,7 +71,10 @@ def _structured(file: str, documents: list[YamlNode], format: str | None, deep: 
     if format in (None, "list") and records and all(isinstance(node.value, str) for node in records):
         return [proxies.plain_list(Draft(file, ""), records, deep)]
     keys = {key for record in records for key in mapping(record)}
-    format = format or next((name for name, known in _IDENTIFYING_KEYS.items() if keys & known), None)
+    if not format:
+        format = next((name for name, known in _IDENTIFYING_KEYS.items() if keys & known), None)
+        if format == "openshell" and not any(openshell.is_policy(mapping(record)) for record in records):
+            format = "list"
     if format == "cilium":
         return list(cilium.policies(file, documents))
     found = [
@@ -74,8 +83,22 @@ def _structured(file: str, documents: list[YamlNode], format: str | None, deep: 
     if format == "smokescreen":
         return [draft for acl in found for draft in proxies.smokescreen(file, acl)]
     if format == "sandbox-runtime":
-        return [proxies.sandbox_runtime(Draft(file, ""), settings) for settings in found]
+        listing = (each for each in found if "sandbox" not in each or "network" in mapping(each["sandbox"]))
+        return [proxies.sandbox_runtime(Draft(file, ""), settings) for settings in listing]
+    if format == "openshell":
+        return [openshell.policy(file, record) for record in found]
+    if format == "workflow":
+        return [draft for workflow in found for draft in _jobs(file, workflow, deep)]
     return [proxies.plain_list(Draft(file, ""), _endpoints(record), deep) for record in found]
+
+
+def _jobs(file: str, workflow: dict[str, YamlNode], deep: bool) -> Iterator[Draft]:
+    """Yield the list of each job that has a step with `allowed-endpoints`, as Harden-Runner's does."""
+    jobs = {"": workflow["runs"]} if "runs" in workflow else mapping(workflow["jobs"])
+    for name, job in jobs.items():
+        for step in items(mapping(job).get("steps")):
+            if "allowed-endpoints" in (inputs := mapping(mapping(step).get("with"))):
+                yield proxies.plain_list(Draft(file, name), _endpoints(inputs), deep)
 
 
 def _endpoints(record: dict[str, YamlNode]) -> list[YamlNode]:

@@ -8,18 +8,22 @@ import yaml
 
 from ebpf_egress.config import scalars
 from ebpf_egress.config.document import YamlNode
-from ebpf_egress.config.sources import Place, Problem, quoted, refusal
+from ebpf_egress.config.sources import Place, PolicyError, Problem, quoted, refusal
 from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import given_by
 from ebpf_egress.policy.destinations import Destination, parse_destination
+from ebpf_egress.policy.load.rule import METHODS
 
 WEB_PORTS = ("443", "80")
+ALL_METHODS = METHODS[:7]
 
 
 class _Permissions(TypedDict, total=False):
     """The keys of an imported rule that say what it permits."""
 
     methods: list[str]
+    exact: bool
+    graphql: list[str]
     credential: str
     justification: str
     capabilities: list[str]
@@ -37,6 +41,7 @@ class Draft:
         self.denied: dict[str, None] = {}
         self._notes: dict[str, Problem] = {}
         self._ids: dict[str, int] = {}
+        self._refusals: list[Problem] = []
 
     @property
     def notes(self) -> list[Problem]:
@@ -44,6 +49,21 @@ class Draft:
 
     def note(self, line: int, message: str) -> None:
         self._notes.setdefault(message, Problem(Place(self.file, line), message))
+
+    def refuse(self, line: int, message: str) -> None:
+        """Make this allowlist an error to write out. The file's others can still be chosen."""
+        self._refusals.append(Problem(Place(self.file, line), message))
+
+    def require_rules(self) -> None:
+        if not self._rules:
+            self._refusals += self.notes
+            self.refuse(0, "nothing in this allowlist can be carried over")
+
+    def allow_requests(self, line: int, url: str, **permissions: Unpack[_Permissions]) -> None:
+        """The source passed on the client's own credentials, so the rule does too."""
+        origin = self.name or re.split(r"[/\\]", self.file)[-1]
+        permissions |= {"credential": "own", "justification": f"imported from {origin}"}
+        self.allow_url(line, url, **permissions)
 
     def allow(self, line: int, host: str, ports: Iterable[str], protocol: str = "tcp") -> None:
         """Ports 443 and 80 become https and http, which also check the name. The rest stay opaque."""
@@ -63,7 +83,7 @@ class Draft:
                 self.note(line, f"left out {quoted(url)}: a rule for any host must state its capabilities")
                 return
             permissions = {"capabilities": ["tunnel"]}
-        elif destination.host == names.ANY_HOST:
+        elif destination.host == names.ANY_HOST and "methods" in permissions:
             permissions["capabilities"] = sorted(given_by(permissions["methods"]))
         key = f"{destination.host} {destination.path is None} {permissions}"
         if key not in self._rules:
@@ -82,6 +102,8 @@ class Draft:
             ) from None
 
     def as_yaml(self, agent: str) -> str:
+        if self._refusals:
+            raise PolicyError(self._refusals)
         rules = [
             {**rule, "destination": rule["destination"][0]} if len(rule["destination"]) == 1 else rule
             for rule in self._rules.values()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ebpf_egress.config import document, scalars
+from ebpf_egress.config import json_document, scalars
 from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted
@@ -53,7 +53,7 @@ class ManifestDrift(NamedTuple):
 
 def read_manifest(source: Source) -> Manifest:
     problems: list[Problem] = []
-    node = document.parse(source, problems)
+    node = json_document.parse(source, problems)
     top = Fields(source.name, problems, node, None)
     if "mcp" in top:
         top = top.section("mcp", None)
