@@ -1,36 +1,26 @@
 # yaml-language-server: $schema=../schema/contract.schema.json
-# Installs packages, clones one organisation's repositories and opens pull requests. It cannot push or publish.
+# Installs packages, clones one repository, pushes to agent/* and opens pull requests.
+# It cannot push to main, approve or merge a pull request, or publish a package.
 version: 1
 agent: coding-agent
 budget:
   destinations: 16
-  bytes_out: 200MiB
+  bytes_out: 16MiB  # The model's rule has a budget of its own.
   window: 2h
-rules:
-  - id: model
-    destination: model.example.test
-    class: model-api
-    purpose: the agent's own model
+include:
+  - preset: anthropic@1
+    with: {url: "https://model.example.test", credential: model-key}
     justification: ticket OPS-5100
-    expires_at: 2030-01-01T00:00:00Z
-  - id: packages
-    destination: [packages.example.test, "*.files.example.test"]
-    class: package-registry
-    capabilities: [read-only-fetch, file-transfer-inbound]
-    purpose: install dependencies
-  - id: clone
-    destination: https://git.example.test/acme/
-    class: source-control
-    capabilities: [read-only-fetch]
-    credential: {name: git-token, basic_user: x-access-token}
-    purpose: clone and fetch
-  - id: pull-requests
-    destination: https://api.git.example.test/repos/acme/*/pulls
-    class: source-control
-    methods: [GET, POST]
-    payload_class: pull-request
-    credential: git-token
-    budget: {bytes_out: 256KiB}
+  - preset: pypi@1
+    with: {registry: "https://index.example.test/simple/", files: files.example.test}
+  - preset: npm@1
+    with: {registry: "https://packages.example.test/"}
+  - preset: github-repo@1
+    with:
+      repo: acme/app
+      host: git.example.test
+      api: api.git.example.test
+      push: "refs/heads/agent/*"
+      pull_requests: true
+      credential: git-token
     justification: ticket OPS-5101
-payload_classes:
-  pull-request: {max_bytes: 64KiB, content_types: [application/json], forbid: [secrets]}

@@ -14,6 +14,7 @@ rules:
     class: public-web
     capabilities: [read-only-fetch]
     payload_class: identifier-only
+    cookies: strip
     purpose: read public pages
     justification: ticket OPS-5230
 deny:

@@ -10,7 +10,7 @@ from ebpf_egress.client.inside import refuse_inside_sandbox
 from ebpf_egress.config import scalars, secret_formats, settings
 from ebpf_egress.config.credential_files import write_credential
 from ebpf_egress.errors import EgressError, InvalidInput
-from ebpf_egress.policy.load.credential import credential_name
+from ebpf_egress.policy.credentials import credential_name
 from ebpf_egress.text import printable
 
 

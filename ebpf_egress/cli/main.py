@@ -37,6 +37,8 @@ COMMANDS = {
     "reconcile": ("review", "compare what a run did with what it declared"),
     "report": ("review", "write a report on a run, or on an agent over a period"),
     "propose": ("review", "print a contract from an agent's past runs"),
+    "init": ("presets", "print a first contract for a project"),
+    "presets": ("presets", "list the ready-made rules, or show one"),
     "validate": ("contracts", "check contracts and run specs"),
     "explain": ("contracts", "give the verdict on one request, offline"),
     "diff": ("contracts", "show what a change widens and narrows"),

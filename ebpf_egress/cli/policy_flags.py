@@ -14,6 +14,7 @@ _LIMITS = {dimension.flag: dimension for dimension in DIMENSIONS.values() if dim
 _OTHERS = (
     "contracts",
     "spec",
+    "presets",
     "allow",
     "reach",
     "credentials",
@@ -43,6 +44,14 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
         help="a contract, an exception or a folder of them (repeatable)",
     )
     group.add_argument("--spec", metavar="FILE", help="a run spec, which narrows a contract for one task")
+    group.add_argument(
+        "--preset",
+        dest="presets",
+        action="append",
+        default=[],
+        metavar="NAME[,KEY=VALUE...]",
+        help="with no contract, reach what this preset allows (repeatable); see `presets`",
+    )
     group.add_argument(
         "--allow",
         action="append",

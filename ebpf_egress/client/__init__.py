@@ -72,6 +72,7 @@ def attach(
     hold_for: _Limit = None,
     fail_on_deny: bool = False,
     kill_after: _Limit = None,
+    presets: Sequence[str] = (),
     config: str | None = None,
 ) -> RunStatus:
     """Enforce on one cgroup, interface or container, and give the new run's status.
@@ -109,6 +110,7 @@ def attach(
         "hold_for": None if hold_for is None else str(hold_for),
         "fail_on_deny": fail_on_deny,
         "kill_after": None if kill_after is None else str(kill_after),
+        "presets": presets,
     }
     return _calls.attach(
         flags, cgroup=folder, interface=interface, pid=pid, sandbox=labels, start=True, config=config

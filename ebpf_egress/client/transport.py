@@ -40,24 +40,33 @@ def call(op: str, *, start: bool = False, config: str | None = None, **args: Any
         "call_id": os.urandom(16).hex(),
     }
     flags = args.get("flags") or {}
-    needed = [*(flags.get("contracts") or ()), *filter(None, [flags.get("spec")])]
+    for path in (*(flags.get("contracts") or ()), *filter(None, [flags.get("spec")])):
+        request["files"][str(path)] = _read(str(path))
     attempts = ATTEMPTS.get(op, USUAL_ATTEMPTS) if start else 1
     while True:
-        for path in map(str, needed):
-            request["files"][path] = [(name, data.decode("latin-1")) for name, data in read_sources(path)]
         try:
             answer = _exchange(state_dir, request, config, start)
         except DaemonDown:
-            attempts, needed = attempts - 1, []
+            attempts -= 1
             if attempts:
                 continue
             raise
         if "need" not in answer:
             break
-        needed = [answer["need"]]
+        path = answer["need"]
+        try:
+            request["files"][path] = _read(path)
+        except errors.InvalidInput as error:
+            if path in request.setdefault("unreadable", {}):
+                raise  # An older daemon asks again.
+            request["unreadable"][path] = str(error)  # The daemon knows the line that names it.
     if "error" in answer:
         raise getattr(errors, answer["error"], EgressError)(answer["message"])
     return answer["result"]
+
+
+def _read(path: str) -> list[tuple[str, str]]:
+    return [(name, data.decode("latin-1")) for name, data in read_sources(path)]
 
 
 def _exchange(state_dir: str, request: dict[str, Any], config: str | None, start: bool) -> Any:

@@ -13,7 +13,7 @@ from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.files import read_sources
 from ebpf_egress.config.proxy import PROXY_KEYS, read_proxy
 from ebpf_egress.config.servers import parse_server
-from ebpf_egress.config.sources import PolicyError, Problem, Source, refusal
+from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, refusal
 from ebpf_egress.config.targets import ApproverSetting, NotifySetting, read_approver, read_notify, web_url
 from ebpf_egress.model.proxy import UpstreamProxy
 
@@ -43,6 +43,7 @@ class Settings:
     notify: tuple[NotifySetting, ...] = ()
     approver: ApproverSetting | None = None
     require: tuple[str, ...] = ()
+    deny: tuple[tuple[str, Place], ...] = ()  # The daemon parses these as a contract's.
     control_group: str | None = None
     metrics: str | None = None
     node_name: str = field(
@@ -119,6 +120,7 @@ def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[s
             "export",
             "upstream_dns",
             "require",
+            "deny",
             "notify",
             "approver",
             "credentials",
@@ -132,6 +134,7 @@ def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[s
             _export(fields.within(n, ("otlp", "headers_file"), "export"), path)
             for n in fields.items("export")
         ),
+        "deny": tuple((fields.read("deny", n, str) or "", Place(file, n.line)) for n in fields.items("deny")),
         "require": fields.each("require", scalars.one_of(REQUIREMENTS), may_be_empty=True),
         "notify": read_notify(fields, path),
         "approver": read_approver(fields, path),

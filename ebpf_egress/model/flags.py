@@ -12,6 +12,7 @@ class PolicyFlags(TypedDict, total=False):
 
     contracts: Sequence[str] | None
     spec: str | None
+    presets: Sequence[str] | None
     allow: Sequence[str] | None
     reach: Sequence[str] | None
     credentials: Sequence[str] | None

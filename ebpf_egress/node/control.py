@@ -51,9 +51,12 @@ class Caller:
     uid: int
     files: SentFiles = field(default_factory=dict)
     call_id: str | None = None  # Every attempt of one call has the same id. Older commands send none.
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # This says why a path could not be read.
 
     def read(self, path: str) -> list[tuple[str, bytes]]:
         """Give what the caller read at `path`. The daemon never reads its own disk for a caller."""
+        if path in self.unreadable:
+            raise InvalidInput(self.unreadable[path])
         if path not in self.files:
             raise NeedFile(path)
         return self.files[path]
@@ -80,6 +83,7 @@ class ControlRequest(NamedTuple):
     call: AnyCall
     files: SentFiles
     call_id: str | None
+    unreadable: Mapping[str, str]
 
 
 def parse_request(line: bytes) -> ControlRequest:
@@ -98,7 +102,10 @@ def parse_request(line: bytes) -> ControlRequest:
         raise InvalidInput("the request names no operation that this daemon has")
     if call_id is not None and not (isinstance(call_id, str) and _CALL_ID.fullmatch(call_id)):
         raise InvalidInput("the request's call_id is not 1 to 64 letters, digits, hyphens and underscores")
-    return ControlRequest(_call(name, args), _files(request.get("files", {})), call_id)
+    unreadable = request.get("unreadable", {})
+    if not (isinstance(unreadable, dict) and all(isinstance(cause, str) for cause in unreadable.values())):
+        raise InvalidInput("the request's unreadable files are not paths and causes")
+    return ControlRequest(_call(name, args), _files(request.get("files", {})), call_id, unreadable)
 
 
 def _call(name: str, args: dict[str, object]) -> AnyCall:
@@ -125,7 +132,7 @@ def _flag(key: str, value: object) -> object:
     `ebpf_egress.client` passes on whatever it is given, such as one string for a list or a number for a
     name. A value that makes no sense becomes text, so that the flag's own parser says what to write.
     """
-    if key in ("contracts", "allow", "reach", "credentials"):
+    if key in ("contracts", "presets", "allow", "reach", "credentials"):
         return [str(item) for item in _items(value)]
     if key in ("observe", "fail_on_deny"):
         return bool(value)
@@ -219,13 +226,13 @@ class ControlServer:
                     raise EgressError("the daemon takes no orders from inside a sandbox")
             if self.callers > MOST_CALLERS:
                 raise EgressError(f"the daemon has {MOST_CALLERS} callers, which is the limit")
-            call, files, call_id = parse_request(await _read_line(reader))
+            call, files, call_id, unreadable = parse_request(await _read_line(reader))
             if reserved and isinstance(call, WaitCall):
                 # It may not keep a descriptor of the reserve. A `wait` that gets no answer calls again.
                 await asyncio.sleep(WAIT_AGAIN_SECONDS)
                 writer.transport.abort()
                 return {}
-            work = asyncio.ensure_future(self._perform(Caller(pid, uid, files, call_id), call))
+            work = asyncio.ensure_future(self._perform(Caller(pid, uid, files, call_id, unreadable), call))
             if isinstance(call, WaitCall):  # The other calls are short, and must not be left half done.
                 hung_up = asyncio.ensure_future(reader.read(1))
                 hung_up.add_done_callback(lambda done: (done.cancelled() or done.exception(), work.cancel()))

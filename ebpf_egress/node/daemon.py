@@ -45,6 +45,7 @@ from ebpf_egress.node.services import SandboxServices
 from ebpf_egress.node.start_calls import StartCalls
 from ebpf_egress.node.status import StatusCalls
 from ebpf_egress.node.upstream_proxy import ProxyWatch
+from ebpf_egress.policy.load.contract import node_deny
 from ebpf_egress.runs import recovery
 from ebpf_egress.runs.background import Background
 from ebpf_egress.runs.changes import RunChanges
@@ -125,7 +126,7 @@ class Daemon:
         log = self._log = RunLog(journal, ledger, self._drain_kernel_events)
         families = Families(runs, store, Tasks(store, ledger, self._tables, clock), ledger)
         manager = self._manager = RunManager(runs, enforcer, log, self._background, families)
-        changes = self._changes = RunChanges(runs, manager, enforcer, log, clock)
+        changes = self._changes = RunChanges(runs, manager, enforcer, log, clock, node_deny(settings.deny))
         departures = self._departures = Departures(store, journal, enforcer, clock)
         self._monitor = SandboxMonitor(manager, changes, log, ledger, hooks, self._background, departures)
         self._hosts_files = HostsFiles(services.names.hosts, self._sync)
@@ -199,6 +200,7 @@ class Daemon:
             await run.until(lambda life: life.phase is not Phase.ABANDONING)
             if run.damage:
                 self._report_damage(run)
+            await self._changes.apply_node_deny(run)
         for run in runs:
             if run.life.phase is Phase.ACTIVE:  # The last daemon may have died half-way through a family.
                 await self._changes.narrow_children(run, [])

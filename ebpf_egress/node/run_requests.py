@@ -7,6 +7,7 @@ from typing import get_args
 import msgspec
 import orjson
 
+from ebpf_egress.config.settings import Settings
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.model.dimensions import DIMENSIONS
 from ebpf_egress.model.flags import PolicyFlags
@@ -15,6 +16,7 @@ from ebpf_egress.node.control import TEXT_LIMIT, Caller
 from ebpf_egress.node.recovery_flags import recovery_options
 from ebpf_egress.policy import family
 from ebpf_egress.policy.load.assemble import assemble
+from ebpf_egress.policy.load.contract import node_deny
 from ebpf_egress.runs.admission import RunRequest, Within
 from ebpf_egress.runs.changes import prepared
 from ebpf_egress.runs.run import Run
@@ -24,7 +26,7 @@ from ebpf_egress.runs.run_log import Approval, Operator
 PARSED_ON_THE_LOOP = 16 << 10
 RULES_ON_THE_LOOP = 100
 _POLICY_FLAGS = (
-    *("contracts", "spec", "allow", "reach", "credentials", "identity"),
+    *("contracts", "spec", "presets", "allow", "reach", "credentials", "identity"),
     *(dimension.flag for dimension in DIMENSIONS.values() if dimension.flag),
 )
 _ACTIONS: dict[str, OnTerminal] = {action: action for action in get_args(OnTerminal)}
@@ -57,7 +59,7 @@ def approval(caller: Caller, by: str | None, ticket: str | None) -> Approval:
 
 
 async def run_request(
-    caller: Caller, flags: PolicyFlags, require: tuple[str, ...], now: float, parent: Run | None
+    caller: Caller, flags: PolicyFlags, settings: Settings, now: float, parent: Run | None
 ) -> RunRequest:
     inherited = parent.policy if parent else None
 
@@ -65,7 +67,8 @@ async def run_request(
         if parent and inherited:
             policy, origins = family.child_policy(inherited, parent.id, flags, caller.read, now)
             return family.ChildPolicy(prepared(policy), origins)
-        return family.ChildPolicy(prepared(assemble(flags, caller.read, now, require)), {})
+        policy = assemble(flags, caller.read, now, settings.require).denying(node_deny(settings.deny))
+        return family.ChildPolicy(prepared(policy), {})
 
     policy = within = None
     if parent or flags.get("id") is None or any(map(flags.get, _POLICY_FLAGS)):

@@ -145,9 +145,7 @@ class StartCalls:
     async def _request(self, caller: Caller, flags: PolicyFlags) -> RunRequest:
         within = run_requests.optional_text("within", flags.get("within"))
         parent = self._manager.families.current(within) if within else None
-        return await run_requests.run_request(
-            caller, flags, self._settings.require, self._clock.now(), parent
-        )
+        return await run_requests.run_request(caller, flags, self._settings, self._clock.now(), parent)
 
     def _admit(self, request: RunRequest, default_action: OnTerminal) -> Run:
         if not self._journal.writable:

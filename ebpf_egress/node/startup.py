@@ -18,6 +18,7 @@ from ebpf_egress.node.addresses import OwnAddresses
 from ebpf_egress.node.daemon import STOP_SECONDS, Daemon
 from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.health.reserve import DescriptorReserve
+from ebpf_egress.policy.load.contract import node_deny
 from ebpf_egress.runs import descriptors
 from ebpf_egress.runs.store import Store
 
@@ -29,6 +30,7 @@ def serve(settings: Settings, autostarted: bool) -> None:
     if os.geteuid():
         raise CannotEnforce("the daemon needs root; use sudo")
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # A `run` that starts us has blocked those that it relays.
+    node_deny(settings.deny)  # A bad entry must stop the daemon before it changes anything.
     libbpf.library()
     mounts.cgroup_root()
     state_dir.prepare_state_dir(settings)

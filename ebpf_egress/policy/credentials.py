@@ -7,6 +7,7 @@ from functools import cached_property
 from hashlib import sha256
 from typing import NamedTuple
 
+from ebpf_egress.config import scalars
 from ebpf_egress.config.secret_formats import SecretFormat
 
 PLACEHOLDER = "ebpf-egress-placeholder"
@@ -219,3 +220,9 @@ def presented_in(
         Presented(name, value) for name, value in headers if name.replace("_", "-") in CREDENTIAL_HEADERS
     ]
     return (*found, *(Presented("cookie", cookie) for cookie in foreign_cookies))
+
+
+def credential_name(text: str) -> str:
+    if text.lower() in ("no", "none", "false", "off", "yes", "true", "on", "own", "unlimited"):
+        raise ValueError("expected the name of a file in credentials_dir; for no credential, leave it out")
+    return scalars.slug(text)

@@ -25,6 +25,9 @@ from ebpf_egress.policy.index import HostTable, RuleIndex
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Budget, Deny, Inbound, Rule
 
+# The log gives this as the id of the entry in `deny` that comes from the node's settings.
+NODE_DENY = "node-deny"
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -95,6 +98,11 @@ class Policy:
 
     def with_budget(self, budget: Budget) -> "Policy":
         return replace(self, budget=budget)
+
+    def denying(self, hosts: tuple[str, ...]) -> "Policy":
+        """Add the hosts and CIDRs that the node denies to every run."""
+        entry = Deny(hosts, NODE_DENY)
+        return replace(self, deny=(entry, *self.deny)) if hosts and entry not in self.deny else self
 
     def widened(self, rules: Iterable[Rule]) -> "Policy":
         return replace(self, rules=(*self.rules, *rules))

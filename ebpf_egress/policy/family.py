@@ -12,6 +12,7 @@ from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.load import assemble, merge, narrow
 from ebpf_egress.policy.load.budget import Stated
+from ebpf_egress.policy.load.include import Read
 from ebpf_egress.policy.review.compare import gaps, networks_within
 from ebpf_egress.policy.rules import Budget, Rule
 from ebpf_egress.policy.shares import lower, tightest_shares
@@ -23,9 +24,7 @@ class ChildPolicy(NamedTuple):
     """For each rule that the parent knows by another id, this is that id."""
 
 
-def child_policy(
-    parent: Policy, parent_id: str, flags: PolicyFlags, read: assemble.Read, now: float
-) -> ChildPolicy:
+def child_policy(parent: Policy, parent_id: str, flags: PolicyFlags, read: Read, now: float) -> ChildPolicy:
     """Narrow a parent's policy by the flags of its child, or raise PolicyError if they ask for more."""
     asked = assemble.narrowing(flags, read)
     problems: list[Problem] = []

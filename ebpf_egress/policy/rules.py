@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ebpf_egress.config.sources import Place
+from ebpf_egress.config.sources import Place, quoted
 from ebpf_egress.model.dimensions import BYTES_OUT, DESTINATIONS, NAMES, WINDOW, Dimension
 from ebpf_egress.model.stored_policy import ClassShare
 from ebpf_egress.policy.capabilities import EVERYTHING, TUNNEL
@@ -12,6 +12,9 @@ from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.matchers.operations import OperationMatcher
 from ebpf_egress.policy.names import Network
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
+
+# Among a policy's sources, the name of a preset begins with this.
+PRESET_SOURCE = "preset "
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,13 @@ class Rule:
     then_drop: tuple[str, ...] = ()
     """The run loses each CLASS_OR_RULE[:CAPABILITY] before this rule's first request is sent."""
     place: Place = field(default=Place(), compare=False)
+    included: str | None = field(default=None, compare=False)
+    """This names the preset or rule set that the rule came from, and where that was included."""
+
+    @property
+    def label(self) -> str:
+        """A message about the rule begins with this."""
+        return f"rule {quoted(self.id)}" + (f" (from {self.included})" if self.included else "")
 
     @property
     def payload_class(self) -> str:

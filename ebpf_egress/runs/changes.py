@@ -7,7 +7,8 @@ from collections.abc import Callable
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
 from ebpf_egress.model.holds import Attempt
 from ebpf_egress.policy import family
-from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.decide.reach import is_denied
+from ebpf_egress.policy.effective import NODE_DENY, Policy
 from ebpf_egress.policy.rules import Budget, Rule
 from ebpf_egress.runs import admission, totals
 from ebpf_egress.runs.attach_points import NoSandbox
@@ -29,8 +30,15 @@ def prepared(policy: Policy) -> Policy:
 
 class RunChanges:
     def __init__(
-        self, runs: RunTable, manager: RunManager, enforcer: Enforcer, log: RunLog, clock: Clock
+        self,
+        runs: RunTable,
+        manager: RunManager,
+        enforcer: Enforcer,
+        log: RunLog,
+        clock: Clock,
+        node_deny: tuple[str, ...],
     ) -> None:
+        self._node_deny = node_deny
         self._runs, self._manager, self._enforcer, self._log, self._clock = (
             runs,
             manager,
@@ -94,6 +102,24 @@ class RunChanges:
         await self.narrow(run, run.policy.known_drops(drop), None, rule)
         await self.put_in_force(run)
 
+    async def apply_node_deny(self, run: Run) -> None:
+        """Hold a run that began under other settings to the node's `deny` as it is now."""
+        policy = run.policy.denying(self._node_deny)
+        if policy is run.policy or not run.active:
+            return
+        run.set_policy(policy)
+        if run.life.start_logged:
+            run.record.narrowings += 1
+            self._log.narrowed(run, list(self._node_deny), None, by="node")
+        self._manager.save(run)
+        if not run.life.has_sandbox:
+            return
+        with contextlib.suppress(CannotEnforce):  # The run has then ended.
+            await self.put_in_force(run)
+        # The kernel checks an open flow against its rule, and not against `deny`.
+        if any(is_denied(policy, place) for place in await self._log.reached(run)) and run.active:
+            self._manager.end(run, "revoked", NODE_DENY)
+
     async def widen(
         self,
         run: Run,
@@ -144,7 +170,9 @@ class RunChanges:
         if old.active:
             raise EgressError(f"run {old.id} is still active; `widen` it, or `revoke` it first")
         before = old.policy
-        policy = await asyncio.to_thread(lambda: prepared(before.with_budget(budget)))
+        policy = await asyncio.to_thread(
+            lambda: prepared(before.with_budget(budget).denying(self._node_deny))
+        )
         await self._manager.concluded(old)
         if not old.life.concluded:
             raise EgressError(f"run {old.id} never started")

@@ -1,6 +1,7 @@
 """Builds and logs the events about a run, apart from its decisions."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -214,6 +215,21 @@ class RunLog:
             await self.reconcile(run)
         except EgressError as error:
             self.alert(run, "reconcile", f"cannot reconcile: {error}")
+
+    async def reached(self, run: Run) -> set[str]:
+        """Give the hosts that the run has reached, and each address that the log has for one of them."""
+        rows = [row for row in totals.detailed(run, self._ledger)["destinations"] if row["port"]]
+        places = {place for row in rows for place in (row["host"], row["ip"]) if place}
+
+        def addresses() -> set[str]:
+            logged = query.events(self._journal.folder, run=run.id)
+            allowed = (e for e in logged if isinstance(e, events.DecisionEvent) and e.decision == "allow")
+            return {e.destination.ip for e in allowed if e.destination.ip and e.destination.host in places}
+
+        self._drain_kernel_events()
+        with contextlib.suppress(EgressError):  # A damaged log must not stop the daemon's start.
+            places |= await asyncio.to_thread(addresses)
+        return places
 
     def _tell_parent(self, run: Run) -> None:
         if isinstance(run.above, Run):

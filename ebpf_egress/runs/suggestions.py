@@ -12,7 +12,7 @@ from ebpf_egress.policy.capabilities import READING
 from ebpf_egress.policy.decide import guard, reach
 from ebpf_egress.policy.destinations import parse_destination
 from ebpf_egress.policy.review.compare import permits
-from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.rules import PRESET_SOURCE, Rule
 from ebpf_egress.runs import denials
 from ebpf_egress.runs.run import Run
 
@@ -67,7 +67,7 @@ def _by_destination(run: Run, row: DenialTotal) -> str | None:
 
 
 def _plain(run: Run, destination: str) -> str:
-    if run.policy.sources:
+    if any(not name.startswith(PRESET_SOURCE) for name, _ in run.policy.sources):
         return f"a rule {{destination: {json.dumps(destination)}}}"
     return f"--allow {shlex.quote(destination)}"
 

@@ -4,6 +4,6 @@ version: 1
 contract: ../coding-agent.yaml
 identity: user:alice
 reach:
-  model: [tunnel]
+  model-api: [authenticated-write]
   source-control: [read-only-fetch]
-budget: {destinations: 3, bytes_out: 20MiB, window: 15m}
+budget: {destinations: 3, bytes_out: 1MiB, window: 15m}

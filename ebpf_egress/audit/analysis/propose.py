@@ -9,6 +9,7 @@ import msgspec
 import yaml
 
 from ebpf_egress.audit import guard_advice
+from ebpf_egress.audit.analysis.preset_matching import MAX_REQUESTS, RuleRequests, SeenRequest, cover
 from ebpf_egress.audit.analysis.reconcile import capabilities_of
 from ebpf_egress.errors import EgressError
 from ebpf_egress.model.dimensions import DIMENSIONS, NAMES, Dimension, Unit
@@ -23,7 +24,7 @@ from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.operations import with_paths_of
 from ebpf_egress.policy.load.rule import METHODS
 from ebpf_egress.policy.matchers import git, operations
-from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.rules import PRESET_SOURCE, Rule
 from ebpf_egress.policy.stored import encode_rule
 from ebpf_egress.policy.stored_credential import written_path_fields
 from ebpf_egress.text import duration, printable
@@ -81,12 +82,17 @@ class _RuleTraffic:
     methods: set[str] = field(default_factory=set)
     capabilities: set[str] = field(default_factory=set)
     operations: set[str] = field(default_factory=set)
+    requests: set[SeenRequest] | None = field(default_factory=set)  # None stands for opaque or too many.
 
     def note(self, declared: Destination, seen: Destination, event: DecisionEvent) -> None:
         origins, origin = self.places.setdefault(declared, {}), (seen.scheme, seen.host, seen.port)
         folder = _folder(seen.path or ())
         if origin in origins or len(origins) <= MAX_HOSTS_FOR_A_WILDCARD:
             origins[origin] = _shared(origins.get(origin, folder), folder)
+        if self.requests is None or not (event.method and event.path) or len(self.requests) >= MAX_REQUESTS:
+            self.requests = None
+        else:
+            self.requests.add(SeenRequest(event.method, f"{replace(seen, path=None)}{event.path}"))
         self.methods.add(event.method or "")
         self.capabilities |= capabilities_of(event)
         if len(self.operations) < MAX_OPERATIONS:
@@ -233,7 +239,9 @@ class _RunSurvey:
 
     def proposal(self, latest: Policy) -> Proposal:
         rules: dict[str, Rule] = {}
-        for use in (*self._declared.values(), *self._observed.values()):
+        traffic = [*self._declared.values(), *self._observed.values()]
+        includes, replaced = _presets(traffic, latest)
+        for use in (use for position, use in enumerate(traffic) if position not in replaced):
             name, number = use.rule.id, 1
             while name in rules:
                 name, number = f"{use.rule.id}-{number + 1}", number + 1
@@ -262,11 +270,15 @@ class _RunSurvey:
             "version": 1,
             "agent": latest.agent,
             "budget": {dimension.name: self._limit(dimension) for dimension in _BUDGETED},
+            **_stated({"include": includes}),
             "rules": [_written(rule) for rule in rules.values()],
             **_stated(sections),
         }
         notes = list(self._guarded.values())
-        if unused := [rule.id for rule in latest.rules if rule.id not in rules]:
+        kept = {*rules, *(traffic[position].rule.id for position in replaced)}
+        if includes:
+            notes.append("A preset may allow more than was used; `ebpf-egress diff` shows what.")
+        if unused := [rule.id for rule in latest.rules if rule.id not in kept]:
             notes.append(f"Left out, as never used: {', '.join(unused)}")
         if added:
             notes.append(
@@ -288,6 +300,20 @@ class _RunSurvey:
             return count
         units = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("", 1))
         return next(f"{count // size}{unit}" for unit, size in units if count % size == 0)
+
+
+def _presets(traffic: list[_RuleTraffic], latest: Policy) -> tuple[list[dict[str, object]], set[int]]:
+    """Give the entries of `include`, and the positions of the traffic that they allow."""
+    used = {name.removeprefix(PRESET_SOURCE) for name, _ in latest.sources if name.startswith(PRESET_SOURCE)}
+    includes, replaced = [], set()
+    for use, positions in cover([RuleRequests(each.rule, each.requests or ()) for each in traffic], used):
+        rules = [traffic[position].rule for position in positions]
+        ticket = next((rule.justification for rule in rules if rule.justification), None)
+        if str(use.preset) not in used or not all(latest.rule(rule.id) for rule in rules):
+            ticket = f"{REVIEW}: it stands for {', '.join(dict.fromkeys(rule.id for rule in rules))}"
+        includes.append(_stated({"preset": str(use.preset), "with": use.written, "justification": ticket}))
+        replaced.update(positions)
+    return includes, replaced
 
 
 def _is_within(rule: Rule, policy: Policy) -> bool:

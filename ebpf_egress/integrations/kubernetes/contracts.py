@@ -9,6 +9,7 @@ from ebpf_egress.config.sources import Source
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.integrations.kubernetes import files
 from ebpf_egress.policy.load.assemble import assemble
+from ebpf_egress.policy.load.include import check_rule_set, included_rule_sets
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +30,20 @@ class ContractCache:
             if os.path.exists(kept := os.path.join(self._kept_dir, name)):
                 os.unlink(kept)
                 log.info("contract %s is withdrawn", name)
-        for name in sorted(offered):
-            data = files.read(os.path.join(self._offered_dir, name))
-            if data is not None and data != self._seen.get(name):
-                self._take(name, data)
-                self._seen[name] = data
+        read = {name: files.read(os.path.join(self._offered_dir, name)) for name in sorted(offered)}
+        sources = [Source(name, data) for name, data in read.items() if data is not None]
+        changed = [source for source in sources if source.data != self._seen.get(source.name)]
+        if not changed:
+            return
+        rule_sets = included_rule_sets(sources)
+        # A contract is checked against the rule sets that are kept, so those come first.
+        for source in sources if rule_sets else changed:
+            if source.name in rule_sets:
+                self._take(source, self._offered_dir, is_rule_set=True)
+        for source in sources if rule_sets else changed:
+            if source.name not in rule_sets:
+                self._take(source, self._kept_dir, is_rule_set=False)
+        self._seen |= dict(changed)
 
     def raise_alerts(self) -> None:
         """This is separate from `update`, since the daemon may be down when a bad file arrives."""
@@ -41,10 +51,25 @@ class ContractCache:
             calls.alert("bad-contract", message)
             del self._alerts[name]
 
-    def _take(self, name: str, data: bytes) -> None:
+    def _take(self, source: Source, included_from: str, *, is_rule_set: bool) -> None:
+        name, data = source
         kept = os.path.join(self._kept_dir, name)
+
+        def read(path: str) -> list[Source]:
+            """Only the ConfigMap's own files can be included, since a message may quote what is read."""
+            path = path.removeprefix("./")
+            if not path.endswith((".yaml", ".yml")) or os.path.dirname(path):
+                raise InvalidInput(f"{path}: only a file of the same ConfigMap can be included")
+            found = data if path == name else files.read(os.path.join(included_from, path))
+            if found is None:
+                raise InvalidInput(f"{path}: the ConfigMap has no valid file of this name")
+            return [Source(path, found)]
+
         try:
-            assemble({"contracts": [name]}, lambda _: [Source(name, data)], time.time())
+            if is_rule_set:
+                check_rule_set(name, read)
+            else:
+                assemble({"contracts": [name]}, read, time.time())
         except InvalidInput as error:
             outcome = "its last good version stays in use" if os.path.exists(kept) else "no pod can use it"
             self._alerts[name] = f"contract {name} is invalid, so {outcome}: {error}"

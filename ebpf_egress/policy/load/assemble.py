@@ -1,26 +1,27 @@
 """Builds the policy of one run from files and flags."""
 
 import os.path
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from ebpf_egress.config import scalars
 from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted, refusal
 from ebpf_egress.model.flags import PolicyFlags
+from ebpf_egress.policy.credentials import credential_name
 from ebpf_egress.policy.destinations import Destination, parse_destination
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.limits import CONTRACT_ORDER, limit_parser, or_infinity
 from ebpf_egress.policy.load import merge, narrow
 from ebpf_egress.policy.load.budget import Stated, StatedBudget, StatedLimits, tightest
-from ebpf_egress.policy.load.contract import Contract, Spec, StatedReach, load
-from ebpf_egress.policy.load.credential import credential_name
+from ebpf_egress.policy.load.contract import Contract, Include, Spec, StatedReach, load
 from ebpf_egress.policy.load.drops import ineffective_drops
+from ebpf_egress.policy.load.include import Read, expand, load_all
+from ebpf_egress.policy.load.preset import FLAG, PresetUse, split_flag, use_with
 from ebpf_egress.policy.load.rule import capability, plain_rule
 from ebpf_egress.policy.rules import Budget, Rule
 
 T = TypeVar("T")
-Read = Callable[[str], Sequence[tuple[str, bytes]]]
 
 AD_HOC_AGENT = "ad-hoc"
 
@@ -31,17 +32,24 @@ def assemble(flags: PolicyFlags, read: Read, now: float, require: Collection[str
     asked = _flag_spec(flags, problems)
     spec = _load_spec(str(flags["spec"]), read, problems) if flags.get("spec") else Spec()
     paths = [*spec_contracts(spec), *_listed(flags, "contracts")]
+    if paths and _listed(flags, "presets"):
+        raise refusal('a flag can only narrow a contract; add the preset under its "include"', FLAG)
     if paths:
-        contracts = _load_contracts(paths, read, problems)
+        contracts = expand(_load_contracts(paths, read, problems), read, problems)
         policy = merge.merge(contracts, now, problems) if contracts else Policy("")
         problems += [] if problems else ineffective_drops(policy, now)
     elif flags.get("spec"):
         missing = Problem(spec.place, 'the run spec names no "contract"; add one, or give it with -c')
         raise PolicyError(problems or [missing])
-    elif _listed(flags, "allow"):
+    elif _listed(flags, "presets"):
+        contracts = expand(
+            [_flag_contract(flags, _allow_rules(flags, "allow", problems), problems)], read, problems
+        )
+        policy = replace(merge.merge(contracts, now, problems), agent=AD_HOC_AGENT)
+    elif _listed(flags, "allow") or flags.get("observe"):
         contracts, policy = [], Policy(AD_HOC_AGENT, rules=_allow_rules(flags, "allow", problems))
     else:
-        raise refusal("there is no policy; give -c FILE, --spec FILE or --allow DESTINATION")
+        raise refusal("there is no policy; give -c FILE, --spec FILE, --preset NAME or --allow DESTINATION")
     _raise(problems)
 
     ceilings = tightest(contract.budget for contract in contracts).limits
@@ -69,6 +77,7 @@ def extra_rules(
     """Return the rules that `widen` adds. Each ends at the sooner of its own expiry and `expires_at`."""
     problems: list[Problem] = []
     contracts = _load_contracts(_listed(flags, "contracts"), read, problems)
+    contracts = expand([*contracts, _flag_contract(flags, (), problems)], read, problems)
     for contract in contracts:
         if contract.agent and contract.agent != policy.agent:
             message = (
@@ -111,11 +120,22 @@ class Narrowing(NamedTuple):
 
 
 def narrowing(flags: PolicyFlags, read: Read) -> Narrowing:
+    if _listed(flags, "presets"):
+        raise refusal("a child can only narrow its parent's reach; use --reach, or a contract", FLAG)
     problems: list[Problem] = []
     spec = _load_spec(str(flags["spec"]), read, problems) if flags.get("spec") else Spec()
     specs, allowed = [spec, _flag_spec(flags, problems)], _each(flags, "allow", parse_destination, problems)
     _raise(problems)
     return Narrowing([*spec_contracts(spec), *_listed(flags, "contracts")], specs, allowed)
+
+
+def preset_policy(use: PresetUse) -> Policy:
+    """Return the policy that has this preset's rules and no others, or raise PolicyError."""
+    problems: list[Problem] = []
+    contract = Contract(Source("", b""), AD_HOC_AGENT, Place(), (), includes=(Include(Place(), preset=use),))
+    policy = merge.merge(expand([contract], lambda _: [], problems), 0, problems)
+    _raise(problems)
+    return policy
 
 
 def budget_from(base: Budget, flags: PolicyFlags) -> Budget:
@@ -152,14 +172,25 @@ def _load_contracts(paths: Iterable[str], read: Read, problems: list[Problem]) -
         for name, data in files:
             sources.setdefault((os.path.basename(name), data), Source(name, data))
     contracts = []
-    for source in sources.values():
-        loaded = load(source, problems)
+    for loaded in load_all(sources.values(), problems):
         if isinstance(loaded, Spec):
             message = 'this has no "agent", so it reads as a run spec; give a run spec with --spec'
             problems.append(Problem(loaded.place, message))
-        elif loaded:
+        else:
             contracts.append(loaded)
     return contracts
+
+
+def _flag_contract(flags: PolicyFlags, rules: tuple[Rule, ...], problems: list[Problem]) -> Contract:
+    """Return a contract with no file, which has these rules and includes each --preset."""
+    includes = []
+    for text in _listed(flags, "presets"):
+        try:
+            if use := use_with(*split_flag(text), problems):
+                includes.append(Include(Place(FLAG), preset=use))
+        except ValueError as error:
+            problems.append(Problem(Place(FLAG), f"{quoted(text.partition(',')[0])}: {error}"))
+    return Contract(Source("", b""), "", Place(FLAG), rules, includes=tuple(includes))
 
 
 def _flag_spec(flags: PolicyFlags, problems: list[Problem]) -> Spec:

@@ -9,8 +9,8 @@ from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.sources import Place, Problem, quoted, suggestion
 from ebpf_egress.model.dimensions import Dimension
 from ebpf_egress.model.stored_policy import ClassShare
+from ebpf_egress.policy.credentials import credential_name
 from ebpf_egress.policy.limits import CONTRACT_ORDER, limit_parser, or_infinity
-from ebpf_egress.policy.load.credential import credential_name
 from ebpf_egress.policy.load.shares import read_class_shares
 from ebpf_egress.policy.rules import Budget, Rule
 from ebpf_egress.policy.shares import spell_class_share, tightest_shares

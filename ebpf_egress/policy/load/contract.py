@@ -1,7 +1,8 @@
-"""Reads one file: a contract, a single exception or a run spec."""
+"""Reads one file: a contract, a single exception, a run spec or a rule set."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ebpf_egress.config import document, scalars
@@ -12,11 +13,16 @@ from ebpf_egress.policy import names
 from ebpf_egress.policy.destinations import parse_port
 from ebpf_egress.policy.load.budget import StatedBudget, read_budget
 from ebpf_egress.policy.load.payload import read_payload_classes
+from ebpf_egress.policy.load.preset import PresetUse, read_preset
 from ebpf_egress.policy.load.rule import RULE_KEYS, capability, read_rule
 from ebpf_egress.policy.payloads import PayloadClass
 from ebpf_egress.policy.rules import Deny, Inbound, Rule
 
-CONTRACT_KEYS = ("version", "agent", "budget", "rules", "deny", "payload_classes", "inbound")
+RULE_SET_KEYS = ("version", "include", "rules", "deny", "payload_classes")
+CONTRACT_KEYS = ("version", "agent", "budget", "include", "rules", "deny", "payload_classes", "inbound")
+# An included rule gets these from its entry of `include`, unless it has its own.
+INHERITED_KEYS = ("justification", "approved_by")
+INCLUDE_KEYS = ("preset", "with", "file", *INHERITED_KEYS, "expires_at")
 EXCEPTION_KEYS = ("requesting_agent", *RULE_KEYS)
 SPEC_KEYS = ("version", "contract", "identity", "reach", "budget")
 DENY_KEYS = ("hosts", "id", "class")
@@ -31,6 +37,16 @@ class StatedReach(NamedTuple):
     place: Place
 
 
+class Include(NamedTuple):
+    """One entry of `include`. It has either a file or a preset."""
+
+    place: Place
+    file: str | None = None
+    preset: PresetUse | None = None
+    inherited: Mapping[str, YamlNode] = {}
+    expires_at: float | None = None
+
+
 @dataclass(frozen=True)
 class Contract:
     source: Source
@@ -43,6 +59,9 @@ class Contract:
     inbound: tuple[Inbound, ...] = ()
     payload_classes: tuple[tuple[PayloadClass, Place], ...] = ()
     is_exception: bool = False
+    includes: tuple[Include, ...] = ()
+    """These are still to be read."""
+    included: tuple[Source, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,7 +86,7 @@ def load(source: Source, problems: list[Problem]) -> Contract | Spec | None:
         if "requesting_agent" in keys or ("destination" in keys and "rules" not in keys):
             return _exception(source, Fields(source.name, found, node, EXCEPTION_KEYS))
         is_spec = keys & {"contract", "reach", "identity"} or keys == {"version", "budget"}
-        if is_spec and not keys & {"agent", "rules"}:
+        if is_spec and not keys & {"agent", "rules", "include"}:
             return _spec(source, Fields(source.name, found, node, SPEC_KEYS))
         return _contract(source, Fields(source.name, found, node, CONTRACT_KEYS))
     except PolicyError as error:
@@ -77,19 +96,63 @@ def load(source: Source, problems: list[Problem]) -> Contract | Spec | None:
         problems += sorted(found, key=lambda problem: problem.place)
 
 
+def read_rule_set(
+    source: Source, node: YamlNode, inherited: Mapping[str, YamlNode], problems: list[Problem]
+) -> Contract:
+    """Read what a contract includes. The result has no agent."""
+    fields = Fields(source.name, problems, node, CONTRACT_KEYS)
+    for key in fields.nodes.keys() & set(CONTRACT_KEYS) - set(RULE_SET_KEYS):
+        fields.complain(f'a rule set has no "{key}"; only a contract does', fields.at(key).line)
+    fields.need("version")
+    return _rule_set(source, fields, inherited)
+
+
 def _contract(source: Source, fields: Fields) -> Contract:
     fields.need("version", "agent")
+    return replace(
+        _rule_set(source, fields, {}),
+        agent=fields.get("agent", scalars.agent) or "",
+        budget=read_budget(fields),
+        inbound=tuple(_inbound(fields.within(n, INBOUND_KEYS, "inbound")) for n in fields.items("inbound")),
+    )
+
+
+def _rule_set(source: Source, fields: Fields, inherited: Mapping[str, YamlNode]) -> Contract:
     fields.get("version", scalars.version)
+    rules = [
+        replace(node, value={**inherited, **node.value}) if isinstance(node.value, dict) else node
+        for node in fields.items("rules")
+    ]
+    includes = (_include(fields.within(node, INCLUDE_KEYS, "include")) for node in fields.items("include"))
     return Contract(
         source=source,
-        agent=fields.get("agent", scalars.agent) or "",
+        agent="",
         place=fields.at("agent"),
-        rules=tuple(_rule(fields, node, number) for number, node in enumerate(fields.items("rules"), 1)),
-        budget=read_budget(fields),
+        rules=tuple(_rule(fields, node, number) for number, node in enumerate(rules, 1)),
         deny=tuple(_deny(fields, node) for node in fields.items("deny")),
-        inbound=tuple(_inbound(fields.within(n, INBOUND_KEYS, "inbound")) for n in fields.items("inbound")),
         payload_classes=tuple(read_payload_classes(fields)),
+        includes=tuple(include for include in includes if include.file or include.preset),
     )
+
+
+def _include(fields: Fields) -> Include:
+    if fields.is_mapping and ("file" in fields) == ("preset" in fields):
+        fields.complain('give either "preset: NAME@VERSION" or "file: PATH"')
+    elif "file" in fields and "with" in fields:
+        fields.complain('"with" is for a preset; a file has no parameters', fields.at("with").line)
+    return Include(
+        fields.place,
+        fields.get("file", _included_path),
+        read_preset(fields),
+        {key: fields.nodes[key] for key in INHERITED_KEYS if fields.get(key, scalars.prose)},
+        fields.get("expires_at", scalars.moment),
+    )
+
+
+def _included_path(text: str) -> str:
+    if "://" in text or "\0" in text or text.startswith("~"):
+        raise ValueError("write the path of a local file, whole or from this file's folder")
+    return text
 
 
 def _exception(source: Source, fields: Fields) -> Contract:
@@ -135,6 +198,19 @@ def _deny(contract: Fields, node: YamlNode) -> Deny:
     fields.need("hosts")
     id, class_ = fields.get("id", scalars.slug), fields.get("class", scalars.lower_slug)
     return Deny(fields.each("hosts", _denied_host), id, class_, fields.place)
+
+
+def node_deny(written: Iterable[tuple[str, Place]]) -> tuple[str, ...]:
+    """Read the node setting `deny`, or raise PolicyError."""
+    hosts, problems = [], []
+    for text, place in written:
+        try:
+            hosts.append(_denied_host(text))
+        except ValueError as error:
+            problems.append(Problem(place, f"deny: {quoted(text)}: {error}"))
+    if problems:
+        raise PolicyError(problems)
+    return tuple(sorted(set(hosts)))
 
 
 def _denied_host(text: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ebpf_egress.config import scalars
 from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.fields import Fields
-from ebpf_egress.policy.credentials import PATH_MARK, Credential, PathSlot, SigningScope
+from ebpf_egress.policy.credentials import PATH_MARK, Credential, PathSlot, SigningScope, credential_name
 
 CREDENTIAL_KEYS = (
     *("name", "header", "prefix", "basic_user", "query", "path", "sigv4", "client_cert"),
@@ -45,12 +45,6 @@ def unmarked(text: str, credential: Credential | None) -> str:
     pieces = text.split("/")
     at = slot.position + (3 if "://" in text else 1)
     return "/".join("*" if index == at else piece for index, piece in enumerate(pieces))
-
-
-def credential_name(text: str) -> str:
-    if text.lower() in ("no", "none", "false", "off", "yes", "true", "on", "own", "unlimited"):
-        raise ValueError("expected the name of a file in credentials_dir; for no credential, leave it out")
-    return scalars.slug(text)
 
 
 def _one(rule: Fields, node: YamlNode) -> Credential | None:

@@ -35,7 +35,7 @@ def merge(contracts: Sequence[Contract], now: float, problems: list[Problem]) ->
         inbound=tuple(entry for contract in contracts for entry in contract.inbound),
         payload_classes=classes,
         capped=tuple(sorted(stated.keys)),
-        sources=tuple(pin(contract.source) for contract in contracts),
+        sources=tuple(dict.fromkeys(pin(s) for c in contracts for s in (c.source, *c.included) if s.name)),
     )
     problems += ties(policy, now)
     problems += bypasses(policy, now)
@@ -77,7 +77,7 @@ def with_payloads(
 
 
 def about(rule: Rule, message: str) -> Problem:
-    return Problem(rule.place, f"rule {quoted(rule.id)}: {message}")
+    return Problem(rule.place, f"{rule.label}: {message}")
 
 
 def unmet(rules: Iterable[Rule], require: Collection[str]) -> Iterator[Problem]:

@@ -19,6 +19,8 @@ class Change(NamedTuple):
     new: str | None
     rule: str | None = None
     destination: str | None = None
+    included: str | None = None
+    """This names the preset or rule set that the rule came from."""
 
     def reversed(self) -> "Change":
         return self._replace(old=self.new, new=self.old)
@@ -42,7 +44,18 @@ def diff(old: Policy, new: Policy, now: float) -> Diff:
     )
     # A value that was replaced by an unrelated one is listed once, as a widening.
     narrowed = [back for change in _beyond(new, old, now) if (back := change.reversed()) not in widened]
-    return Diff(list(dict.fromkeys(widened)), list(dict.fromkeys(narrowed)), list(_notes(old, new, now)))
+    return Diff(
+        _traced(widened, new, old), _traced(narrowed, old, new), _traced(_notes(old, new, now), new, old)
+    )
+
+
+def _traced(changes: Iterable[Change], likely: Policy, other: Policy) -> list[Change]:
+    """Name the include that each change's rule came from. Repeats count once."""
+    traced = []
+    for change in dict.fromkeys(changes):
+        rule = likely.rule(change.rule or "") or other.rule(change.rule or "")
+        traced.append(change._replace(included=rule.included if rule else None))
+    return traced
 
 
 def _beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:

@@ -14,7 +14,7 @@ def as_text(diff: Diff) -> str:
     for title, changes in _sections(diff):
         lines.append(f"{title}:")
         for change in changes:
-            subject = f'rule "{change.rule}": ' if change.rule else ""
+            subject = f'rule "{change.rule}"{_origin(change.included)}: ' if change.rule else ""
             subject += f"{change.destination}: " if change.destination else ""
             lines.append(printable(f"  {subject}{_sentence(change)}"))
     return "\n".join(lines)
@@ -25,13 +25,8 @@ def as_markdown(diff: Diff) -> str:
     for title, changes in _sections(diff):
         rows = ["| Rule | Destination | What | Before | After |", "|---|---|---|---|---|"]
         for c in changes:
-            cells = (
-                code_span(c.rule),
-                code_span(c.destination),
-                c.aspect,
-                code_span(c.old),
-                code_span(c.new),
-            )
+            rule = code_span(c.rule) + _origin(code_span(c.included))
+            cells = (rule, code_span(c.destination), c.aspect, code_span(c.old), code_span(c.new))
             rows.append(f"| {' | '.join(cells)} |")
         blocks += [f"### {title} ({len(changes)})", "\n".join(rows)]
     return "\n\n".join(blocks)
@@ -40,6 +35,10 @@ def as_markdown(diff: Diff) -> str:
 def _sections(diff: Diff) -> Iterator[tuple[str, list[Change]]]:
     titles = ("Widened", "Narrowed", "Other changes")
     return ((title, changes) for title, changes in zip(titles, diff, strict=True) if changes)
+
+
+def _origin(included: str | None) -> str:
+    return f" (from {included})" if included else ""
 
 
 def _sentence(change: Change) -> str:

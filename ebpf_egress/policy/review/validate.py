@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from ebpf_egress.config.sources import Place, PolicyError, Problem, Source
 from ebpf_egress.errors import InvalidInput
 from ebpf_egress.policy.effective import Policy
-from ebpf_egress.policy.load.assemble import Read, assemble
-from ebpf_egress.policy.load.contract import Contract, Spec, load
+from ebpf_egress.policy.load.assemble import assemble
+from ebpf_egress.policy.load.contract import Contract, Spec
 from ebpf_egress.policy.load.drops import ineffective_drops
+from ebpf_egress.policy.load.include import Read, expand, load_all
 from ebpf_egress.policy.load.merge import merge
 from ebpf_egress.policy.review.lint import warnings
 
@@ -25,8 +26,14 @@ def validate(paths: Sequence[str], read: Read, now: float) -> Findings:
     findings = Findings()
     units: list[list[Contract]] = []
     loose: list[Contract] = []
-    for path in paths:
-        contracts = list(_load(path, read, now, findings))
+    sources = {path: list(_read(path, read, findings)) for path in dict.fromkeys(paths)}
+    loaded = load_all((source for found in sources.values() for source in found), findings.errors)
+    by_name = {each.source.name: each for each in loaded if isinstance(each, Contract)}
+    for spec in loaded:
+        if isinstance(spec, Spec) and spec.source:
+            _check_spec(spec.source, spec, read, now, findings)
+    for path, found in sources.items():
+        contracts = [by_name[source.name] for source in found if source.name in by_name]
         if [contract.source.name for contract in contracts] == [path]:
             loose += contracts
         else:
@@ -36,9 +43,11 @@ def validate(paths: Sequence[str], read: Read, now: float) -> Findings:
         exceptions = [contract for contract in group if contract.is_exception]
         units += [[contract, *exceptions] for contract in group if not contract.is_exception] or [exceptions]
     for unit in units:
-        policy = merge(unit, now, findings.errors)
+        known = len(findings.errors)
+        policy = merge(expand(unit, read, findings.errors), now, findings.errors)
         findings.errors += ineffective_drops(policy, now)
-        if not any(problem.place.file == c.source.name for problem in findings.errors for c in unit):
+        names = {contract.source.name for contract in unit}
+        if len(findings.errors) == known and not any(p.place.file in names for p in findings.errors):
             findings.policies.append(policy)
             findings.warnings += warnings(policy, now, {c.rules[0].id for c in unit if c.is_exception})
     findings.errors = sorted(dict.fromkeys(findings.errors), key=lambda problem: problem.place)
@@ -46,8 +55,8 @@ def validate(paths: Sequence[str], read: Read, now: float) -> Findings:
     return findings
 
 
-def _load(path: str, read: Read, now: float, findings: Findings) -> Iterator[Contract]:
-    """Yield the contracts at a path, and check its run specs on the way."""
+def _read(path: str, read: Read, findings: Findings) -> Iterator[Source]:
+    """Yield the files at a path that have not been seen yet."""
     try:
         sources = [Source(*file) for file in read(path)]
     except InvalidInput as error:
@@ -58,11 +67,7 @@ def _load(path: str, read: Read, now: float, findings: Findings) -> Iterator[Con
     for source in sources:
         if source.name not in findings.files:
             findings.files.append(source.name)
-            loaded = load(source, findings.errors)
-            if isinstance(loaded, Contract):
-                yield loaded
-            elif loaded:
-                _check_spec(source, loaded, read, now, findings)
+            yield source
 
 
 def _check_spec(source: Source, spec: Spec, read: Read, now: float, findings: Findings) -> None:

@@ -68,7 +68,7 @@ def test_attach_takes_paths_and_a_single_value_for_a_list(daemon, tmp_path):
     (contract := tmp_path / "c.yaml").write_bytes(b"agent: a")
     daemon.answer({"result": None})
     client.attach(cgroup=Path("/c"), contracts=contract, allow="a.test", window=60)
-    call, files, _ = parse_request(daemon.lines[0])
+    call, files, *_ = parse_request(daemon.lines[0])
     given = {flag: value for flag, value in call.flags.items() if value}
     assert (call.cgroup, given) == ("/c", {"contracts": [str(contract)], "allow": ["a.test"], "window": 60})
     assert files == {str(contract): [(str(contract), b"agent: a")]}

@@ -38,7 +38,7 @@ def line(op, args, **more):
     ],
 )
 def test_a_call_that_fits_is_taken_as_it_is(op, args, call):
-    assert parse_request(line(op, args, files={"c": []})) == (call, {"c": []}, None)
+    assert parse_request(line(op, args, files={"c": []})) == (call, {"c": []}, None, {})
 
 
 def test_a_call_id_is_passed_on():

@@ -36,6 +36,7 @@ def test_it_is_a_schema_with_the_loaders_keys_and_words():
         "spec": load.SPEC_KEYS,
         "rule": ("id", *load_rule.RULE_KEYS),
         "budget": BUDGET_KEYS,
+        "include": load.INCLUDE_KEYS,
         "deny": load.DENY_KEYS,
         "inbound": load.INBOUND_KEYS,
         "payload_class": load_payload.PAYLOAD_KEYS,
