@@ -37,7 +37,7 @@ SEEDS = [
 
 def check(data):
     try:
-        call, files, call_id = parse_request(data)
+        call, files, call_id, _ = parse_request(data)
         caller = Caller(1, 0, files, call_id)
         orjson.dumps([msgspec.to_builtins(call), call_id])
         assert caller.size >= 0

@@ -95,8 +95,10 @@ def npm_registry(url):
 class GitHost:
     """It serves the repositories in `root` with `git http-backend`, and Git LFS's batch API beside them."""
 
-    def __init__(self, url, root, env):
-        self._url, self._env = url, env | {"GIT_PROJECT_ROOT": str(root), "GIT_HTTP_EXPORT_ALL": "1"}
+    def __init__(self, url, root, env, storage=None):
+        """LFS objects are uploaded to `url`, and downloaded from `storage`."""
+        self._places = {"upload": url, "download": storage or url}
+        self._env = env | {"GIT_PROJECT_ROOT": str(root), "GIT_HTTP_EXPORT_ALL": "1"}
         self.objects = {}
 
     def __call__(self, request):
@@ -121,8 +123,9 @@ class GitHost:
         return Reply(body, headers=dict(line.split(": ", 1) for line in head.decode().splitlines()))
 
     def _batch(self, call):
+        place = self._places[call["operation"]]
         objects = [
-            each | {"actions": {call["operation"]: {"href": f"{self._url}/objects/{each['oid']}"}}}
+            each | {"actions": {call["operation"]: {"href": f"{place}/objects/{each['oid']}"}}}
             for each in call["objects"]
         ]
         return _json({"transfer": "basic", "objects": objects}, "application/vnd.git-lfs+json")
