@@ -9,8 +9,9 @@ from ebpf_egress.policy.decide.synthetic import is_synthetic
 
 
 def cause(host: str, address: str) -> str:
-    kind = "a private or special address" if guard.is_guarded(address) else "an address of the node"
-    return f"{host} resolves to {address}, which is {kind}"
+    if guard.is_guarded(address):
+        return f"{host} resolves to {address}, which is a private or special address"
+    return f"{host} resolves to {address}, which is the node's own or from the sandbox's own hosts file"
 
 
 def remedy(host: str, address: str) -> str | None:
@@ -18,6 +19,10 @@ def remedy(host: str, address: str) -> str | None:
     if is_synthetic(address) or not guard.may_be_a_server(address):
         return None
     return f'if that address is expected, give the rule for {host} `networks: ["{ip_network(address)}"]`'
+
+
+def sentence(host: str, address: str) -> str:
+    return "; ".join(filter(None, (cause(host, address), remedy(host, address))))
 
 
 def advise(event: DecisionEvent) -> None:

@@ -17,6 +17,7 @@ FILE_BYTES = 64 << 10
 MOUNTS_BYTES = 1 << 20
 MOST_CGROUPS = 16
 FIRST_READ_SECONDS = 2.0
+LOOKS_PER_READ = 10  # of a sandbox's own file
 
 _HOSTS_MOUNT = re.compile(rb"^(?:\S+ ){4}(\S*/etc/hosts) ", re.MULTILINE)
 
@@ -25,7 +26,7 @@ class HostsFiles:
     def __init__(self, node: WatchedFile[HostsTable], sync: Callable[[list[Sandbox]], None]) -> None:
         """`sync` brings the grants of some sandboxes in line with the files."""
         self._node, self._sync = node, sync
-        self._synced = node.value
+        self._synced, self._looks = node.value, 0
         self._reading: dict[Sandbox, asyncio.Future[HostsTable]] = {}
 
     def look(self, sandboxes: list[Sandbox]) -> None:
@@ -34,8 +35,10 @@ class HostsFiles:
         if self._node.value != self._synced:
             self._synced = self._node.value
             self._sync(sandboxes)
+        self._looks += 1
         for sandbox in sandboxes:
-            self._start(sandbox)
+            if sandbox.reach.hosts.follows_own and (self._looks + sandbox.number) % LOOKS_PER_READ == 0:
+                self._start(sandbox)
 
     async def read_first(self, sandbox: Sandbox | None) -> None:
         """Return once a new sandbox's own file is in force, so that its first connection works."""
@@ -45,7 +48,7 @@ class HostsFiles:
     def _start(self, sandbox: Sandbox) -> asyncio.Future[HostsTable] | None:
         """An agent can make a read hang, so each has a thread of its own, and a sandbox has one at a time."""
         cgroup = sandbox.processes
-        if sandbox.launched or not cgroup or not sandbox.run.active or not sandbox.reach.hosts.reads_own:
+        if sandbox.launched or not cgroup or not sandbox.run.active:
             return None
         if sandbox not in self._reading:
             read: Future[HostsTable] = Future()
@@ -57,7 +60,8 @@ class HostsFiles:
     def _finish(self, sandbox: Sandbox) -> None:
         table = self._reading.pop(sandbox).result()
         run = sandbox.run
-        if table and run.active and run.life.keeps_sandbox and sandbox.reach.take_own_hosts(run, table):
+        changed = table and run.active and run.life.keeps_sandbox and sandbox.reach.take_own_hosts(run, table)
+        if changed and sandbox.reach.hosts.follows_own:
             self._sync([sandbox])  # A tunnel's name may have come to share an address with an inspected one.
 
 

@@ -1,9 +1,10 @@
-"""Follows the addresses of the node's upstream proxy, and checks that it takes the node's connections."""
+"""Follows the addresses of the upstream proxy, and checks the proxy once a run has failed to use it."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 
+from ebpf_egress.model.events import DecisionEvent, Event
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.remedies import REMEDIES
 from ebpf_egress.node.health.checks import NamedCheck
@@ -14,49 +15,69 @@ from ebpf_egress.proxy.messages import ProxyFailure
 from ebpf_egress.runs.proxy_routing import ProxyRouting
 
 PROBE_HOST = "doctor.ebpf-egress.test"  # It is reserved, so the proxy has nowhere to connect to.
-PROBE_SECONDS = 5.0
-HEALTHY_SECONDS, FAILING_SECONDS = 30.0, 2.0  # between two looks at the proxy
-
-_FAULTS = (Reason.PROXY_UNREACHABLE, Reason.PROXY_AUTH_FAILED)
+PROBE_SECONDS = 10.0
+LOOKUP_SECONDS = 3.0
+ADDRESS_SECONDS = 10.0  # between two lookups of the proxy's name
+# A proxy that is failing is probed again after this long. Many logins with a wrong password lock an account.
+_REPEAT_SECONDS = {Reason.PROXY_UNREACHABLE.slug: 2.0, Reason.PROXY_AUTH_FAILED.slug: 300.0}
+_PAUSE_SECONDS = 2.0  # at least, between two probes that runs' failures start
 
 
 async def probe(proxy: ProxyConnector) -> list[HealthFinding]:
     """Ask for a tunnel to a reserved name. Any answer in HTTP but a 407 shows that the proxy serves us."""
     try:
-        async with asyncio.timeout(PROBE_SECONDS + connector.CONNECT_SECONDS):
+        async with asyncio.timeout(PROBE_SECONDS):
             (await proxy.tunnel(PROBE_HOST, 443)).close()
     except ProxyFailure as failure:
-        if failure.reason in _FAULTS:
-            return [HealthFinding("fail", failure.cause, REMEDIES[failure.reason])]
+        if failure.reason.slug in _REPEAT_SECONDS:
+            return [_finding(failure.reason, failure.cause)]
     except TimeoutError:
-        cause = f"the proxy {proxy.proxy} did not answer a CONNECT in time"
-        return [HealthFinding("fail", cause, REMEDIES[Reason.PROXY_UNREACHABLE])]
+        cause = f"the proxy {proxy.proxy} did not answer CONNECT in {PROBE_SECONDS:.0f} s"
+        return [_finding(Reason.PROXY_UNREACHABLE, cause)]
     return []
 
 
+def _finding(reason: Reason, cause: str) -> HealthFinding:
+    return HealthFinding("fail", cause, REMEDIES[reason], reason.slug)
+
+
 class ProxyWatch:
+    """A run's failure says when to probe, and the probe gives the verdict. A sound proxy is never probed."""
+
     def __init__(self, routing: ProxyRouting, upstream_ca: str | None) -> None:
-        self.findings: list[HealthFinding] = []
+        self.check = NamedCheck("upstream-proxy", f"no failure at {routing.proxy}", lambda: self._findings)
+        self._findings: list[HealthFinding] = []
         self._routing = routing
         self._connector = ProxyConnector(routing.proxy, upstream_ca)
-        self.check = NamedCheck("upstream-proxy", f"{routing.proxy} takes connections", lambda: self.findings)
+        self._in_doubt = asyncio.Event()
+
+    def observe(self, event: Event) -> None:
+        if isinstance(event, DecisionEvent) and event.error in _REPEAT_SECONDS:
+            self._in_doubt.set()
 
     async def learn_addresses(self) -> bool:
         """Say whether the proxy has an address that no sandbox is yet kept from."""
         with contextlib.suppress(ProxyFailure, TimeoutError):
-            async with asyncio.timeout(PROBE_SECONDS):
+            async with asyncio.timeout(LOOKUP_SECONDS):
                 return self._routing.learn(await connector.look_up(self._routing.proxy))
         return False
 
-    async def follow(self, on_new_address: Callable[[], None]) -> None:
-        """This only opens a connection. Logins with a wrong password would get the account locked."""
+    async def follow_addresses(self, on_new_address: Callable[[], None]) -> None:
         while True:
-            try:
-                (await self._connector.open()).close()
-            except ProxyFailure as failure:
-                self.findings = [HealthFinding("fail", failure.cause, REMEDIES[failure.reason])]
-            else:
-                self.findings = []
-            await asyncio.sleep(FAILING_SECONDS if self.findings else HEALTHY_SECONDS)
+            await asyncio.sleep(ADDRESS_SECONDS)
             if await self.learn_addresses():
                 on_new_address()
+
+    async def follow_health(self) -> None:
+        while True:
+            await self._in_doubt.wait()
+            self._findings = await probe(self._connector)
+            while self._findings:
+                await asyncio.sleep(_REPEAT_SECONDS[self._findings[0].subject])
+                await self.probe_if_failing()
+            self._in_doubt.clear()
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def probe_if_failing(self) -> None:
+        if self._findings:
+            self._findings = await probe(self._connector)

@@ -96,6 +96,14 @@ class NodeNames:
             lookups = await self._race(name, usable)
         return self._behind_proxy(name, lookups) if self._may_be_proxied(name) else lookups
 
+    def failure(self, name: str, rcode: int) -> str:
+        """Say why a lookup gave no address."""
+        servers = ", ".join(server.text for server in self.upstream.servers)
+        if rcode == SERVFAIL:
+            return f"the node's DNS ({servers}) failed or gave no answer for {name}"
+        found = "does not exist" if rcode == NXDOMAIN else "has no address"
+        return f"the node's DNS ({servers}) says that {name} {found}"
+
     def _known(self, name: str) -> _Lookups:
         if listed := _LOOPBACK if is_localhost(name) else self.hosts.value.get(name):
             return {f: Lookup(NOERROR, [a for a in listed if _family(a) == f], HOSTS_TTL) for f in FAMILIES}

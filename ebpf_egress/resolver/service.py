@@ -312,7 +312,7 @@ class Resolver:
         # The TTL that we state leaves out the time for which we repeat it, so no client overstays.
         repeat = min(lookup.ttl / 2, REPEAT_SECONDS) if job.epoch == self._policy.epoch else 0.0
         if not lookup.addresses:
-            if lookup.rcode == wire.SERVFAIL:
+            if lookup.rcode == wire.SERVFAIL and job.family != 6:  # Most clients do without AAAA.
                 self._policy.failed(job.query.name, job.sender)
             ttl = int(lookup.ttl - repeat)
             return _Answer(write_answer(job.query, lookup.rcode, lookup.records, ttl, job.limit), repeat)

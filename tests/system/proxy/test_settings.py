@@ -2,7 +2,7 @@
 
 import json
 
-from ebpf_egress.lab import wait_for
+from ebpf_egress.lab import Reply, wait_for
 from ebpf_egress.policy.decide.synthetic import is_synthetic
 from tests.support.agent import refused
 from tests.support.contracts import allow, contract_flags
@@ -30,9 +30,11 @@ def test_a_407_is_reported_as_the_proxys_and_a_new_password_needs_no_restart(lab
     wait_for(lambda: len(agent.events(error="proxy-auth-failed")) == 2)
     shown = lab.egress("status", agent.id, env={"COLUMNS": "400"}).stdout
     assert "answered 407" in shown and "upstream_proxy_auth_file" in shown
+    wait_for(lambda: not lab.status()["node"]["healthy"])
 
     login.write_text(f"\ufeff{USER}:{PASSWORD}\r\n")
     assert [agent.request("GET", url) for url in urls] == [200, 200]
+    assert proxy_check(lab)["level"] == "ok" and lab.status()["node"]["healthy"]
 
     squid.process.kill()
     squid.process.wait()
@@ -106,7 +108,7 @@ def test_a_proxy_that_inspects_tls_works_through_upstream_ca(make_lab):
         assert squid.wait_for("GET", url).status == 200
 
 
-def test_a_proxy_that_guards_addresses_lets_any_host_run_and_dns_that_is_silent_holds_nothing_up(lab, world):
+def test_a_proxy_that_guards_addresses_lets_any_host_run_and_dns_may_be_silent(lab, world):
     silent = world.dns_server()
     silent.override = lambda query: None
     squid = behind_squid(lab, also_routed=[silent.address])
@@ -116,6 +118,10 @@ def test_a_proxy_that_guards_addresses_lets_any_host_run_and_dns_that_is_silent_
     assert fetch(agent, "any.test") == 200
     assert "any.test" in silent.names
     assert refused(agent.attempt("echo", squid.address, squid.port))
+
+    world.http("any.test")
+    echoed = agent.command("curl", "-s", "-X", "TRACE", "-H", "Max-Forwards: 0", "http://any.test/")[1]
+    assert "proxy-refused" in echoed and "authorization" not in echoed.lower()
 
 
 def test_a_run_from_before_the_proxy_is_sent_through_it_or_refused(lab, world):
@@ -132,6 +138,29 @@ def test_a_run_from_before_the_proxy_is_sent_through_it_or_refused(lab, world):
     squid.wait_for("CONNECT", "db.test:5432")
     assert refused(denying.attempt("request", "GET", "https://a.test/"))
     assert "proxy_guards_addresses" in denying.denial(reason="address-unchecked")["cause"]
+
+
+def test_tokens_webhooks_and_approved_requests_go_through_it(lab, world):
+    squid, hook = behind_squid(lab), world.http("hooks.test")
+    world.https("id.test", app=lambda request: Reply(b'{"access_token": "issued-token", "expires_in": 600}'))
+    api, late = world.https("api.test"), world.https("late.test")
+    secret = lab.write("client-secret", "s3cret", 0o600)
+    oauth2 = {"token_url": "https://id.test/token", "client_id": "agents", "client_secret_file": secret}
+    lab.configure(credentials={"crm": {"oauth2": oauth2}}, notify=[{"webhook": "http://hooks.test/in?a=b"}])
+    trust_node_ca(lab)
+    flags = contract_flags(lab, {"destination": "https://api.test/v1", "credential": "crm"})
+    agent = InCgroup(lab, *flags, "--on-deny", "hold")
+    assert fetch(agent, "api.test", "/v1") == 200
+    assert api.requests[0].headers["Authorization"] == "Bearer issued-token"
+
+    agent.begin("request", "GET", "https://late.test/page", timeout=60)
+    (held,) = wait_for(lambda: json.loads(lab.egress("pending", "--json").stdout)["pending"])
+    wait_for(lambda: hook.requests, "the notice of the held request")
+    assert hook.requests[0].path == "/in?a=b" and "Proxy-Authorization" not in hook.requests[0].headers
+    assert "late.test" not in world.dns.names
+    lab.egress("approve", held["id"], "--by", "dana", "--ticket", "OPS-7", "--once", check=True)
+    assert agent.outcome() == 200 and len(late.requests) == 1
+    squid.wait_for("CONNECT", "id.test:443")
 
 
 def test_without_the_setting_a_proxy_variable_gets_a_hint(lab):

@@ -131,6 +131,7 @@ def test_a_containers_own_hosts_file_counts_only_within_networks_from_its_first_
     wait_for(lambda: box.status == "stopped", "the container to exit")
     assert box.output.split() == ["ok", "refused"]
     assert outside.connections == []
+    assert f"{outside.address}/32" in lab.wait_event(reason="address-guard", host=f"www.{domain}")["remedy"]
 
 
 def test_a_server_on_the_node_is_reached_as_localhost(lab):
