@@ -51,6 +51,7 @@ def attach(
     reauthorize_command: str | None = None,
     approve_command: str | None = None,
     authorization: RemoteAuthorization | None = None,
+    hosts: str | None = None,
     start: bool = False,
     config: str | None = None,
 ) -> RunStatus:
@@ -67,7 +68,7 @@ def attach(
         sandbox=sandbox,
         reauthorize_command=reauthorize_command,
         authorization=authorization and _plain(authorization),
-        **_given(approve_command=approve_command),
+        **_given(approve_command=approve_command, hosts=hosts),
     )
     return status
 

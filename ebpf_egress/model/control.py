@@ -48,6 +48,7 @@ class AttachCall(Call, frozen=True, tag="attach"):
     reauthorize_command: str | None = None
     authorization: RemoteAuthorization | None = None
     approve_command: str | None = None  # It is as `reauthorize_command`, with {id} for the denial's.
+    hosts: str = ""  # These lines are in the sandbox's own hosts file, which we may have no way to read.
 
 
 class TrustCall(Call, frozen=True, tag="trust"):

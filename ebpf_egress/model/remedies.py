@@ -31,6 +31,10 @@ REMEDIES: dict[Reason, str] = {
     Reason.UDP_NOT_PROXIED: "no proxy carries UDP; list the host in `no_proxy` if the node can reach it",
     Reason.DESTINATION_IS_PROXY: "unset the client's own proxy settings; the node uses the proxy for it",
     Reason.ADDRESS_UNCHECKED: "if the proxy refuses those addresses, set `proxy_guards_addresses: true`",
+    Reason.ADDRESS_SHARED: (
+        "have the client look the name up again; if a hosts file gives a tunnel and an inspected name one "
+        "address, or the rule is for UDP, inspect both names or neither"
+    ),
     Reason.LOOKUP_FAILED: (
         "mend `upstream_dns` or the node's resolv.conf; if the only way out is a proxy, set `upstream_proxy`"
     ),

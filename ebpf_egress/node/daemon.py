@@ -164,7 +164,9 @@ class Daemon:
             reserve,
             credentials,
         )
-        checks += [self._proxy.check] if self._proxy else []
+        if self._proxy:
+            checks.append(self._proxy.check)
+            self._observers.append(self._proxy.observe)
         self._health = HealthMonitor(settings.node_name, checks, dns, reserve, store, runs, journal, broker)
         self._status = StatusCalls(runs, ledger, self._health, self._denials.holds, families)
         self._control = ControlServer(self._perform, self._inside_run, reserve)
@@ -218,7 +220,8 @@ class Daemon:
         duties = [self._tick(), self._addresses.follow(self._guard_addresses), self._journal.outbox.deliver()]
         duties.append(self._health.watch())
         if self._proxy:
-            duties.append(self._proxy.follow(lambda: self._sync(self._enforcer.sandboxes)))
+            duties.append(self._proxy.follow_addresses(lambda: self._sync(self._enforcer.sandboxes)))
+            duties.append(self._proxy.follow_health())
         if settings.metrics:
             duties.append(self._metrics.serve(settings.metrics, self._health.report, self._reserve))
         running = [asyncio.create_task(duty) for duty in duties]
@@ -355,6 +358,8 @@ class Daemon:
                 return await self._status.status(call)
             case control.ExamineCall():
                 self._services.names.follow_resolv_conf()
+                if self._proxy:
+                    await self._proxy.probe_if_failing()
                 return await self._health.examine()
             case control.WaitCall():
                 return status(await self._calls.wait(call))

@@ -203,7 +203,7 @@ class SandboxServices:
     async def reach_warnings(self, run: Run, rule_ids: list[str]) -> list[str]:
         point = run.record.attach_point
         served = point and self._served.get(point.number)
-        return await served.dns_policy.warnings(rule_ids) if served else []
+        return await served.dns_policy.finder.warnings(rule_ids) if served else []
 
     def record(self, run: int, events: Sequence[BrokerEvent]) -> None:
         owner = self._runs.open.get(run)

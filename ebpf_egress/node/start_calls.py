@@ -19,6 +19,7 @@ from ebpf_egress.node.control import Caller
 from ebpf_egress.node.health.credentials import CredentialCheck
 from ebpf_egress.pki.trust import Trust
 from ebpf_egress.policy.load.assemble import budget_from
+from ebpf_egress.resolver.system import parse_hosts
 from ebpf_egress.runs import admission, discovery, placement
 from ebpf_egress.runs.admission import RunRequest
 from ebpf_egress.runs.attach_points import NoSandbox, process_cgroup
@@ -131,6 +132,7 @@ class StartCalls:
                 if request.recovery.kill_after and not process_cgroup(found.point):
                     raise InvalidInput("an interface has no processes to kill: leave out --kill-after")
                 run = self._admit(request, "isolate")
+                run.record.hosts = parse_hosts(call.hosts)
                 await self._manager.start(run, found.point, found.take_namespace(), approval)
                 self._departures.attached(run)
         await self._changes.carry_on(run)

@@ -236,4 +236,5 @@ def _successor(old: RunRecord, run_id: str, with_sandbox: bool) -> RunRecord:
     if with_sandbox:
         new.attach_point, new.request_digest = old.attach_point, old.request_digest
         new.aliases, new.was_refused = [*old.aliases, old.id], old.was_refused
+        new.hosts = old.hosts
     return new

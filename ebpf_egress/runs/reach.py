@@ -147,21 +147,23 @@ class KernelReach:
 
     def take_own_hosts(self, run: Run, hosts: Hosts) -> bool:
         """Grant what the sandbox's own hosts file adds, and say whether that has changed."""
-        changed, self.hosts.own = hosts != self.hosts.own, hosts
+        changed, self.hosts.read = hosts != self.hosts.read, hosts
         if changed:
             self._admit_listed(run)
         return changed
 
     def _admit_listed(self, run: Run) -> None:
         """No client asks for these again, so they are never evicted, and none can be withheld."""
-        run.guarded_hosts = {}
+        self.hosts.stated = run.record.hosts
+        refused = [*self.hosts.passed_over(run.policy, run.now())]
         with contextlib.suppress(QuotaFull):
             for host, address in self.hosts.entries(run.policy, run.now()):
                 decision = reach.address_decision(run.policy, host, address, run.now(), self._own)
                 if decision.allowed:
                     self.admit(run, host, address, uptime(), math.inf)
-                elif decision.reason is Reason.ADDRESS_GUARD and not parse_address(address).is_loopback:
-                    run.guarded_hosts[address] = host
+                elif decision.reason is Reason.ADDRESS_GUARD:
+                    refused.append((host, address))
+        run.guarded_hosts = {ip: host for host, ip in refused if not parse_address(ip).is_loopback}
 
     def clear(self) -> None:
         self.grants.clear()

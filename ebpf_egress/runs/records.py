@@ -79,6 +79,7 @@ class RunRecord(Struct):
     failed: list[FailureTotal] = []
     totals: Totals | None = None  # the ledger's figures, as last saved
     service_lost: list[ServiceLoss] = []
+    hosts: dict[str, list[str]] = {}  # the entries of its sandbox's hosts file that `attach` stated
 
     # The lifecycle. Only `at` writes these, and only `lifecycle` and the store read them.
     attached: bool = False

@@ -215,8 +215,7 @@ class _RunSurvey:
     def _note_guarded(self, event: DecisionEvent) -> None:
         host, address = event.destination.host, event.destination.ip
         if host and address and event.layer in ("dns", "connect") and len(self._guarded) < MAX_NEW_RULES:
-            said = f"Denied, as {guard_advice.cause(host, address)}", guard_advice.remedy(host, address)
-            self._guarded[host] = "; ".join(filter(None, said))
+            self._guarded[host] = f"Denied, as {guard_advice.sentence(host, address)}"
 
     def _note_observed(self, event: DecisionEvent) -> None:
         seen = next(iter(_destinations_of(event)), None)

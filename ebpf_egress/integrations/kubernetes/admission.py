@@ -52,7 +52,9 @@ class Admission:
         flags.pop("task", None)  # The cluster keeps tasks. The daemon's own record would never be cleared.
         namespace = self.api.get(f"/api/v1/namespaces/{pod.namespace}", metadata_only=True)
         check_namespace(pod, namespace["metadata"].get("annotations", {}) if namespace else {})
-        budget = assemble(flags, read_sources, time.time()).budget
+        policy = assemble(flags, read_sources, time.time())
+        budget = policy.budget
+        hosts = self._host_aliases(pod) if any(rule.networks for rule in policy.rules) else None
 
         if budget.per == "task":
             raise InvalidInput("a budget per task cannot be kept for a pod")
@@ -86,6 +88,7 @@ class Admission:
             sandbox={"namespace": pod.namespace, "pod": pod.name, "pod_uid": pod.uid},
             reauthorize_command=objects.reauthorize_command(pod.namespace, "{run}"),
             authorization=authorization,
+            hosts=hosts,
         )
         self.runs.note(status)
 
@@ -99,6 +102,12 @@ class Admission:
         if pod.uid != request.pod_uid and annotations.opts_in(pod.annotations):
             raise EgressError(f"pod {pod.namespace}/{pod.name} has been replaced, or is a static pod")
         return pod
+
+    def _host_aliases(self, pod: Pod) -> str | None:
+        """Give the lines that the kubelet adds to the pod's hosts file. Only this needs the pod's spec."""
+        found = self.api.get(f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}")
+        aliases = found["spec"].get("hostAliases", []) if found else []
+        return "\n".join(" ".join([alias["ip"], *alias.get("hostnames", [])]) for alias in aliases) or None
 
     def _reauthorized(self, earlier: PodRun) -> Json:
         if not (run := self.api.get(objects.path_of(earlier.run))):

@@ -117,16 +117,13 @@ def _from_now(moment: float | None) -> float | None:
 
 
 async def _from_server(client: OAuth2Client, settings: Settings, timeout: float) -> Fetched:
-    from http.client import HTTPException, HTTPSConnection
+    from http.client import HTTPException
 
-    from ebpf_egress.config.roots import system_context
+    from ebpf_egress.proxy.http_client import http_connection
 
     answer: Future[tuple[int, bytes]] = Future()
     answer.set_running_or_notify_cancel()
-    context = system_context()
-    if settings.upstream_ca:
-        context.load_verify_locations(settings.upstream_ca)
-    connection = HTTPSConnection(urlsplit(client.token_url).netloc, timeout=timeout, context=context)
+    connection = http_connection(client.token_url, settings.proxy, settings.upstream_ca, timeout)
 
     def post() -> None:
         try:

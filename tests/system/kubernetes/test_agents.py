@@ -73,6 +73,17 @@ def test_a_pod_is_enforced_from_set_up_to_tear_down(make_node, namespace, networ
     eventually(lambda: not lab.status(name_of(run))["attached"])
 
 
+def test_a_pods_host_aliases_count_only_within_networks(node, namespace):
+    lab, name = node.lab, "search.tools.svc.cluster.local"
+    inside, outside = lab.world.sink(None, 9200), lab.world.sink(None, 9200)
+    lab.run("nft", "-f-", input=CLUSTER_IP % inside.address, check=True)
+    aliases = [{"ip": address, "hostnames": [name]} for address in ("10.96.0.7", outside.address)]
+    sandbox = node.start(namespace.pod(hostAliases=aliases))
+    assert sandbox.send(500, "10.96.0.7", 9200) and inside.received == 500
+    assert not sandbox.send(10, outside.address, 9200) and not outside.connections
+    assert name not in lab.world.dns.names
+
+
 def test_a_jobs_retry_waits_on_any_node_for_one_reauthorization(cluster, make_node, namespace):
     one, two = make_node(), make_node()
     job = namespace.job()
