@@ -4,7 +4,7 @@ NEWEST := .cache/python-$(NEWEST_PYTHON)
 
 .PHONY: test-clients test-newest-python
 
-# The whole differential suite. `make test` takes only a few of its clients over the lossy link.
+# The whole differential suite. `make test` takes only some of its clients over the lossy link and through Squid.
 test-clients: setup-test
 	$(SUDO) env ALL_CLIENTS=1 $(BIN)/pytest -o cache_dir=.cache/pytest-root -n 2 tests/system/clients $(ARGS)
 

@@ -6,6 +6,7 @@ import io
 import json
 import subprocess
 import tarfile
+import threading
 import zipfile
 import zlib
 from urllib.parse import parse_qs
@@ -14,9 +15,10 @@ from ebpf_egress.lab import Reply
 
 BLOB = hashlib.shake_128(b"blob").digest(1 << 20)
 BINARY, HTML = {"Content-Type": "application/octet-stream"}, {"Content-Type": "text/html"}
-PAGE = """<!DOCTYPE html><link rel="icon" href="data:,"><script src="/script.js"></script><body></body>"""
+PAGE = """<!DOCTYPE html><link rel="icon" href="data:,">
+<p></p><img src="/wait"><script src="/script.js"></script>"""
 SCRIPT = """
-addEventListener("load", async () => {
+(async () => {
   const text = async (...request) => (await fetch(...request)).text();
   const form = new FormData();
   form.append("file", new Blob(["from a form"]), "a.txt");
@@ -29,12 +31,28 @@ addEventListener("load", async () => {
     await text("/login") + await text("/cookie"),
     (await fetch("/absent")).status,
   ];
-  document.body.textContent = results.join(" ");
-});
+  document.querySelector("p").textContent = results.join(" ");
+})().catch(error => document.querySelector("p").append(error)).finally(() => fetch("/done"));
 """
 
 
-def web(request):
+def web_site():
+    """A browser prints a page once it has loaded, so the page's image is held until its script is done."""
+    done = threading.Event()
+
+    def answer(request):
+        if request.path == "/page":
+            done.clear()
+        elif request.path == "/done":
+            done.set()
+        elif request.path == "/wait":
+            done.wait(300)
+        return _page(request)
+
+    return answer
+
+
+def _page(request):
     replies = {
         "/hello": Reply(b"hello"),
         "/moved": Reply(b"", 302, {"Location": "/hello"}),

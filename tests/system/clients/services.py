@@ -29,7 +29,7 @@ http {{
         gzip on; gzip_proxied any; gzip_types text/plain application/json;
         location / {{
             proxy_pass http://127.0.0.1:{port};
-            proxy_http_version 1.1; proxy_buffering off; proxy_force_ranges on;
+            proxy_http_version 1.1; proxy_buffering off; proxy_force_ranges on; proxy_read_timeout 300s;
             proxy_set_header Host $http_host;
             proxy_set_header X-Protocol $server_protocol;
         }}
@@ -80,7 +80,7 @@ class Services:
             own[host](address, folder, self._lab.ca.issue(host))
             return None
         app = {
-            WEB: apps.web,
+            WEB: apps.web_site(),
             PYPI: apps.python_index(),
             NPM: apps.npm_registry(f"https://{NPM}"),
             GIT: self._git,

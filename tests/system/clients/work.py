@@ -72,10 +72,8 @@ def _git(url, setup):
 
 
 def _browser(program):
-    flags = (
-        "--headless --no-sandbox --disable-gpu --disable-background-networking --virtual-time-budget=600000"
-    )
-    script = f"{program} {flags} --dump-dom https://{WEB}/page | sed -n 's/.*<body>\\(.*\\)<.body>.*/\\1/p'"
+    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking"
+    script = f"{program} {flags} --dump-dom https://{WEB}/page | sed -n 's/.*<p>\\(.*\\)<.p>.*/\\1/p'"
     return Work(WEB, script, f"hello posted true {len(BLOB)} 100 session=7 404", WRITES)
 
 
