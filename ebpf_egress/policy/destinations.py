@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ebpf_egress.config.sources import quoted, suggestion
+from ebpf_egress.model.ports import EVERY_PORT, shared_ports, spell_ports
 from ebpf_egress.policy import names, paths
 
 SCHEMES = ("https", "http", "tcp", "udp")
@@ -28,11 +29,13 @@ class Destination:
     exact: bool = False
     ignore_case: bool = False
     excepted: tuple[paths.Segments, ...] = ()
+    more_ports: int = 0
+    """A tcp:// or udp:// destination may cover this many ports after `port` too."""
 
     def __str__(self) -> str:
         base, slash, length = self.host.partition("/")
         host = f"[{base}]{slash}{length}" if ":" in base else self.host
-        port = "" if self.port == DEFAULT_PORTS.get(self.scheme) else f":{self.port}"
+        port = "" if self.port == DEFAULT_PORTS.get(self.scheme) else f":{spell_ports(self.ports)}"
         path = "" if self.path is None else paths.spell(self.path)
         if names.is_address(self.host) and _PREFIX_LENGTH.fullmatch(path):
             path += "/"
@@ -41,6 +44,10 @@ class Destination:
     @property
     def written(self) -> "Destination":
         return self.part_of or self
+
+    @property
+    def ports(self) -> range:
+        return range(self.port, self.port + self.more_ports + 1)
 
     @property
     def is_web(self) -> bool:
@@ -56,7 +63,7 @@ class Destination:
         path = self.written.path or ()
         host = names.specificity(self.written.host)
         literal = sum("*" not in segment for segment in path)
-        return tuple(-n for n in (*host, len(path), literal, self.exact))
+        return tuple(-n for n in (*host, len(path), literal, self.exact, -self.written.more_ports))
 
     @property
     def limits_paths(self) -> bool:
@@ -97,7 +104,8 @@ class Destination:
 
     def covers(self, other: "Destination") -> bool:
         return (
-            self.port == other.port
+            self.port <= other.port
+            and other.port + other.more_ports <= self.port + self.more_ports
             and self.carries(other.scheme)
             and names.covers(self.host, other.host)
             and self.holds_path(other.path or ())
@@ -121,7 +129,7 @@ class Destination:
             return False
         pairs = zip(mine, theirs, strict=False)
         return (
-            self.port == other.port
+            bool(shared_ports(self.ports, other.ports))
             and (self.carries(other.scheme) or other.carries(self.scheme))
             and all(a == b or "*" in a + b for a, b in pairs)
             and names.overlap(self.host, other.host)
@@ -131,12 +139,15 @@ class Destination:
         """Return the part of this destination that lies within `other`, if it can be written as one."""
         if other.covers(self):
             return self
-        if self.port != other.port or not (self.carries(other.scheme) or other.carries(self.scheme)):
+        ports = shared_ports(self.ports, other.ports)
+        if not ports or not (self.carries(other.scheme) or other.carries(self.scheme)):
             return None
         part = replace(
             self,
             scheme=other.scheme if self.scheme == "tcp" else self.scheme,
             host=other.host if names.covers(self.host, other.host) else self.host,
+            port=ports.start,
+            more_ports=len(ports) - 1,
             path=other.path if self.path is None else max(self.path, other.path or (), key=_path_detail),
             ignore_case=self.ignore_case and not other._has_letters,
         )
@@ -170,13 +181,27 @@ def parse_destination(text: str) -> Destination:
     host = names.normal_pattern(match["host"])
     if match["port"] is None and not is_web:
         raise ValueError(f"the port is missing; write {scheme}://HOST:PORT")
-    port = DEFAULT_PORTS[scheme] if match["port"] is None else parse_port(match["port"])
+    ports = parse_ports(str(DEFAULT_PORTS[scheme]) if match["port"] is None else match["port"])
+    if is_web and len(ports) > 1:
+        raise ValueError(f"{scheme}:// takes one port; a range is for tcp:// and udp://")
     if host == names.ANY_HOST and not is_web:
         raise ValueError('"**" is only for https:// and http://')
     path = match["path"] if is_web else None
     if path and names.is_address(host) and _PREFIX_LENGTH.fullmatch(path):
         raise ValueError(f"write a network as tcp://CIDR:PORT; if {path} is a path, end it with a slash")
-    return Destination(scheme, host, port, None if path is None else paths.parse_prefix(path))
+    prefix = None if path is None else paths.parse_prefix(path)
+    return Destination(scheme, host, ports.start, prefix, more_ports=len(ports) - 1)
+
+
+def parse_ports(text: str) -> range:
+    """Read one port, a range such as 50000-50100, or "*"."""
+    if text == "*":
+        return EVERY_PORT
+    if not (ends := re.fullmatch(r"([0-9]+) *[-\u2013] *([0-9]+)", text)):
+        return range(parse_port(text), parse_port(text) + 1)
+    if ports := range(parse_port(ends[1]), parse_port(ends[2]) + 1):
+        return ports
+    raise ValueError(f"a range starts at its lower port; write {ends[2]}-{ends[1]}")
 
 
 def parse_port(text: str) -> int:

@@ -1,11 +1,12 @@
 """Finds the rules for a host and path in time that does not grow with the number of rules."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from ipaddress import ip_network
 from typing import Generic, NamedTuple, TypeVar
 
+from ebpf_egress.model.ports import shared_ports
 from ebpf_egress.policy import names
 from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.paths import Segments
@@ -142,11 +143,24 @@ class PathTree:
 class HostEntries:
     """The entries for one host pattern."""
 
-    __slots__ = ("entries", "ports")
+    __slots__ = ("entries", "ports", "ranges")
 
     def __init__(self) -> None:
         self.entries: list[IndexEntry] = []
         self.ports: dict[int, dict[str, PathTree]] = {}
+        self.ranges: dict[range, dict[str, PathTree]] = {}
+
+    def trees_at(self, port: int) -> Collection[PathTree]:
+        if not self.ranges:
+            return self.ports[port].values() if port in self.ports else ()
+        return self.trees_within(range(port, port + 1))
+
+    def trees_within(self, ports: range) -> list[PathTree]:
+        """Return the trees of the entries that have any of these ports."""
+        single = ports if len(ports) < len(self.ports) else self.ports
+        found = [self.ports[port] for port in single if port in ports and port in self.ports]
+        found += (schemes for others, schemes in self.ranges.items() if shared_ports(ports, others))
+        return [tree for schemes in found for tree in schemes.values()]
 
 
 class RuleIndex:
@@ -160,7 +174,10 @@ class RuleIndex:
             destination = entry.destination
             group = hosts.setdefault(destination.host, HostEntries())
             group.entries.append(entry)
-            schemes = group.ports.setdefault(destination.port, {})
+            if destination.more_ports:
+                schemes = group.ranges.setdefault(destination.ports, {})
+            else:
+                schemes = group.ports.setdefault(destination.port, {})
             schemes.setdefault(destination.scheme, PathTree(entry)).add(entry)
         self._hosts = hosts
         self.matching_hosts = HostTable(hosts).matching
@@ -170,7 +187,7 @@ class RuleIndex:
 
     def covering(self, destination: Destination) -> Iterator[IndexEntry]:
         for group in self.matching_hosts(destination.host):
-            for tree in group.ports.get(destination.port, {}).values():
+            for tree in group.trees_at(destination.port):
                 if tree.example.destination.carries(destination.scheme):
                     entries, _ = tree.walk(destination.path or ())
                     yield from (entry for entry in entries if entry.destination.covers(destination))
@@ -189,7 +206,7 @@ class RuleIndex:
         else:
             hosts = self.matching_hosts(host)
         for group in hosts:
-            for tree in group.ports.get(destination.port, {}).values():
+            for tree in group.trees_within(destination.ports):
                 entries = tree.touching(destination.path or ())
                 yield from (entry for entry in entries if entry.destination.overlaps(destination))
 

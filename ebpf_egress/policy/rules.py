@@ -120,6 +120,6 @@ class Deny:
 
 @dataclass(frozen=True)
 class Inbound:
-    port: int
+    ports: range
     sources: tuple[Network, ...]
     place: Place = field(default=Place(), compare=False)

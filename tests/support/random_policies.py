@@ -21,6 +21,8 @@ PATTERNS = ["a.test", "x.a.test", "x.a.test", "*.a.test", "**.a.test", "x*.a.tes
 HOSTS = ["a.test", "x.a.test", "xy.a.test", "y.x.a.test", "b.test"]
 NETWORKS = ["203.0.113.9", "203.0.113.0/24", "0.0.0.0/0", "10.0.0.0/8", "10.1.0.9"]
 ADDRESSES = ["203.0.113.9", "203.0.113.10", "10.1.0.9", "10.2.0.9"]
+PORTS = ["443", "443", "443", "*", "400-500", "443-4200", "1-79"]
+PROBED_PORTS = [1, 80, 443, 500, 501, 4200, 65535]
 PREFIXES = ["", "", "", "/", "/p", "/p/q", "/*/q", "/p/*", "/p%2Fr/q", "/*%2F*/q", "/P"]
 PATHS = [
     "/",
@@ -109,7 +111,7 @@ CHOICES = RARE | {
 
 def some_destination(random):
     if random.random() < 0.2:
-        return f"tcp://{random.choice(NETWORKS + PATTERNS[:5])}:443"
+        return f"tcp://{random.choice(NETWORKS + PATTERNS[:5])}:{random.choice(PORTS)}"
     return f"{random.choice(['https'] * 5 + ['http'])}://{random.choice(PATTERNS)}{random.choice(PREFIXES)}"
 
 
@@ -174,6 +176,7 @@ def some_requests(random):
     opaque = [
         RequestFacts(scheme, host, 443) for scheme, host in product(("https", "tcp"), HOSTS + ADDRESSES)
     ]
+    opaque += [RequestFacts("tcp", host, port) for host in ("x.a.test", "10.1.0.9") for port in PROBED_PORTS]
     return opaque + random.choices(_http_requests(), k=300)
 
 
@@ -219,6 +222,7 @@ def check_within(inner, outer, random, seen):
             assert before.allowed, (request, inner.to_stored(), outer.to_stored())
             pairs.append((before.rule, decision.rule))
     for host, address in product(HOSTS, ADDRESSES):
-        ports = [{route.port for route in reach.routes(p, host, address, NOW)} for p in (inner, outer)]
+        found = [reach.routes(p, host, address, NOW) for p in (inner, outer)]
+        ports = [{port for r in routes for port in PROBED_PORTS if r.block.holds(port)} for routes in found]
         assert ports[0] <= ports[1], (host, address, inner.to_stored(), outer.to_stored())
     return pairs

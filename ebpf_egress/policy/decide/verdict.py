@@ -179,7 +179,7 @@ def _entries(
     misses: list[tuple[int, IndexEntry, Reason]] = []
     resolved = paths.resolve(segments)
     for host in index.matching_hosts(request.host):
-        trees = host.ports.get(request.port)
+        trees = host.trees_at(request.port)
         if not trees:
             nearest = host.entries[0]
             is_web = request.scheme in ("http", "https") and request.port in (80, 443)
@@ -190,7 +190,7 @@ def _entries(
                 (2, nearest, Reason.SCHEME_NOT_ALLOWED if other_scheme else Reason.PORT_NOT_ALLOWED)
             )
             continue
-        for tree in trees.values():
+        for tree in trees:
             destination = tree.example.destination
             if not destination.carries(request.scheme):
                 is_web = destination.is_web and request.scheme in ("http", "https")

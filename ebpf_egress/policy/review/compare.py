@@ -1,7 +1,7 @@
 """Finds the respects in which one rule permits more than another."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from ipaddress import collapse_addresses
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.limits import or_infinity
 from ebpf_egress.policy.load.merge import share_requests
 from ebpf_egress.policy.payloads import BODYLESS, BUILT_IN, PayloadClass
-from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.rules import Inbound, Rule
 from ebpf_egress.policy.shares import allows_more, spell_rule_share
 from ebpf_egress.policy.stored import timestamp
 
@@ -76,6 +76,18 @@ def networks_within(inner: Iterable[names.Network], outer: Iterable[names.Networ
         *collapse_addresses(network for network in listed if network.version == 6),
     ]
     return all(any(names.network_within(network, wide) for wide in joined) for network in inner)
+
+
+def inbound_within(ports: range, sources: Sequence[names.Network], outer: Sequence[Inbound]) -> bool:
+    """Say whether some entries together accept these sources on each of these ports."""
+    edges = {ports.start, *(edge for entry in outer for edge in (entry.ports.start, entry.ports.stop))}
+    return all(
+        networks_within(
+            sources, [source for entry in outer if port in entry.ports for source in entry.sources]
+        )
+        for port in edges
+        if port in ports
+    )
 
 
 def _gaps(outer_entry: IndexEntry, inner_entry: IndexEntry, method: str | None) -> Iterator[Gap]:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from ebpf_egress.config import scalars
 from ebpf_egress.model.dimensions import BYTES_OUT, Dimension
+from ebpf_egress.model.ports import spell_ports
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.index import IndexEntry, RuleIndex
 from ebpf_egress.policy.limits import CONTRACT_ORDER, or_infinity, spell_limit
-from ebpf_egress.policy.review.compare import Gap, compete, drop_gap, gaps, in_force, networks_within, permits
+from ebpf_egress.policy.review.compare import Gap, compete, drop_gap, gaps, in_force, inbound_within, permits
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.shares import allows_more, exceeds, spell_class_share, spell_rule_share
 
@@ -64,19 +65,18 @@ def _beyond(old: Policy, new: Policy, now: float) -> Iterator[Change]:
     yield from found
     # A rule that is renamed, or moved to another class, may escape a `then_drop` that has not changed.
     for drops in dict.fromkeys(rule.then_drop for rule in old.dropping_rules):
-        before, after = (policy.narrowed(policy.known_drops(drops)) for policy in (old, new))
+        was_left, is_left = (policy.narrowed(policy.known_drops(drops)) for policy in (old, new))
         told = {(change.rule, change.destination) for change in found}
-        for change in _rules_beyond(before, after, now):
+        for change in _rules_beyond(was_left, is_left, now):
             if (change.rule, change.destination) not in told:
                 yield change._replace(aspect="then_drop", old=f"taken away as {', '.join(drops)}", new="kept")
     for host in (host for entry in old.deny for host in entry.hosts):
         if not new.denial(host):
             yield Change("deny", host, None)
     for inbound in new.inbound:
-        sources = [source for other in old.inbound if other.port == inbound.port for source in other.sources]
         for source in inbound.sources:
-            if not networks_within([source], sources):
-                yield Change("inbound", None, f"port {inbound.port} from {source}")
+            if not inbound_within(inbound.ports, [source], old.inbound):
+                yield Change("inbound", None, f"port {spell_ports(inbound.ports)} from {source}")
     for dimension in CONTRACT_ORDER:
         was, now_is = old.budget.limit(dimension), new.budget.limit(dimension)
         lost_ceiling = dimension.name in old.capped and dimension.name not in new.capped and was is not None

@@ -6,6 +6,7 @@ from ipaddress import ip_network
 from itertools import islice
 
 from ebpf_egress.config.sources import Problem
+from ebpf_egress.model.ports import spell_ports
 from ebpf_egress.policy import names
 from ebpf_egress.policy.capabilities import DOWNLOAD, READ, READ_METHODS, UPLOAD, WRITE, WRITING
 from ebpf_egress.policy.destinations import Destination
@@ -51,7 +52,10 @@ def warnings(policy: Policy, now: float, exceptions: Collection[str] = ()) -> li
     for inbound in policy.inbound:
         if any(source.prefixlen == 0 for source in inbound.sources):
             found.append(
-                Problem(inbound.place, f"inbound: very broad: anyone may connect to port {inbound.port}")
+                Problem(
+                    inbound.place,
+                    f"inbound: very broad: anyone may connect to port {spell_ports(inbound.ports)}",
+                )
             )
     return sorted(dict.fromkeys(found), key=lambda problem: problem.place)
 
@@ -113,7 +117,7 @@ def _of_destination(policy: Policy, entry: IndexEntry) -> Iterator[str]:
             f"the path on {to.host} seems to hold a secret, which the log would keep; "
             "write {credential} in its place, with `credential: {name: NAME, path: true}`"
         )
-    if to.port == 53:
+    if to.port == 53 and not to.more_ports:
         yield f"{to} is never reached: all traffic to port 53 goes to the run's resolver"
     if rule.credential and rule.credential.name and to.scheme == "http":
         yield f'"{rule.credential}" would cross the network in clear text to {to}; use https://'

@@ -1,12 +1,15 @@
 """A run that reads private data has lost its ways out by the time that the origin hears of the read."""
 
 import contextlib
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ebpf_egress.lab import wait_for
-from tests.system.broker.helpers import WRITES, expect_cut, new_name
+from tests.support.contracts import contract_flags
+from tests.support.sandboxes import InCgroup
+from tests.system.broker.helpers import WRITES, expect_cut, new_name, read_answer
 
 
 @pytest.fixture
@@ -63,3 +66,50 @@ def test_of_two_rules_that_drop_each_other_one_is_used(start, host, origin, crm)
         connection.request("GET", "/")
     assert sorted(connection.getresponse().status for connection in connections) == [200, 403]
     assert len(origin.requests) + len(crm[1].requests) == 1
+
+
+@pytest.fixture
+def member(site, host, origin, crm):
+    """Give a function that attaches a sandbox, which may read the CRM and echo to the host, or is a child."""
+    site.world.tcp(host, 7)
+    rules = (
+        {"destination": f"{crm[0]}/v1", "then_drop": ["out"]},
+        {"id": "out", "destination": f"tcp://{host}:7"},
+    )
+
+    def member(*flags, **keys):
+        return InCgroup(site, *flags, *([] if "--within" in flags else contract_flags(site, *rules, **keys)))
+
+    return member
+
+
+def reads(site, agent, name):
+    context = ssl.create_default_context(cafile=site.state_dir / "ca/ca.pem")
+    with context.wrap_socket(agent.take_socket(name, 443), server_hostname=name) as sock:
+        sock.sendall(f"GET /v1/7 HTTP/1.1\r\nHost: {name}\r\n\r\n".encode())
+        return read_answer(sock).status == 200
+
+
+def test_a_childs_read_takes_from_its_whole_family(site, member, host, crm):
+    parent, stranger = member(), member()
+    own = contract_flags(site, {"id": "renamed", "destination": f"{crm[0]}/v1/7"})
+    child, sibling = member("--within", parent.id, *own), member("--within", parent.id)
+    flow = sibling.connect(host, 7)
+    assert reads(site, child, crm[0])
+    assert sibling.attempt("exchange", flow) != "ok"
+    others = [parent, sibling, member("--within", parent.id), stranger]
+    assert [agent.attempt("echo", host, 7) == "ok" for agent in others] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("per", ["run", "task"])
+def test_it_covers_the_task_and_survives_a_retry(site, member, host, crm, per):
+    reader, parallel, other = (
+        member("--task", key, budget={"per": per}) for key in (host, host, f"{host}-2")
+    )
+    assert parallel.echo(host, 7) == "ok"
+    assert reads(site, reader, crm[0])
+    assert parallel.attempt("echo", host, 7) != "ok"
+    reader.finish()
+    parallel.finish()
+    retry = member("--task", host, budget={"per": per})
+    assert [agent.attempt("echo", host, 7) == "ok" for agent in (retry, other)] == [False, True]

@@ -34,7 +34,7 @@ def test_destinations(written, normal):
         ("tcp://a.test", "port is missing"),
         ("tcp://a.test:22/x", "no path"),
         ("a.test:0", "1 to 65535"),
-        ("a.test:80-90", "1 to 65535"),
+        ("a.test:80-90", "takes one port"),
         ("a.test, b.test", "as a list"),
         ("https://u:p@a.test", "no user name"),
         ("https://a.test/x?y=1", "no query"),

@@ -105,7 +105,7 @@ def test_a_field_of_a_later_release_is_refused_by_name(within):
         ("rules.2.payload_class", "tiny", '"tiny" of `payload_class`'),
         ("rules.0.credential", "oauth", '`credential`: "oauth"'),
         ("rules.0.credential.own_sha256", [], "`credential`"),
-        ("rules.0.destination", ["tcp://a.test:1-9"], '"1-9"'),
+        ("rules.0.destination", ["tcp://a.test:1+9"], '"1+9"'),
         ("budget.bytes_out", {"per_minute": 5}, "budget.bytes_out"),
     ],
 )
