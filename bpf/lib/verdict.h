@@ -28,6 +28,38 @@ NOINLINE struct grant *find_network(const struct flow *flow, u16 list, u16 port)
 	return bpf_map_lookup_elem(&networks, &key);
 }
 
+/* A range of ports is held as aligned blocks of 16, 256, 4096 or 65536. See ebpf_egress/model/ports.py. */
+#define PORT_LEVELS 5
+#define BLOCK_START(port, level) ((port) & (0xffff << 4 * (level)))
+#define BLOCK_TAG(protocol, level) ((protocol) | (level) << 12)
+
+NOINLINE struct grant *find_grant_block(const struct flow *flow, u32 name)
+{
+	struct grant_key key = { flow->sandbox, name, flow->address, 0, 0 };
+	for (u32 level = 1; flow->port && level < PORT_LEVELS; level++) {
+		key.port = BLOCK_START(flow->port, level);
+		key.protocol = BLOCK_TAG(flow->protocol, level);
+		struct grant *grant = bpf_map_lookup_elem(&grants, &key);
+		if (grant)
+			return grant;
+	}
+	return NULL;
+}
+
+/* Find the entry for the flow's own port, or else for the smallest block that holds it. */
+NOINLINE struct grant *find_network_port(const struct flow *flow, u16 list)
+{
+	struct network_key key = { 8 * (sizeof(key) - sizeof(u32)), flow->sandbox, 0, 0, flow->address };
+	for (u32 level = 0; flow->port && level < PORT_LEVELS; level++) {
+		key.port = BLOCK_START(flow->port, level);
+		key.list = BLOCK_TAG(list, level);
+		struct grant *grant = bpf_map_lookup_elem(&networks, &key);
+		if (grant)
+			return grant;
+	}
+	return NULL;
+}
+
 /* Put the flow under a grant, if one of its rules still holds. */
 NOINLINE enum reason take_grant(struct flow *flow, const struct grant *grant, u64 now)
 {
@@ -89,8 +121,14 @@ GLOBAL enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 	struct grant *grant = flow->port ? find_grant(flow, 0, flow->port) : NULL;
 	reason = grant ? take_grant(flow, grant, now) : ADDRESS_NOT_RESOLVED;
 
+	grant = reason || flow->path == PATH_TUNNEL ? find_grant_block(flow, 0) : NULL;
+	if (grant && reason)
+		reason = take_grant(flow, grant, now);
+	else if (grant && grant->path == PATH_DIRECT)
+		take_grant(flow, grant, now);
+
 	if (sandbox->flags & SANDBOX_NETWORKS && (reason || flow->path == PATH_TUNNEL)) {
-		grant = find_network(flow, flow->protocol, flow->port);
+		grant = find_network_port(flow, flow->protocol);
 		if (grant && find_network(flow, LIST_DENY, 0))
 			return HOST_DENIED;
 		if (grant && reason)
@@ -119,7 +157,7 @@ GLOBAL enum reason judge_inbound(const struct sandbox *sandbox, struct flow *flo
 	flow->path = PATH_INBOUND;
 
 	enum reason reason = why_run_closed(flow->run, bpf_ktime_get_boot_ns());
-	if (reason || find_network(flow, LIST_INBOUND, flow->port))
+	if (reason || find_network_port(flow, LIST_INBOUND))
 		return reason;
 	if (!(sandbox->flags & SANDBOX_OBSERVE) || find_network(flow, LIST_DENY, 0))
 		return INBOUND_NOT_ALLOWED;
@@ -141,8 +179,9 @@ GLOBAL enum reason recheck(const struct sandbox *sandbox, struct flow *flow)
 		return ALLOWED;
 
 	/* Another rule may permit the same, with no more checks than this flow has had. */
-	struct grant *grant =
-		flow->name ? find_grant(flow, flow->name, flow->port) : find_network(flow, flow->protocol, flow->port);
+	struct grant *grant = flow->name ? find_grant(flow, flow->name, flow->port) : find_network_port(flow, flow->protocol);
+	if (!grant && flow->name)
+		grant = find_grant_block(flow, flow->name);
 	if (grant && (grant->path == flow->path || grant->path == PATH_DIRECT) && !take_grant(flow, grant, now))
 		return ALLOWED;
 	return sandbox->flags & SANDBOX_OBSERVE ? allow_in_observe_mode(flow, reason) : reason;

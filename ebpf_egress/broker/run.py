@@ -103,7 +103,7 @@ class BrokerRun:
         self._held_bytes = self._narrowings = 0
         self._delayed_refusals: list[Callable[[], None]] = []
         self._narrowing, self._dropping = asyncio.Lock(), asyncio.Lock()
-        self._dropped_by: set[str] = set()
+        self._dropped: set[tuple[str, ...]] = set()
         self._thread: ThreadPoolExecutor | None = None
         self._expiry_timer: asyncio.TimerHandle | None = None
         self._adopt(view)
@@ -174,17 +174,17 @@ class BrokerRun:
     def pending_drops(self, request: RequestFacts, deciding: Rule | None) -> list[Rule]:
         """Return the rules whose `then_drop` this request sets off, unless the daemon has confirmed it."""
         return [
-            rule for rule in set_off_by(self.policy, request, deciding) if rule.id not in self._dropped_by
+            rule for rule in set_off_by(self.policy, request, deciding) if rule.then_drop not in self._dropped
         ]
 
     async def drop_on_use(self, rules: list[Rule], still_passes: Callable[[], bool]) -> None:
         """Return once these rules' drops are in force. Of two rules that drop each other, the first wins."""
         async with self._dropping:
             for rule in rules:
-                if rule.id not in self._dropped_by and still_passes():
+                if rule.then_drop not in self._dropped and still_passes():
                     if await self.context.questions.narrow(self.view.number, list(rule.then_drop), rule.id):
                         raise Refused(Reason.RUN_ENDED if self.ended else Reason.SERVICE_DOWN)
-                    self._dropped_by.add(rule.id)
+                    self._dropped.add(rule.then_drop)
 
     def schedule_refusal(self, reason: Reason, send: Callable[[], None]) -> None:
         """Call `send`, which tells the agent of a refusal, now or after a delay.

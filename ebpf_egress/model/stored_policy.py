@@ -112,7 +112,7 @@ class StoredDeny(_Strict, frozen=True):
 
 
 class StoredInbound(_Strict, frozen=True):
-    port: int
+    port: int | str  # A range is text, such as "50000-50100" or "*".
     sources: tuple[str, ...] = field(name="from")
 
 

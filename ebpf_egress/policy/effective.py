@@ -14,13 +14,13 @@ from ebpf_egress.model.stored_policy import (
     VERSION,
     StoredBudget,
     StoredDeny,
-    StoredInbound,
     StoredPolicy,
     StoredSource,
 )
 from ebpf_egress.policy import first_release, stored
 from ebpf_egress.policy.capabilities import CAPABILITIES, EVERYTHING, TUNNEL
 from ebpf_egress.policy.credentials import PLACEHOLDER
+from ebpf_egress.policy.destinations import parse_ports
 from ebpf_egress.policy.index import HostTable, RuleIndex
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Budget, Deny, Inbound, Rule
@@ -65,7 +65,10 @@ class Policy:
                 budget=Budget(**msgspec.structs.asdict(policy.budget)),
                 rules=tuple(map(stored.decode_rule, policy.rules)),
                 deny=tuple(Deny(entry.hosts, entry.id, entry.class_) for entry in policy.deny),
-                inbound=tuple(Inbound(i.port, tuple(map(ip_network, i.sources))) for i in policy.inbound),
+                inbound=tuple(
+                    Inbound(parse_ports(str(i.port)), tuple(map(ip_network, i.sources)))
+                    for i in policy.inbound
+                ),
                 payload_classes={
                     name: stored.decode_payload_class(name, payload)
                     for name, payload in policy.payload_classes.items()
@@ -181,7 +184,7 @@ class Policy:
             budget=StoredBudget(**asdict(self.budget)),
             rules=tuple(map(stored.encode_rule, self.rules)),
             deny=tuple(StoredDeny(entry.id, entry.class_, entry.hosts) for entry in self.deny),
-            inbound=tuple(StoredInbound(i.port, tuple(map(str, i.sources))) for i in self.inbound),
+            inbound=tuple(map(stored.encode_inbound, self.inbound)),
             payload_classes={
                 name: stored.encode_payload_class(payload) for name, payload in self.payload_classes.items()
             },

@@ -13,7 +13,7 @@ from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.load import assemble, merge, narrow
 from ebpf_egress.policy.load.budget import Stated
 from ebpf_egress.policy.load.include import Read
-from ebpf_egress.policy.review.compare import gaps, networks_within
+from ebpf_egress.policy.review.compare import gaps, inbound_within
 from ebpf_egress.policy.rules import Budget, Rule
 from ebpf_egress.policy.shares import lower, tightest_shares
 
@@ -139,7 +139,7 @@ def _under_contract(parent: Policy, own: Policy, problems: list[Problem]) -> Chi
             if theirs.class_ != rule.class_ and own.budget.class_share(rule.class_):
                 message = f"its class has a share, so it must be the parent's class, {quoted(theirs.class_)}"
                 problems.append(merge.about(rule, message))
-            rules.append(_inheriting(theirs, rule))
+            rules.append(_with_drops_of(parent, theirs, _inheriting(theirs, rule)))
             origins |= {rule.id: theirs.id} if theirs.id != rule.id else {}
     problems += _inbound_beyond(parent, own)
     policy = replace(
@@ -150,7 +150,7 @@ def _under_contract(parent: Policy, own: Policy, problems: list[Problem]) -> Chi
         inbound=own.inbound,
         payload_classes={**parent.payload_classes, **own.payload_classes},
         sources=tuple(dict.fromkeys((*parent.sources, *own.sources))),
-        dropped=(),
+        dropped=parent.dropping_rules,  # A request to their destinations still sets off their drops.
     )
     return ChildPolicy(policy, origins)
 
@@ -180,17 +180,26 @@ def _inheriting(theirs: Rule, rule: Rule) -> Rule:
         _with_shares_of(theirs, rule),
         class_=theirs.class_,
         separate=theirs.separate,
+        then_drop=tuple(sorted({*rule.then_drop, *theirs.then_drop})),
         expires_at=lower(rule.expires_at, theirs.expires_at),
         justification=rule.justification or theirs.justification,
     )
 
 
+def _with_drops_of(parent: Policy, theirs: Rule, rule: Rule) -> Rule:
+    """Give a child's rule each `then_drop` that its requests would set off under the parent's rule."""
+    drops = {*rule.then_drop}
+    for own in rule.destinations:
+        rank = max(to.rank for to in theirs.destinations if to.covers(own))
+        for other in parent.dropping_rules:
+            if any(own.rank < to.rank <= rank and to.overlaps(own) for to in other.destinations):
+                drops.update(other.then_drop)
+    return replace(rule, then_drop=tuple(sorted(drops)))
+
+
 def _inbound_beyond(parent: Policy, own: Policy) -> Iterator[Problem]:
     for inbound in own.inbound:
-        theirs = [
-            source for other in parent.inbound if other.port == inbound.port for source in other.sources
-        ]
-        if not networks_within(inbound.sources, theirs):
+        if not inbound_within(inbound.ports, inbound.sources, parent.inbound):
             yield Problem(inbound.place, "inbound: the parent does not accept this; a child can only narrow")
 
 

@@ -9,9 +9,11 @@ from typing import Literal
 import msgspec
 
 from ebpf_egress.config.sources import PolicyError, quoted, refusal
+from ebpf_egress.model.ports import spell_ports
 from ebpf_egress.model.stored_policy import (
     VERSION,
     StoredGit,
+    StoredInbound,
     StoredMcp,
     StoredPayloadClass,
     StoredPolicy,
@@ -26,7 +28,7 @@ from ebpf_egress.policy.matchers.graphql import GraphqlAccess
 from ebpf_egress.policy.matchers.mcp import McpAccess
 from ebpf_egress.policy.matchers.operations import OperationMatcher
 from ebpf_egress.policy.payloads import BUILT_IN, FORBIDDABLE, PayloadClass
-from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.rules import Inbound, Rule
 from ebpf_egress.policy.stored_credential import decode_credential, encode_credential
 
 
@@ -128,6 +130,13 @@ def decode_rule(rule: StoredRule) -> Rule:
         requested_by=rule.requested_by,
         approved_by=rule.approved_by,
         justification=rule.justification,
+    )
+
+
+def encode_inbound(inbound: Inbound) -> StoredInbound:
+    ports = inbound.ports
+    return StoredInbound(
+        ports.start if len(ports) == 1 else spell_ports(ports), tuple(map(str, inbound.sources))
     )
 
 

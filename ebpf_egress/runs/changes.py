@@ -98,9 +98,22 @@ class RunChanges:
         await asyncio.gather(*map(narrow, self._manager.families.below(run)))
 
     async def drop_on_use(self, run: Run, rule: str, drop: list[str]) -> None:
-        """Carry out a rule's `then_drop`. Return once it is in force, even if another dropped it first."""
-        await self.narrow(run, run.policy.known_drops(drop), None, rule)
-        await self.put_in_force(run)
+        """Carry out a rule's `then_drop` on a run's whole family and task, since they share files.
+
+        Return once it is in force on all of them, even where something else dropped the same first.
+        """
+        families = self._manager.families
+        families.remember_drops(run, drop)
+
+        async def take_from(member: Run) -> None:
+            await member.until(lambda life: life.phase not in (Phase.STARTING, Phase.ABANDONING))
+            with contextlib.suppress(EgressError):  # It fails only for a run that has ended.
+                await self.narrow(member, member.policy.known_drops(drop), None, rule)
+                await self.put_in_force(member)
+            await asyncio.gather(*map(take_from, families.below(member)))
+
+        await asyncio.gather(*map(take_from, families.tops(run)))
+        self.require_active(run, "narrow")
 
     async def apply_node_deny(self, run: Run) -> None:
         """Hold a run that began under other settings to the node's `deny` as it is now."""

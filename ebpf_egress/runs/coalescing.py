@@ -24,7 +24,7 @@ class CoalescingCheck:
     def __init__(self, run: Run, grants: Grants) -> None:
         self._policy, self._observe, self._now = run.policy, run.record.observe, run.now()
         self._grants, self._explains = grants, run.record.recovery.explains
-        self._paths: dict[str, dict[int, RoutePath]] = {}
+        self._paths: dict[str, reach.TcpPaths] = {}
 
     @cached_property
     def shared(self) -> frozenset[tuple[str, int]]:
@@ -42,12 +42,15 @@ class CoalescingCheck:
             and len({path is RoutePath.BROKER for path in self._paths_at(address, port)}) > 1
         )
 
-    def paths(self, host: str) -> dict[int, RoutePath]:
+    def paths(self, host: str) -> reach.TcpPaths:
         """Give the path of each TCP port that a name may reach."""
         if host not in self._paths:
             observed = OBSERVED_WEB_PORTS if self._observe and not reach.is_denied(self._policy, host) else ()
             by_rule = reach.tcp_paths(self._policy, host, self._now)
-            self._paths[host] = dict.fromkeys(observed, RoutePath.TUNNEL) | by_rule
+            unruled = (port for port in observed if not by_rule.get(port))
+            self._paths[host] = by_rule._replace(
+                single=dict.fromkeys(unruled, RoutePath.TUNNEL) | by_rule.single
+            )
         return self._paths[host]
 
     def clashing_ports(self, host: str, address: str) -> list[int]:
@@ -56,8 +59,9 @@ class CoalescingCheck:
             return []
         return [
             port
-            for port, path in self.paths(host).items()
-            if port in self._mixed_ports and self._clashes(host, address, port, path is RoutePath.BROKER)
+            for port in self._mixed_ports
+            if (path := self.paths(host).get(port))
+            and self._clashes(host, address, port, path is RoutePath.BROKER)
         ]
 
     def synthetic_address(self, host: str, real: str) -> str:
@@ -70,9 +74,11 @@ class CoalescingCheck:
         for address in synthetic.choices(real, self._grants.number(host), inspected):
             if self._explains and address in synthetic.unlisted_addresses(6 if ":" in address else 4):
                 continue
+            if paths.blocks and self._grants.name_at(address) not in (None, host):
+                continue
             if all(
                 other is path and path is not RoutePath.DIRECT and (address, port) not in self.shared
-                for port, path in paths.items()
+                for port, path in paths.single.items()
                 for other in self._paths_at(address, port, but=host)
             ):
                 return address

@@ -67,7 +67,10 @@ class Families:
     def tops(self, run: Run) -> list[Run]:
         """Give the active runs whose descendants make up a run's whole family and task."""
         top = top_of(run)
-        return self.below(top.above) if top.above else [top] * top.active
+        if not top.record.task:
+            return [top] * top.active
+        runs = (other for other in self._runs.open.values() if other.active and not other.record.within)
+        return [other for other in runs if other.life.has_sandbox and task_key(other) == task_key(top)]
 
     def waiting_for(self, new: Run) -> list[Run]:
         """Give the runs that ended with the run or the task that `new` reauthorizes, and could carry on."""
@@ -109,6 +112,7 @@ class Families:
 
     def admit(self, run: Run, use: TaskUse | None) -> None:
         """Link a run that is new or claimed, or refuse it. `use` is what its task has used elsewhere."""
+        self._apply_drops(run)
         record, policy = run.record, run.policy
         if record.within:
             parent = self.parent_for(record.within)
@@ -135,6 +139,7 @@ class Families:
 
     def succeed(self, old: Run, new: Run, approval: Approval) -> None:
         """Link the reauthorization of `old`, or refuse it. A task that has ended starts again with it."""
+        self._apply_drops(new)
         record, asked, restarts = new.record, new.policy.budget, False
         record.within, record.origins = old.record.within, old.record.origins
         record.inherited_rules, record.cut_short = old.record.inherited_rules, list(old.record.cut_short)
@@ -233,10 +238,13 @@ class Families:
 
     def remember_drops(self, run: Run, drops: list[str]) -> None:
         """Have every later run of a run's task start without these, or raise StoreFailure."""
-        task = top_of(run).above
-        if isinstance(task, Task) and (new := [drop for drop in drops if drop not in task.record.drops]):
-            task.record.drops = [*task.record.drops, *new]
-            self.tasks.save(task)
+        if (top := top_of(run)).record.task:
+            self._store.add_drops(task_key(top), drops)
+
+    def _apply_drops(self, run: Run) -> None:
+        """Take from a run what a `then_drop` has taken from its task."""
+        if run.record.task and (drops := run.policy.known_drops(self._store.drops(task_key(run)))):
+            run.set_policy(run.policy.narrowed(drops))
 
     def _place_child(self, run: Run, parent: Run) -> None:
         run.record.within, run.record.observe = parent.id, parent.record.observe
@@ -244,7 +252,7 @@ class Families:
 
     def _place_in_task(self, run: Run, task: Task) -> None:
         policy = family.within_task(run.policy, task.policy)
-        _place(run, task, policy, family.known_drops(policy, task.record.drops))
+        _place(run, task, policy, [])
         run.record.inherited_rules = len(run.record.rule_ids)
 
     def _names_in_use(self, run: Run) -> dict[str, int]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ebpf_egress.kernel.tables import FlowPath, Grant, GrantTarget, MapContents, Tables
+from ebpf_egress.model.ports import PortBlock, blocks_around
 from ebpf_egress.policy.decide.synthetic import is_synthetic
 
 NAME_QUOTA = 16384
@@ -101,7 +102,10 @@ class Grants:
 
     def names_at(self, to: GrantTarget) -> list[str]:
         """Give every name that has a grant to a target."""
-        return [self._names[number] for number in self._by_name.get(to, ())]
+        blocks = blocks_around(to.port) if to.port else [PortBlock(0)]
+        targets = (GrantTarget(to.address, block.first, block.tagged(to.protocol)) for block in blocks)
+        numbers = dict.fromkeys(number for target in targets for number in self._by_name.get(target, ()))
+        return [self._names[number] for number in numbers]
 
     def real_address(self, name: str, synthetic: str) -> str | None:
         """Give the address that a name's synthetic one replaced. A restart forgets it."""

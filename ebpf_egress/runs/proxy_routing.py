@@ -43,7 +43,7 @@ class ProxyRouting:
     def name_routes(self, host: str, address: str, routes: list[Route]) -> Iterator[Route]:
         """Yield what becomes of a name's routes to a real address. The broker refuses the proxy's port."""
         carried = self.proxy.carries(host, [address])
-        for route in routes:
+        for route in (part for whole in routes for part in self._with_proxy_port(whole)):
             if route.protocol == "tcp" and (carried or self.is_proxy(host, address, route.port)):
                 yield route._replace(path=RoutePath.BROKER)
             elif not carried:
@@ -52,6 +52,7 @@ class ProxyRouting:
     def network_routes(self, routes: list[tuple[Network, Route]]) -> list[tuple[Network, Route]]:
         """Give what becomes of the routes of addresses and CIDRs. Of two for one network, the later holds."""
         found, direct = [], self.proxy.direct_networks
+        routes = [(network, part) for network, whole in routes for part in self._with_proxy_port(whole)]
         for network, route in sorted(routes, key=lambda entry: entry[0].prefixlen):
             if any(network_within(network, outer) for outer in direct):
                 found.append((network, route))
@@ -60,7 +61,7 @@ class ProxyRouting:
                 found.append((network, route._replace(path=RoutePath.BROKER)))
             found += [(inner, route) for inner in direct if network_within(inner, network)]
         for network, route in list(found):
-            if route.protocol == "tcp" and route.port == self.proxy.port:
+            if route.protocol == "tcp" and route.block == (self.proxy.port, 0):
                 steered = route._replace(path=RoutePath.BROKER)
                 for own in self.networks:
                     if network_within(own, network) or network_within(network, own):
@@ -97,6 +98,12 @@ class ProxyRouting:
                         f'rule "{rule.id}": {to} cannot go through the proxy {self.proxy}, '
                         "so it works only at an address or name that is in no_proxy"
                     )
+
+    def _with_proxy_port(self, route: Route) -> list[Route]:
+        """Give the proxy's port a route of its own, which the kernel finds before that of its block."""
+        if route.level and route.block.holds(self.proxy.port):
+            return [route, route._replace(port=self.proxy.port, level=0)]
+        return [route]
 
     def _is_direct(self, pattern: str) -> bool:
         if is_address(pattern):

@@ -5,6 +5,7 @@ import math
 import socket
 from collections.abc import Callable, Collection
 from ipaddress import ip_address, ip_network
+from itertools import product
 
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.tables import (
@@ -18,6 +19,7 @@ from ebpf_egress.kernel.tables import (
     network_keys,
     source_entry,
 )
+from ebpf_egress.model.ports import PortBlock, blocks_of
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.decide import guard, reach, synthetic
 from ebpf_egress.policy.names import Network, parse_address
@@ -116,9 +118,9 @@ class KernelReach:
 
     def may_dial(self, run: Run, host: str, address: str, port: int) -> bool:
         routes = reach.routes(run.dialling_policy, host, address, run.now(), self._own)
-        return any(r.protocol == "tcp" and r.port == port for r in routes) or self._allowed_in_observe_mode(
-            run, host, address
-        )
+        return any(
+            r.protocol == "tcp" and r.block.holds(port) for r in routes
+        ) or self._allowed_in_observe_mode(run, host, address)
 
     def sync(self, run: Run) -> None:
         """Bring the kernel in line with the run's policy. Rules go last: an open flow whose rule is dropped
@@ -181,10 +183,9 @@ class KernelReach:
         host = self.grants.name(name) or ""
         if synthetic.is_synthetic(address):
             steered = Grant(name, path=FlowPath.STEERED)
-            return {
-                GrantTarget(address, port, socket.IPPROTO_TCP): steered
-                for port in self.coalescing.paths(host)
-            }
+            paths = self.coalescing.paths(host)
+            blocks = (*map(PortBlock, paths.single), *paths.blocks)
+            return {GrantTarget(address, b.first, b.tagged(socket.IPPROTO_TCP)): steered for b in blocks}
         grants = {}
         if self._allowed_in_observe_mode(run, host, address):
             grants[GrantTarget(address, 0, 0)] = Grant(name, path=FlowPath.DIRECT)
@@ -192,8 +193,8 @@ class KernelReach:
                 grants[GrantTarget(address, port, socket.IPPROTO_TCP)] = Grant(name, path=FlowPath.STEERED)
         routes = reach.routes(run.policy, host, address, run.now(), self._own)
         for route in self.routing.name_routes(host, address, routes) if self.routing else routes:
-            grants[GrantTarget(address, route.port, PROTOCOLS[route.protocol])] = self._grant(
-                run, name, route
+            grants[GrantTarget(address, route.port, route.block.tagged(PROTOCOLS[route.protocol]))] = (
+                self._grant(run, name, route)
             )
         return grants
 
@@ -233,11 +234,13 @@ class KernelReach:
         for network, source in self.sources.items():
             want(NetworkList.SOURCE, 0, network, source_entry(source))
         for inbound in run.policy.inbound:
-            for network in inbound.sources:
-                want(NetworkList.INBOUND, inbound.port, network, Grant())
+            for network, block in product(inbound.sources, blocks_of(inbound.ports)):
+                want(block.tagged(NetworkList.INBOUND), block.first, network, Grant())
         routes = reach.network_routes(run.policy, run.now())
         for network, route in self.routing.network_routes(routes) if self.routing else routes:
-            want(PROTOCOLS[route.protocol], route.port, network, self._grant(run, 0, route))
+            want(
+                route.block.tagged(PROTOCOLS[route.protocol]), route.port, network, self._grant(run, 0, route)
+            )
         for pool in synthetic.NETWORKS:  # Neither a wide network nor --observe lets packets out to these.
             if run.record.observe or any(pool.overlaps(network) for network, _ in routes):
                 want(NetworkList.DENY, 0, pool, Grant())

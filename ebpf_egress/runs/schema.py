@@ -70,6 +70,10 @@ def migrate(database: sqlite3.Connection, version: int) -> None:
         database.create_function("digest_of", 1, digest_of, deterministic=True)
         database.executescript(_SHARED_POLICIES)
     database.execute("CREATE TABLE IF NOT EXISTS later_runs (number INTEGER PRIMARY KEY)")
+    database.execute(
+        "CREATE TABLE IF NOT EXISTS task_drops "
+        "(agent, identity, task, name, PRIMARY KEY (agent, identity, task, name))"
+    )
     if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'tasks'").fetchall():
         database.executescript(_TASKS)
 

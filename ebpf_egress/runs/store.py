@@ -119,6 +119,18 @@ class Store:
                     return str(run_id)
         return None
 
+    def drops(self, key: TaskKey) -> list[str]:
+        """Give what `then_drop` has taken from a task."""
+        query = "SELECT name FROM task_drops WHERE agent = ? AND identity = ? AND task = ? ORDER BY name"
+        with self._failures():
+            return [name for (name,) in self._db.execute(query, key)]
+
+    def add_drops(self, key: TaskKey, drops: list[str]) -> None:
+        with self._failures(), self._db:
+            self._db.executemany(
+                "INSERT OR IGNORE INTO task_drops VALUES (?, ?, ?, ?)", [(*key, d) for d in drops]
+            )
+
     def find_task(self, key: TaskKey) -> TaskRecord | None:
         return next(iter(self._select_tasks("agent = ? AND identity = ? AND task = ?", *key)), None)
 
@@ -157,6 +169,10 @@ class Store:
             self._db.execute(
                 "DELETE FROM tasks WHERE NOT in_kernel AND NOT EXISTS "
                 "(SELECT 1 FROM runs WHERE agent = tasks.agent AND task = tasks.task)"
+            )
+            self._db.execute(
+                "DELETE FROM task_drops WHERE (agent, task) NOT IN "
+                "(SELECT agent, task FROM runs WHERE task NOT NULL)"
             )
             self._db.execute("DELETE FROM policy_texts WHERE digest NOT IN (SELECT digest FROM run_policies)")
 

@@ -27,5 +27,4 @@ class TaskRecord(Struct):
     in_kernel: bool = False  # Its ledger may have counted more than `use`.
     use: TaskUse = TaskUse()
     end: End | None = None
-    drops: list[str] = []  # Each of its runs starts without these.
     cut_short: list[str] = []  # These runs have no sandbox, and ended with it.

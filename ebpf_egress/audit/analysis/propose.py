@@ -25,7 +25,7 @@ from ebpf_egress.policy.load.operations import with_paths_of
 from ebpf_egress.policy.load.rule import METHODS
 from ebpf_egress.policy.matchers import git, operations
 from ebpf_egress.policy.rules import PRESET_SOURCE, Rule
-from ebpf_egress.policy.stored import encode_rule
+from ebpf_egress.policy.stored import encode_inbound, encode_rule
 from ebpf_egress.policy.stored_credential import written_path_fields
 from ebpf_egress.text import duration, printable
 
@@ -85,7 +85,7 @@ class _RuleTraffic:
     requests: set[SeenRequest] | None = field(default_factory=set)  # None stands for opaque or too many.
 
     def note(self, declared: Destination, seen: Destination, event: DecisionEvent) -> None:
-        origins, origin = self.places.setdefault(declared, {}), (seen.scheme, seen.host, seen.port)
+        origins, origin = self.places.setdefault(declared, {}), (seen.scheme, seen.host, declared.port)
         folder = _folder(seen.path or ())
         if origin in origins or len(origins) <= MAX_HOSTS_FOR_A_WILDCARD:
             origins[origin] = _shared(origins.get(origin, folder), folder)
@@ -260,7 +260,11 @@ class _RunSurvey:
                 for entry in stored.deny
                 for written in ([_stated(_plain(entry))] if entry.id or entry.class_ else entry.hosts)
             ],
-            "inbound": [_plain(entry) for entry in stored.inbound if entry.port in self._inbound],
+            "inbound": [
+                _plain(encode_inbound(entry))
+                for entry in latest.inbound
+                if any(port in entry.ports for port in self._inbound)
+            ],
             "payload_classes": {
                 rule.payload_class: _stated(_plain(rule.payload)) for rule in stored.rules if rule.payload
             },

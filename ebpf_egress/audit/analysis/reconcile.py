@@ -94,7 +94,7 @@ def _rules_for(policy: Policy, destination: EventDestination) -> list[Rule]:
         return []
     port = destination.port
     entries = (entry for host in hosts for entry in policy.index.for_host(host))
-    return [entry.rule for entry in entries if not port or entry.destination.port == port]
+    return [entry.rule for entry in entries if not port or port in entry.destination.ports]
 
 
 def _permits(policy: Policy, decision: DecisionEvent) -> bool:

@@ -1,10 +1,12 @@
 """Says what a name or an address may reach, and by which path, before there is any request to judge."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable, Iterator
 from enum import Enum
 from ipaddress import ip_network
+from itertools import pairwise
 from typing import NamedTuple
 
+from ebpf_egress.model.ports import PortBlock, blocks_of, shared_ports
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.decide.guard import admits, forms, open_networks, opens_loopback
 from ebpf_egress.policy.decide.synthetic import is_synthetic
@@ -33,6 +35,24 @@ class Route(NamedTuple):
     """This is the most specific rule that permits the route."""
     fallback_rule: Rule
     """This is the rule that expires last. It keeps the route open once `rule` has expired."""
+    level: int = 0
+    """Above level 0, the route is for the block of ports that starts at `port`."""
+
+    @property
+    def block(self) -> PortBlock:
+        return PortBlock(self.port, self.level)
+
+
+class TcpPaths(NamedTuple):
+    """The path of each TCP port of one host. A block comes from a `tcp://` range, so it is always direct."""
+
+    single: dict[int, RoutePath]
+    blocks: list[PortBlock]
+
+    def get(self, port: int) -> RoutePath | None:
+        if any(block.holds(port) for block in self.blocks):
+            return RoutePath.DIRECT
+        return self.single.get(port)
 
 
 def name_decision(policy: Policy, host: str, now: float) -> Decision:
@@ -63,26 +83,29 @@ def routes(policy: Policy, host: str, address: str, now: float, own: Container[s
     return _routes((entry for entry in live if _admitted(entry, address, own)), inspected)
 
 
-def tcp_paths(policy: Policy, host: str, now: float) -> dict[int, RoutePath]:
+def tcp_paths(policy: Policy, host: str, now: float) -> TcpPaths:
     """Return the path of each TCP port of a host. For a name, the address guard is left to the broker."""
     live = _live(policy, host, now)
     if not live or is_denied(policy, host):
-        return {}
+        return TcpPaths({}, [])
     if is_address(host):
         live = [entry for entry in live if _admitted(entry, host, ())]
     inspected = {entry.destination.port for entry in live if entry.rule.inspects(entry.destination)}
-    return {route.port: route.path for route in _routes(live, inspected) if route.protocol == "tcp"}
+    found = [route for route in _routes(live, inspected) if route.protocol == "tcp"]
+    return TcpPaths({r.port: r.path for r in found if not r.level}, [r.block for r in found if r.level])
 
 
 def mixed_ports(policy: Policy, now: float, observe: bool) -> set[int]:
     """Return the ports on which some TLS is inspected and some is not. --observe splices unlisted hosts."""
     inspected: set[int] = set()
     opaque = {DEFAULT_PORTS["https"]} if observe else set()
+    ranges: set[range] = set()
     for rule in policy.rules:
         if rule.live(now):
             ports = opaque if rule.opaque else inspected
             ports.update(to.port for to in rule.destinations if to.carries("https"))
-    return inspected & opaque
+            ranges.update(to.ports for to in rule.destinations if to.more_ports and to.carries("https"))
+    return {port for port in inspected if port in opaque or any(port in ports for ports in ranges)}
 
 
 def address_decision(
@@ -113,14 +136,15 @@ def network_routes(policy: Policy, now: float) -> list[tuple[Network, Route]]:
             sharing = [
                 other
                 for other in _live(policy, host, now)
-                if (other.destination.protocol, other.destination.port)
-                == (destination.protocol, destination.port)
+                if other.destination.protocol == destination.protocol
+                and shared_ports(other.destination.ports, destination.ports)
                 and any(
                     network_within(network, n) for n in open_networks(other.destination, other.rule.networks)
                 )
             ]
             inspected = {e.destination.port for e in sharing if e.rule.inspects(e.destination)}
-            found.update(dict.fromkeys((network, route) for route in _routes(sharing, inspected)))
+            own = (r for r in _routes(sharing, inspected) if max(r.port, 1) in destination.ports)
+            found.update(dict.fromkeys((network, route) for route in own))
     return list(found)
 
 
@@ -152,18 +176,36 @@ def _admitted(entry: IndexEntry, address: str, own: Container[str]) -> bool:
     return admits(entry.rule, address, own) or opens_loopback(entry.destination, address)
 
 
-def _routes(entries: Iterable[IndexEntry], inspected: Container[int]) -> list[Route]:
-    groups: dict[tuple[str, int], list[IndexEntry]] = {}
-    for entry in entries:
-        groups.setdefault((entry.destination.protocol, entry.destination.port), []).append(entry)
-    found = []
-    for (protocol, port), group in groups.items():
-        if protocol == "tcp" and port in inspected:
+def _routes(entries: Iterable[IndexEntry], inspected: Collection[int]) -> list[Route]:
+    found: list[Route] = []
+    for (protocol, ports), group in _by_ports(list(entries), inspected).items():
+        if protocol == "tcp" and ports.start in inspected:
             path = RoutePath.BROKER
         elif raw := [entry for entry in group if not entry.destination.is_web]:
             path, group = RoutePath.DIRECT, raw
         else:
             path = RoutePath.TUNNEL
         fallback_rule = max((entry.rule for entry in group), key=lambda rule: or_infinity(rule.expires_at))
-        found.append(Route(protocol, port, path, group[0].rule, fallback_rule))
+        found += (
+            Route(protocol, b.first, path, group[0].rule, fallback_rule, b.level) for b in blocks_of(ports)
+        )
     return found
+
+
+def _by_ports(
+    entries: list[IndexEntry], inspected: Collection[int]
+) -> dict[tuple[str, range], list[IndexEntry]]:
+    """Group entries by protocol and by ports. A range is cut wherever the rules that apply to it change."""
+    cuts = {cut for port in inspected for cut in (port, port + 1)}
+    if any(entry.destination.more_ports for entry in entries):
+        cuts.update(cut for e in entries for cut in (e.destination.port, e.destination.ports.stop))
+    groups: dict[tuple[str, range], list[IndexEntry]] = {}
+    for entry in entries:
+        for ports in _pieces(entry.destination.ports, cuts):
+            groups.setdefault((entry.destination.protocol, ports), []).append(entry)
+    return groups
+
+
+def _pieces(ports: range, cuts: Iterable[int]) -> Iterator[range]:
+    inside = sorted(cut for cut in cuts if cut in ports[1:]) if len(ports) > 1 else []
+    return (range(*ends) for ends in pairwise([ports.start, *inside, ports.stop]))

@@ -10,7 +10,7 @@ from ebpf_egress.config.document import YamlNode
 from ebpf_egress.config.fields import Fields
 from ebpf_egress.config.sources import Place, PolicyError, Problem, Source, quoted
 from ebpf_egress.policy import names
-from ebpf_egress.policy.destinations import parse_port
+from ebpf_egress.policy.destinations import parse_ports
 from ebpf_egress.policy.load.budget import StatedBudget, read_budget
 from ebpf_egress.policy.load.payload import read_payload_classes
 from ebpf_egress.policy.load.preset import PresetUse, read_preset
@@ -222,5 +222,5 @@ def _denied_host(text: str) -> str:
 def _inbound(fields: Fields) -> Inbound:
     fields.need("port", "from")
     return Inbound(
-        fields.get("port", parse_port) or 0, fields.each("from", names.parse_network), fields.place
+        fields.get("port", parse_ports) or range(0), fields.each("from", names.parse_network), fields.place
     )
