@@ -24,7 +24,9 @@ Report = Callable[[str], None]
 _ANCHOR_BYTES = 16
 _MOST_PLACES = 256  # With more than this in one piece, all of the piece is decoded.
 _LONGEST_ESCAPE = len(r"\u0041".encode("utf-16-le"))
+_BLOCK_BYTES = _ANCHOR_BYTES * _LONGEST_ESCAPE  # No encoded anchor is longer.
 _STARS = b"\0" + b"*" * 255  # NUL stays, so that UTF-16 stays readable.
+_UNESCAPED = re.compile(rb"[0-9A-Za-z]{10,}")
 _NULS = re.compile(rb"\0+")
 _PERCENT_ESCAPE = re.compile(rb"%[0-9A-Fa-f]{2}")
 _JSON_ESCAPE = re.compile(rb"\\(?:u00([0-7][0-9A-Fa-f])|([/\\\"]))")
@@ -62,12 +64,7 @@ class SecretFinder:
         else:
             if not self._ends:
                 return data
-            places = []
-            for end in sorted(end for end in self._ends if self._has_anchor(data, end)):
-                if places and end - self.span <= places[-1][1]:
-                    places[-1][1] = end + self.span
-                else:
-                    places.append([max(0, end - self.span), end + self.span])
+            places = self._places(data)
         self._ends.clear()
         found = [(at + a, at + b, name) for at, to in places for a, b, name in self._find(data[at:to])]
         if not found:
@@ -79,11 +76,19 @@ class SecretFinder:
             report(name)
         return bytes(result)
 
-    def _has_anchor(self, data: bytes, end: int) -> bool:
-        """Most escapes are by chance. This rules them out without decoding a long secret's whole span."""
-        reach = _ANCHOR_BYTES * _LONGEST_ESCAPE
-        views = _views(data[max(0, end - reach) : end + reach])
-        return any(anchor in view.data for view in views for anchor in self._anchors)
+    def _places(self, data: bytes) -> list[list[int]]:
+        """Return the stretches to decode. Most escapes are by chance, and a short look rules those out."""
+        places: list[list[int]] = []
+        for block in sorted({end // _BLOCK_BYTES for end in self._ends}):
+            start, end = block * _BLOCK_BYTES, (block + 1) * _BLOCK_BYTES
+            views = _views(data[max(0, start - _BLOCK_BYTES) : end + _BLOCK_BYTES])
+            if not any(anchor in view.data for view in views for anchor in self._anchors):
+                continue
+            if places and start - self.span <= places[-1][1]:
+                places[-1][1] = end + self.span
+            else:
+                places.append([max(0, start - self.span), end + self.span])
+        return places
 
     def _find(self, data: bytes) -> Iterator[tuple[int, int, str]]:
         for view in _views(data):
@@ -157,28 +162,29 @@ def _forms(secret: bytes) -> Iterator[bytes]:
 
 
 def _anchor(form: bytes) -> bytes:
-    """Choose a stretch with few characters that an encoder would escape, and far from a public prefix."""
-    starts = range(max(0, len(form) - _ANCHOR_BYTES), max(-1, len(form) - 8 * _ANCHOR_BYTES), -1)
-    stretches = (form[start : start + _ANCHOR_BYTES] for start in starts)
-    return min(stretches, key=lambda stretch: len(re.findall(rb"[^0-9A-Za-z]", stretch)))
+    """Choose a stretch that no encoder would escape if there is one, and far from a public prefix.
+
+    A search takes longer where it finds an anchor, so that must be too long to guess.
+    """
+    longest = max(
+        reversed(_UNESCAPED.findall(form)), key=lambda run: min(len(run), _ANCHOR_BYTES), default=form
+    )
+    return bytes(longest[-_ANCHOR_BYTES:])
 
 
 def _patterns(anchors: set[bytes], gap: str) -> Iterator[str]:
-    """`gap` is what stands between two characters."""
-    for high, low in _ALPHANUMERIC_CODES:
+    """Yield each anchor, and each escape that could hide one. `gap` is what stands between two characters.
+
+    Writing the escapes into the anchors would make them much slower to compile.
+    """
+    has_punctuation = not all(anchor.isalnum() for anchor in anchors)
+    for high, low in [("[0-9A-Fa-f]",) * 2] if has_punctuation else _ALPHANUMERIC_CODES:
         yield gap.join(("%", high, low))
         yield gap.join(("u", "0", "0", high, low))
+    if has_punctuation:
+        yield gap.join((r"\\", r'[/\\"]'))
     for anchor in anchors:
-        yield gap.join(_character(byte, gap) for byte in anchor)
-
-
-def _character(byte: int, gap: str) -> str:
-    plain = rf"\x{byte:02x}"
-    if bytes([byte]).isalnum():
-        return plain
-    code = f"(?i:{gap.join(f'{byte:02x}')})"
-    backslash = rf"(?:\\|{gap.join(('%', '5', '[Cc]'))}){gap}"
-    return f"(?:(?:{backslash})?(?:{plain}|%{gap}{code})|{backslash}{gap.join('u00')}{gap}{code})"
+        yield gap.join(rf"\x{byte:02x}" for byte in anchor)
 
 
 def _unescape(match: re.Match[bytes]) -> bytes:

@@ -1,7 +1,6 @@
 """Stands between an exchange and its upstream connection, and masks the run's secrets in the response."""
 
-from functools import partial
-from itertools import chain
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Protocol
 
 from ebpf_egress.broker.credentials.coded_body import CodedBody
@@ -36,17 +35,25 @@ class MaskedListener(ResponseListener, Protocol):
         """The request or the response cannot go on."""
 
 
-def ask_for_readable(request: RequestHead) -> None:
-    """Keep the origin to the compression that we can undo. `request` is the copy that goes upstream."""
+def asking_for_readable(request: RequestHead) -> RequestHead:
+    """Return the request, or a copy of it that keeps the origin to the compression that we can undo."""
     fields = request.fields
-    if not _INNER_COMPRESSION.isdisjoint(fields):
-        remove_headers(request, _INNER_COMPRESSION)
-    if b"accept-encoding" in fields:
-        asked = tokens(fields[b"accept-encoding"])
-        known = [each for each in asked if _coding(each) in DECOMPRESSORS or _coding(each) == b"identity"]
-        if known != asked:
-            remove_headers(request, frozenset((b"accept-encoding",)))
-            request.headers.append((b"Accept-Encoding", b", ".join(known) or b"identity"))
+    asked = fields.get(b"accept-encoding")
+    readable = asked and _readable_codings(asked)
+    if readable == asked and fields.keys().isdisjoint(_INNER_COMPRESSION):
+        return request
+    request = request.copy()
+    remove_headers(request, _INNER_COMPRESSION | {b"accept-encoding"})
+    if readable:
+        request.headers.append((b"Accept-Encoding", readable))
+    return request
+
+
+@lru_cache(maxsize=64)
+def _readable_codings(accepted: bytes) -> bytes:
+    asked = tokens(accepted)
+    known = [each for each in asked if _coding(each) in DECOMPRESSORS or _coding(each) == b"identity"]
+    return accepted if known == asked else b", ".join(known) or b"identity"
 
 
 class MaskedResponse:
@@ -99,7 +106,7 @@ class MaskedResponse:
     # The upstream connection calls these.
 
     def response_head(self, response: ResponseHead) -> None:
-        head = b"\n".join([response.phrase, *chain.from_iterable(response.headers)])
+        head = b"\n".join([response.phrase, *map(b"\n".join, response.headers)])
         if self._mask(head) is not head:
             response.phrase, response.headers = self._mask(response.phrase), self._masked(response.headers)
         fields = response.fields

@@ -73,7 +73,9 @@ class RunSecrets:
         return self._values
 
     def finder(self) -> "SecretFinder | None":
-        if self.values() and self._finder is None:
+        if self._version != self._tokens.version:
+            self._read()
+        if self._finder is None and self._values:
             from ebpf_egress.broker.credentials.finder import finder_for
 
             self._finder = finder_for(self._sensitive)

@@ -9,7 +9,7 @@ from ebpf_egress.broker.credentials.aws_chunked import ChunkSigner, SignedBody
 from ebpf_egress.broker.credentials.header import remove_headers
 from ebpf_egress.broker.credentials.kinds import InjectionPlan, plan_for
 from ebpf_egress.broker.credentials.limits import MASKED_HOSTS
-from ebpf_egress.broker.credentials.masking import MaskedListener, MaskedResponse, ask_for_readable
+from ebpf_egress.broker.credentials.masking import MaskedListener, MaskedResponse, asking_for_readable
 from ebpf_egress.broker.credentials.secrets import RunSecrets
 from ebpf_egress.broker.credentials.streams import Mask
 from ebpf_egress.broker.credentials.tokens import TokenCache
@@ -88,16 +88,18 @@ class CredentialStore:
 
         Return None if the request's host is one that no credential goes to.
         """
-        report = self._report_for(request.host) if self._patterns else None
+        report = (
+            (self._reports.get(request.host) or self._report_for(request.host)) if self._patterns else None
+        )
         if report is None and credential and credential.name:  # The rule was approved for one request.
             report = partial(self._report, request.host)
         if report is None:
             return None
-        presentation = Presentation(request.copy(), report)
-        ask_for_readable(presentation.head)
+        presentation = Presentation(asking_for_readable(request), report)
         if credential and credential.name:
             if request.scheme != "https":
                 raise Refused(Reason.CREDENTIAL_NOT_ALLOWED)
+            presentation.head = presentation.head.copy()
             self._inject(presentation, credential, body)
         return presentation
 

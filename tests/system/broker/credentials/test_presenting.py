@@ -4,9 +4,12 @@ import base64
 import gzip
 import json
 import ssl
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qs, quote, unquote
 
+import grpc
 import pytest
 import yaml
 from websockets.sync.client import connect
@@ -20,6 +23,20 @@ from tests.support.real_clients import model_turn
 from tests.support.runc import Container
 from tests.support.sandboxes import InCgroup
 from tests.system.broker.helpers import WRITES, new_name, read_until
+
+# The client sends each word only once it has the answer to the last.
+CHAT = """
+import grpc, queue, sys
+words = queue.Queue()
+channel = grpc.secure_channel(sys.argv[1], grpc.ssl_channel_credentials())
+call = channel.stream_stream("/open/Chat")(iter(words.get, None), timeout=90)
+for word in (b"one ", b"two "):
+    words.put(word)
+    print(next(call).decode())
+words.put(None)
+assert not list(call)
+print(dict(call.trailing_metadata())["echo"])
+"""
 
 
 def test_every_echo_is_masked_and_raises_one_alert(site, vault, agent_for, host):
@@ -101,6 +118,30 @@ def test_a_websocket_is_masked_although_both_ends_offer_compression(site, vault,
         with connect(f"wss://{host}/", sock=agent.connect(host, 443), ssl=trust, proxy=None) as client:
             client.send("go")
             assert [client.recv(30), client.recv(30)] == ["Bearer " + "*" * len(secret)] * 2
+
+
+def test_a_grpc_stream_is_masked_message_by_message_and_in_its_trailers(site, vault, host):
+    secret = vault.secret("grpc")
+
+    def chat(words, context):
+        value = dict(context.invocation_metadata())["authorization"]
+        yield from (word + value.encode() for word in words)
+        context.set_trailing_metadata([("echo", value)])
+
+    methods = {"Chat": grpc.stream_stream_rpc_method_handler(chat)}
+    handlers = [grpc.method_handlers_generic_handler("open", methods)]
+    server, issued = grpc.server(ThreadPoolExecutor(2), handlers), site.ca.issue(host)
+    address, pair = site.world.place(host), (issued.key.read_bytes(), issued.certificate.read_bytes())
+    with site.world.entered():
+        server.add_secure_port(f"{address}:443", grpc.ssl_server_credentials([pair]))
+        server.start()
+    rule = {"destination": host, "credential": "grpc", **WRITES}
+    try:
+        done = vault.run([rule], sys.executable, "-c", CHAT, host, timeout=120)
+    finally:
+        server.stop(0).wait()
+    masked = "Bearer " + "*" * len(secret)
+    assert done.stdout.splitlines() == [f"one {masked}", f"two {masked}", masked], done.stderr
 
 
 def test_several_go_in_headers_the_query_and_the_path_and_are_counted(site, vault, agent_for, host):

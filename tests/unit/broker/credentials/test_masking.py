@@ -4,7 +4,9 @@ import json
 import struct
 import zlib
 from functools import partial
+from itertools import product
 from random import Random
+from string import ascii_letters, digits, printable
 from urllib.parse import quote
 
 import brotli
@@ -13,7 +15,7 @@ import zstandard
 
 from ebpf_egress.broker.credentials.finder import finder_for
 from ebpf_egress.broker.credentials.limits import CODED_TAIL_BYTES, MASK_TAIL_BYTES
-from ebpf_egress.broker.credentials.masking import MaskedResponse, ask_for_readable
+from ebpf_egress.broker.credentials.masking import MaskedResponse, asking_for_readable
 from ebpf_egress.broker.http.messages import Refused, RequestHead, ResponseHead
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.matchers.secrets import holds_secret
@@ -113,6 +115,23 @@ def test_what_the_classifier_finds_is_masked_wherever_the_pieces_are_cut(form, e
         assert len(seen) == len(body) and seen.startswith(before) and seen.endswith(after)
         assert not holds_secret(seen, [SECRET[:10], SECRET[-10:]])
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_secret_is_masked_under_any_mixture_of_escapes(seed):
+    random = Random(seed)
+    alphabet = random.choice([ascii_letters + digits, ascii_letters + "/+=-_.", printable[:95]])
+    secret = "".join(random.choices(alphabet, k=random.choice([6, 9, 20, 200]))).encode()
+    for form, share in product(FORMS.values(), (0.03, 0.5)):
+        escaped = b"".join(
+            random.choice([b"%%%02X", b"\\u%04x"]) % byte
+            if byte in b"%\\" or random.random() < share
+            else bytes([byte])
+            for byte in form(secret)
+        )
+        relay = Relay(secret=secret)
+        seen = relay.give(b"a " + escaped + b" b", random.choice([61, 10_000]))
+        assert relay.reports == ["token"] and not holds_secret(seen, [secret])
 
 
 @pytest.mark.parametrize("filler", [b"a", b"%41", b"\0", b"ab cd\n"])
@@ -245,8 +264,8 @@ def test_an_empty_last_frame_is_not_taken_for_excess():
 def test_the_origin_is_asked_only_for_what_can_be_decoded():
     sent = [(b"Accept-Encoding", b"dcb, gzip;q=0.5, *"), (b"Sec-WebSocket-Extensions", b"permessage-deflate")]
     request = RequestHead("https", 443, "GET", b"/", sent)
-    ask_for_readable(request)
-    assert request.headers == [(b"Accept-Encoding", b"gzip;q=0.5")]
+    assert asking_for_readable(request).headers == [(b"Accept-Encoding", b"gzip;q=0.5")]
+    assert request.headers == sent
 
 
 def frame(first, payload):
