@@ -159,7 +159,7 @@ def diff_command(args: argparse.Namespace) -> int:
     nothing = Policy(some.agent, some.identity, replace(some.budget, credentials=()), capped=some.capped)
     changes = diff.diff(old or replace(nothing, deny=some.deny), new or replace(nothing, deny=some.deny), now)
     if args.json or args.format == "json":
-        _print_json({kind: [change._asdict() for change in them] for kind, them in changes._asdict().items()})
+        _print_json({kind: [change.as_json() for change in them] for kind, them in changes._asdict().items()})
     else:
         print(render.as_markdown(changes) if args.format == "markdown" else render.as_text(changes))
     return int(bool(changes.widened))

@@ -23,6 +23,9 @@ class Change(NamedTuple):
     included: str | None = None
     """This names the preset or rule set that the rule came from."""
 
+    def as_json(self) -> dict[str, str | None]:
+        return {key: value for key, value in self._asdict().items() if key != "included" or value}
+
     def reversed(self) -> "Change":
         return self._replace(old=self.new, new=self.old)
 

@@ -105,7 +105,7 @@ def test_a_past_run_is_read_from_the_audit_log(cli, tmp_path, monkeypatch):
     (tmp_path / "node.yaml").write_text(f"state_dir: {tmp_path / 'state'}")
     monkeypatch.setenv("EBPF_EGRESS_CONFIG", str(tmp_path / "node.yaml"))
     assert [cli("explain", "--run", "r-1", host).status for host in ("a.test", "b.test")] == [0, 1]
-    assert 'no policy for a run "r-3"' in cli("explain", "--run", "r-3", "a.test").err
+    assert 'has no run "r-3"' in cli("explain", "--run", "r-3", "a.test").err
     assert cli("explain", "--run", "r-1", "--allow", "b.test", "b.test").status == 2
 
 
