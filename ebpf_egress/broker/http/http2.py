@@ -177,7 +177,9 @@ class Http2Session:
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: limits.HEAD_BYTES,
-            SettingCodes.INITIAL_WINDOW_SIZE: limits.BUFFER_BYTES,
+            # Debian 12's git can hang if the window closes just before the end of its push. A round window
+            # would close there whenever the file that it pushes has a round size.
+            SettingCodes.INITIAL_WINDOW_SIZE: limits.BUFFER_BYTES - limits.KIB,
         }
         self.h2.local_settings = Settings(client=client_side, initial_values=settings)
         self.h2.initiate_connection()

@@ -13,7 +13,7 @@ before = set(sys.modules)
 import ebpf_egress.cli.main, ebpf_egress.cli.{}
 print(*{{name.partition(".")[0] for name in set(sys.modules) - before}})
 """
-LIGHT = {"ebpf_egress", "__future__", "importlib", "_socket", "collections", "errno", "time"}
+LIGHT = {"ebpf_egress", "__future__", "importlib", "_socket", "collections", "errno", "io", "time"}
 LAUNCHER = {"ctypes", "_ctypes", "struct", "_struct", "select", "termios", "pwd", "grp"}
 if sys.version_info >= (3, 14):  # ctypes imports these.
     LAUNCHER |= {"sysconfig", "threading", "_contextvars", "_weakrefset"}
