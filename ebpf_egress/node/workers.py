@@ -363,7 +363,8 @@ class BrokerPool:
         try:
             await self._issuer.renew(question.name, question.identity, question.rejected)
         finally:
-            worker.channel.send(TokenAnswer(question.call))
+            if not self._leaving:  # Otherwise the worker asks the next daemon.
+                worker.channel.send(TokenAnswer(question.call))
 
     async def _narrow(self, worker: WorkerProcess, question: NarrowQuestion) -> None:
         problem: str | None = "the node could not narrow this run"
