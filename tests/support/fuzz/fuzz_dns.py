@@ -9,6 +9,7 @@ from ebpf_egress.resolver import wire
 from ebpf_egress.resolver.queries import read_query, write_answer
 from ebpf_egress.resolver.replies import (
     MAX_ADDRESSES,
+    MAX_DATA_BYTES,
     MAX_TTL,
     UpstreamQuery,
     UpstreamReply,
@@ -19,10 +20,12 @@ from tests.support.dns import reply_to
 
 NAME = "a.test"
 ADDRESSES = {4: [f"203.0.113.{n}" for n in range(40)], 6: [f"2001:db8::{n}" for n in range(50)], None: []}
+ADDRESSES |= {wire.TXT: [b"\xff" + bytes(255)] * 6, wire.SRV: [bytes(6) + b"\1s\4test\0"] * 60}
+RECORDS = {4: "A 203.0.113.1", 6: "AAAA 2001:db8::1", wire.TXT: 'TXT "a=b"', wire.SRV: "SRV 0 5 80 s.a.test."}
 
 
 def _seeds():
-    for family, data in ((4, "A 203.0.113.1"), (6, "AAAA 2001:db8::1")):
+    for family, data in RECORDS.items():
         query = DNSRecord.parse(write_query(UpstreamQuery(7, NAME, family)))
         yield reply_to(query, f"{NAME}. 60 {data}")
         yield reply_to(query, f"{NAME}. 60 CNAME b.test.\nb.test. 9 CNAME c.b.test.\nc.b.test. 60 {data}")
@@ -39,7 +42,7 @@ SEEDS = list(_seeds())
 
 def check(data):
     check_query(data)
-    for family in (4, 6):
+    for family in RECORDS:
         check_reply(data, family)
 
 
@@ -66,6 +69,7 @@ def check_reply(data, family):
     assert data[12:20].lower() == b"\x01a\x04test\x00" or max(data[12:20]) >= 0xC0
     assert 0 <= found.ttl <= MAX_TTL
     assert len(found.addresses) <= MAX_ADDRESSES
+    assert sum(map(len, found.records)) <= MAX_DATA_BYTES and not (found.records and family in (4, 6))
     for address in map(ipaddress.ip_address, found.addresses):
         assert (found.rcode, address.version) == (wire.NOERROR, family)
         assert len(address.packed).to_bytes(2) + address.packed in data
