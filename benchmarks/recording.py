@@ -27,24 +27,35 @@ def rows(plan: Plan) -> Iterator[Row]:
         with (copy / "broker/accounting.py").open("a") as source:
             source.write(WITHOUT)
         peer.program = ["env", f"PYTHONPATH={copy.parent}", *peer.program]
+        cpu: dict[str, list[float]] = {"ours": [], "peer": []}
+        labs = {"ours": ours, "peer": peer}
         loads = {
-            name: partial(requests, lab, start(lab), plan.seconds)
-            for name, lab in (("ours", ours), ("peer", peer))
+            name: partial(requests, lab, *start(lab), plan.seconds, cpu[name]) for name, lab in labs.items()
         }
         found = Plan(3 * plan.rounds, plan.seconds).interleave(**loads)
         if [any(lab.state_dir.glob("in-flight/*")) for lab in (ours, peer)] != [True, False]:
             raise RuntimeError("the two nodes did not differ in recording")
     work = "Inspected requests, recorded before sending"
     yield Row(work, "requests/s", found["ours"], "not recorded", found["peer"], at_least=0.9)
+    yield Row(
+        "The worker's CPU time for one", "µs", cpu["ours"][1:], "not recorded", cpu["peer"][1:], at_most=1.1
+    )
 
 
-def start(lab: Lab) -> Path:
+def start(lab: Lab) -> tuple[Path, int]:
+    """Give the cgroup of a run, and the pid of its worker."""
     nginx(lab, HOST)
     lab.start_daemon()
     cgroup = enforced_cgroup(lab, "--allow", f"https://{HOST}{SMALL}", *ROOMY)
     lab.run("curl", "-fsSk", f"https://{HOST}{SMALL}", cgroup=cgroup, check=True)
-    return cgroup
+    return cgroup, lab.status()["node"]["broker_pids"][0]
 
 
-def requests(lab: Lab, cgroup: Path, seconds: float) -> float:
-    return wrk(lab, f"https://{HOST}{SMALL}", seconds, cgroup=cgroup).requests_per_second
+def requests(lab: Lab, cgroup: Path, worker: int, seconds: float, cpu: list[float]) -> float:
+    def nanoseconds() -> int:
+        return int(Path(f"/proc/{worker}/schedstat").read_text().split()[0])
+
+    seconds, before = max(1, round(seconds)), nanoseconds()
+    rate = wrk(lab, f"https://{HOST}{SMALL}", seconds, cgroup=cgroup).requests_per_second
+    cpu.append((nanoseconds() - before) / 1000 / (rate * seconds))
+    return rate

@@ -170,7 +170,9 @@ class _Reconciler:
             return
         reached = self._contacted(where, event.destination)
         reached.decisions += 1
-        self._count_bytes(reached, event)
+        # A daemon that is killed as it logs the kernel's first contact leaves the next one to log it again.
+        if not (reached.opaque and event.debit.destinations and not event.flow):
+            self._count_bytes(reached, event)
         if event.layer != "http":
             reached.opaque = True
         elif event.debit.bytes_out and not event.flow:

@@ -22,7 +22,7 @@ from ebpf_egress.errors import EgressError
 from ebpf_egress.model.events import DecisionEvent, Event, RunStarted, TotalsEvent, Widened
 
 FILE = "index.db"
-_VERSION = 2
+_VERSION = 1
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE batches (segment INT, start INT, stop INT, last_seq INT, latest_ts TEXT, last_hash TEXT,
@@ -32,6 +32,9 @@ CREATE TABLE spans (key TEXT, segment INT, start INT, last_seq INT, latest_ts TE
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
+# The first release files no hosts, and shares the index after an upgrade or a rollback. This table says how
+# many bytes of each segment were filed by a release that does.
+_HOSTS_TABLE = "CREATE TABLE IF NOT EXISTS hosts_filed (segment INTEGER PRIMARY KEY, bytes INT)"
 _BATCH_RECORDS = 20_000
 _IN_LIST = "key IN (SELECT value FROM json_each(?))"
 _ABOUT_HOSTS = ("run_started", "widened", "summary", "run_ended")
@@ -49,6 +52,7 @@ class Keys(NamedTuple):
 
     exact: frozenset[str]
     ranges: tuple[tuple[str, str], ...] = ()
+    of_hosts: bool = False
 
     def include(self, keys: Iterable[str]) -> bool:
         return any(key in self.exact or any(low <= key < high for low, high in self.ranges) for key in keys)
@@ -66,7 +70,7 @@ def host_keys(pattern: str, begun_before: str | None) -> Keys:
     exact, start = hosts.keys_for(pattern)
     ranges = [(start, start + "~")] if start else []
     ranges += [("began:", f"began:{begun_before}~")] if begun_before else []
-    return Keys(frozenset(exact), tuple(ranges))
+    return Keys(frozenset(exact), tuple(ranges), of_hosts=True)
 
 
 def keys_of(line: bytes, header: RecordHeader) -> Iterable[str]:
@@ -166,9 +170,22 @@ def find_any(folder: str, keys: Keys) -> tuple[Iterator[tuple[int, bytes]], Posi
                     f"SELECT DISTINCT key, segment FROM spans WHERE {condition}", values
                 ):
                     by_segment[segment].append(key)
+            for segment in _without_hosts(db, folder) if keys.of_hosts else ():
+                by_segment[segment] += ["denied", *(f"event:{name}" for name in _ABOUT_HOSTS)]
     except sqlite3.Error:
         return iter(()), segments.START
     return ((s, _spans_in(folder, s, by_segment[s], end)) for s in sorted(by_segment)), end
+
+
+def _without_hosts(db: sqlite3.Connection, folder: str) -> Iterator[int]:
+    has_table = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'hosts_filed'").fetchone()
+    filed = dict(db.execute("SELECT segment, bytes FROM hosts_filed")) if has_table else {}
+    for segment in segments.listed(folder):
+        last = db.execute(
+            "SELECT stop FROM batches WHERE segment = ? ORDER BY start DESC LIMIT 1", (segment,)
+        ).fetchone()
+        if last and last[0] != filed.get(segment):
+            yield segment
 
 
 def _spans_in(folder: str, segment: int, keys: list[str], end: Position) -> bytes:
@@ -178,7 +195,8 @@ def _spans_in(folder: str, segment: int, keys: list[str], end: Position) -> byte
                 f"SELECT spans FROM spans WHERE {_IN_LIST} AND segment = ?", (json.dumps(keys), segment)
             )
             places = {place for (spans,) in rows for place in unpack(spans) if (segment, place[0]) < end}
-            if not places and os.path.exists(segments.path(folder, segment)):
+            is_filed = db.execute("SELECT 1 FROM batches WHERE segment = ? LIMIT 1", (segment,)).fetchone()
+            if not is_filed and os.path.exists(segments.path(folder, segment)):
                 raise sqlite3.DatabaseError("it is being built again")
     except sqlite3.Error as error:
         raise EgressError(f"the index in {folder} changed while it was read ({error}); try again") from None
@@ -257,6 +275,7 @@ class Indexer:
             with contextlib.suppress(sqlite3.Error), self._db as db:
                 db.execute("DELETE FROM batches WHERE segment < ?", (segment,))
                 db.execute("DELETE FROM spans WHERE segment < ?", (segment,))
+                db.execute("DELETE FROM hosts_filed WHERE segment < ?", (segment,))
 
     def close(self) -> None:
         if self._db is not None:
@@ -282,6 +301,7 @@ class Indexer:
         if status.st_size == 0:
             db.executescript(_SCHEMA)
         self._end = _checked_end(db, self._folder)
+        db.execute(_HOSTS_TABLE)
         return db
 
     def _read_on(self, limit: int) -> bool:
@@ -314,6 +334,11 @@ class Indexer:
                 db.execute(
                     "INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)",
                     (b.segment, b.start, b.stop, b.last_seq, b.latest_ts, b.last_hash),
+                )
+                db.execute(
+                    "INSERT INTO hosts_filed VALUES (?, ?)"
+                    " ON CONFLICT (segment) DO UPDATE SET bytes = bytes + excluded.bytes",
+                    (b.segment, b.stop - b.start),
                 )
                 db.executemany(
                     "INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?)",

@@ -216,6 +216,7 @@ class _LogReader(Generic[_Read]):
         try:
             if self._use_index:
                 spans, self._position = index.find_any(self._folder, keys)
+                self._keys = keys if keys.of_hosts else None  # The index may give more than those.
                 for segment, packed in spans:
                     yield from self._at(segment, index.unpack(packed))
             self._keys = keys

@@ -15,6 +15,7 @@ VARYING = PROSE | {
     *("ts", "at", "since", "started_at", "ended_at", "duration_ms", "used", "window", "notification_id"),
     *("seq", "from_seq", "through_seq", "hash", "prev", "records", "pid", "broker_pids", "version"),
     *("bytes_out", "bytes_in", "ledger", "log", "count", "denials", "refused", "events_lost"),
+    *("decisions", "usual_rate"),  # The first release left repeated denials out of a drift alert's figures.
     *("certificate", "sha256", "cgroup", "file", "outbox_pending", "defined_at"),
 }
 

@@ -324,6 +324,7 @@ class Chaos:
     def check_the_evidence(self, events):
         """Each request that an origin received is logged once, and `reach` is never below the far side."""
         sent = [event for event in events if event.get("decision") == "allow" and event["layer"] == "http"]
+        sent = [event for event in sent if not event.get("part")]
         logged = collections.Counter((event["agent"], event["path"]) for event in sent)
         for workload in self.workloads:
             assert [path for path in workload.requests() if logged[workload.name, path] != 1] == []

@@ -84,3 +84,11 @@ def test_a_notification_does_not_wait_for_the_log_or_claim_a_place_in_it(start, 
     payload = json.loads(paged.read_text())
     assert (payload["node"], payload["cause"], "ts" in payload) == ("node-1", "revoked", True)
     assert not {"v", "seq", "prev", "hash"} & payload.keys()
+
+
+def test_the_size_cap_raises_one_alert_for_what_it_removes(start):
+    journal, seen = start(Count(), log_max_size=1 << 20)
+    for _ in range(30):
+        journal.emit_decisions([decision(path="x" * 50_000)])
+        journal.maintain()
+    assert [event.kind for event in seen if event.name == "alert"] == ["log-size"]

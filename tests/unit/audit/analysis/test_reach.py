@@ -1,4 +1,5 @@
 import json
+import sqlite3
 
 import pytest
 from msgspec.structs import replace
@@ -206,3 +207,22 @@ def test_a_childs_bytes_count_once(ask):
         [("r-1", None, 30), ("r-2", "r-1", 70)],
         100,
     )
+
+
+@pytest.mark.parametrize("then_upgraded", [False, True])
+def test_an_index_of_the_first_release_is_kept_and_hides_no_run(folder, open_log, monkeypatch, then_upgraded):
+    monkeypatch.setattr(copies, "WHOLE_BYTES", 0)
+    log = open_log()
+    log.extend([started(API), ended(), started(contract("other.test"), "r-2"), ended("r-2")])
+    log.maintain()
+    with sqlite3.connect(folder / index.FILE) as db:
+        db.executescript(
+            "DROP TABLE hosts_filed; DELETE FROM spans WHERE key LIKE 'to:%' OR key LIKE 'began:%'"
+        )
+    if then_upgraded:
+        log = open_log()
+        log.extend([started(API, "r-3"), ended("r-3")])
+        log.maintain()
+    assert index.find(str(folder), "run:r-2", 0, "").spans
+    answer = reach([LogCopy(str(folder))], ReachQuestion("api.example.test"))
+    assert facts(answer, "id") == [("r-1",), ("r-3",)][: 1 + then_upgraded]

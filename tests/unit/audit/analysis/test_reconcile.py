@@ -146,3 +146,10 @@ def test_a_remainder_at_an_inspected_destination_is_a_finding_with_its_size():
 def test_a_dead_workers_record_may_overstate():
     unknown = replace(GET, layer="http", flow=7, error="outcome-unknown", debit=Charge(500))
     assert findings(started(POLICY), LOOKUP, unknown, ended(destinations=API)) == []
+
+
+def test_a_first_contact_that_a_crash_repeated_counts_once():
+    contact = decision(host="a.mirror.test", rule="mirror", debit=Charge(517, 1))
+    assert (
+        findings(started(POLICY), contact, contact, ended(destinations=[total("a.mirror.test", 517)])) == []
+    )
