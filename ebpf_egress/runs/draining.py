@@ -1,6 +1,7 @@
 """Waits, when a run's work is done, for what it has already written to leave."""
 
 import asyncio
+import signal
 import time
 
 from ebpf_egress.model.reasons import Reason
@@ -20,10 +21,12 @@ IDLE_SECONDS = 2.0
 STALL_SECONDS = 10.0
 DRAIN_SECONDS = 300.0
 POLL_SECONDS, SLOW_POLL_SECONDS = 0.005, 0.1
+_TOLD_TO_STOP = [128 + number for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)]
 
 
-async def drain(run: Run, enforcer: Enforcer, log: RunLog) -> None:
+async def drain(run: Run, enforcer: Enforcer, log: RunLog, hurry: bool) -> None:
     """Wait for as long as peers acknowledge more, and report what is left if they stop."""
+    hurry = hurry or run.record.exit_status in _TOLD_TO_STOP
     began = moved = polled = time.monotonic()
     idle, progress = 0.0, None
     while run.life.phase is Phase.ACTIVE and (sandbox := enforcer.sandbox_of(run)):
@@ -32,7 +35,7 @@ async def drain(run: Run, enforcer: Enforcer, log: RunLog) -> None:
         now = time.monotonic()
         if outflow.progress != progress:
             progress, moved = outflow.progress, now
-        if not outflow.unsent or (sandbox.processes and sandbox.processes.populated()):
+        if hurry or not outflow.unsent or (sandbox.processes and sandbox.processes.populated()):
             idle += now - polled
         polled = now
         if idle > IDLE_SECONDS or now - moved > STALL_SECONDS or now - began > DRAIN_SECONDS:

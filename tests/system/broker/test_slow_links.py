@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 import sys
 
 import pytest
@@ -107,3 +108,15 @@ def test_a_cut_is_reported(site, host):
     [row] = site.status(run_id(done))["failed"]
     assert row["reason"] == "send-cut-short" and "had not been delivered" in row["cause"]
     assert row["remedy"] in site.wait_event(run_id=run_id(done), kind="send-cut-short")["message"]
+
+
+def test_a_signal_cuts_the_draining_short(site, host):
+    origin, size = site.world.sink(host, 9), 200_000  # This would take 50 s.
+    script = WRITE_AND_EXIT.replace("with ssl", f"sock.setsockopt(1, socket.SO_SNDBUF, {2 * size})\nwith ssl")
+    flags = (*allow(f"tcp://{host}:9"), "--id", "interrupted")
+    with impaired(site, rate=32e3, queue=5000):
+        run = site.egress_popen("run", *flags, "--", sys.executable, "-c", script, host, 9, "", size)
+        wait_for(lambda: origin.received and site.status("interrupted")["exit_status"] == 0, "the exit", 60)
+        run.send_signal(signal.SIGTERM)
+        assert "had been delivered" in run.communicate(timeout=60)[1]
+        assert (run.returncode, origin.received < size) == (0, True)
