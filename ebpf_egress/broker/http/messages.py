@@ -83,7 +83,7 @@ class RequestHead:
             if name not in fields:
                 fields[name] = header[1]
             elif name in _SINGLE:
-                raise Refused
+                raise Refused(cause=f"the request has two {name.decode()} headers")
             else:
                 fields[name] += (b"; " if name == b"cookie" else b", ") + header[1]
             if name not in _REWRITTEN:
@@ -261,5 +261,5 @@ def split_authority(authority: bytes) -> tuple[str, int | None]:
 def _length(value: bytes) -> int:
     digits = value.strip(b" \t")
     if not digits.isdigit() or len(digits) > 18:
-        raise Refused
+        raise Refused(cause="the request's Content-Length is not one number")
     return int(digits)

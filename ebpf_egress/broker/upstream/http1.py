@@ -21,6 +21,8 @@ class UpstreamHttp1:
         """`on_idle` is called with True when the connection is free for reuse, and False when it fails."""
         self.destination = destination
         self.idle_since = 0
+        self.idle_at = 0.0
+        """This is `idle_since` on the monotonic clock, since a tick is too coarse for some uses."""
         self.client: PoolClient | None = None
         """This client was the last to use the connection."""
         self._transport = transport

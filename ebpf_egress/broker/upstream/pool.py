@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.http.interfaces import PoolClient
@@ -59,7 +60,7 @@ class UpstreamPool:
                     session.clients.add(client)
                     return session
         elif idle := self._idle.get(key):
-            if not request.can_repeat and not self._bring_forward(idle, client):
+            if not request.can_repeat and not self._bring_forward(idle, client, request.http2):
                 return None
             self._idle_count -= 1
             idle[-1].client = client
@@ -102,12 +103,19 @@ class UpstreamPool:
     def close_idle(self) -> None:
         self._close_idle(self._tick + 1)
 
-    def _bring_forward(self, idle: list[UpstreamHttp1], client: PoolClient) -> bool:
-        """Make the last of the idle connections the client's own, and say whether it has one."""
-        if own := next((connection for connection in idle if connection.client is client), None):
+    def _bring_forward(self, idle: list[UpstreamHttp1], client: PoolClient, http2: bool) -> bool:
+        """Make the last of the idle connections the client's own, and say whether it has one.
+
+        An HTTP/2 client would see a dead connection as a failed stream, which it does not retry. So its own
+        must also have been used more lately than any origin's keep-alive time.
+        """
+        if own := next((connection for connection in reversed(idle) if connection.client is client), None):
             idle.remove(own)
-            idle.append(own)
-            return True
+            if not http2 or monotonic() - own.idle_at < limits.FRESH_SECONDS:
+                idle.append(own)
+                return True
+            self._idle_count -= 1
+            own.close()
         # An origin may serve one connection at a time, and clients that have left would hold none.
         for left in [connection for connection in idle if connection.client and connection.client.closing]:
             self._idle_count -= 1
@@ -155,7 +163,7 @@ class UpstreamPool:
                 self._idle[key].remove(connection)
                 self._idle_count -= 1
         elif self._idle_count < limits.IDLE_ORIGINS:
-            connection.idle_since = self._tick
+            connection.idle_since, connection.idle_at = self._tick, monotonic()
             self._idle.setdefault(key, []).append(connection)
             self._idle_count += 1
         else:

@@ -3,13 +3,14 @@
 import json
 import socket
 import ssl
+import time
 
 import pytest
 
 from ebpf_egress.lab import Reply, wait_for
 from tests.support.contracts import contract_flags
 from tests.support.odd_responses import ACCEPTED, AMBIGUOUS
-from tests.system.broker.helpers import WRITES, expect_cut, read_answer, read_until
+from tests.system.broker.helpers import WRITES, Http2, expect_cut, read_answer, read_until
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -173,3 +174,18 @@ def test_a_client_keeps_its_connection_for_writes_and_gives_it_up_when_it_leaves
     expect_cut(clients[0])
     assert agent.ask("POST", f"http://{host}/", b"x").status == 200
     wait_for(lambda: [connection.closed for connection in origin.connections] == [True, False, False])
+
+
+def test_an_http2_clients_write_does_not_meet_an_http1_origins_keep_alive_time(site, start, host):
+    """This origin closes a connection that was idle for a second, just as the next request arrives."""
+
+    def keep_alive(sock, _):
+        read_until(sock, b"\r\n\r\n")
+        sock.sendall(OK)
+        sock.recv(1)
+
+    site.world.tls(host, handler=keep_alive)
+    client = Http2(start({"destination": f"https://{host}", **WRITES}).tls(host, alpn="h2"))
+    for _ in range(2):
+        assert client.answer(client.send("POST", f"https://{host}/")).status == 200
+        time.sleep(1)  # The idle time is the input, and a longer one changes nothing.
