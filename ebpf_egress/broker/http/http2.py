@@ -226,7 +226,7 @@ class Http2Session:
             self.transport.close()
             self._drop_streams(0, ErrorCodes.INTERNAL_ERROR)
             return
-        for event in happened:
+        for event in _with_data_joined(happened):
             self._handle(event)
         self.flush()
         # Pings and refusals are answered outside flow control, so a side that never reads is not read.
@@ -299,3 +299,20 @@ class Http2Session:
             if number > above and stream.open:
                 stream.forget()
                 stream.on_reset(code)
+
+
+def _with_data_joined(happened: list[events.Event]) -> list[events.Event]:
+    """Join each run of DATA frames on one stream, since passing a piece on costs the same at any size."""
+    joined: list[events.Event] = []
+    for event in happened:
+        last = joined[-1] if joined else None
+        if (
+            isinstance(event, events.DataReceived)
+            and isinstance(last, events.DataReceived)
+            and last.stream_id == event.stream_id
+        ):
+            last.data += event.data
+            last.flow_controlled_length += event.flow_controlled_length
+        else:
+            joined.append(event)
+    return joined
