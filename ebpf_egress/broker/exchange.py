@@ -111,6 +111,9 @@ class Exchange:
         elif self._stage is RELAYING:
             self._relay(piece)
         elif not self._inspector.hold(piece):
+            self._accounting.cause = (
+                f"the run's buffered bodies are over {limits.HELD_BYTES // limits.MIB} MiB"
+            )
             self._refuse(Reason.RATE_LIMITED)
         elif self._stage is HOLDING:
             self._judge_body()
@@ -134,6 +137,7 @@ class Exchange:
                 self._finish()
 
     def request_broken(self) -> None:
+        self._accounting.cause = "the body's length, chunks or trailers are wrong"
         self._refuse(Reason.MALFORMED_REQUEST)
 
     def downstream_congested(self, congested: bool) -> None:
@@ -153,6 +157,7 @@ class Exchange:
     def each_second(self) -> None:
         age = self._run.tick - self._began
         if self._stage is HOLDING and age > limits.HELD_BODY_SECONDS:
+            self._accounting.cause = f"a buffered body took over {limits.HELD_BODY_SECONDS} s to come"
             self._refuse(Reason.RATE_LIMITED)
         elif self._stage is RELAYING and age > limits.EVENT_SECONDS:
             self._accounting.log()

@@ -87,6 +87,7 @@ def _run(args: argparse.Namespace) -> int:
         started, own_status = False, NEVER_STARTED
 
     code = own_status
+    supervisor.on_late_stop(lambda: calls.hurry(run["id"]))
     try:
         status = calls.finish(run["id"], exit_status=own_status, follow=True, start=True)
         if started:

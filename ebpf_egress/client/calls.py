@@ -128,6 +128,11 @@ def finish(
     return status
 
 
+def hurry(run: str) -> None:
+    """Cut short the draining of a run that is being finished."""
+    call("finish", run=run, follow=True, hurry=True)
+
+
 def revoke(
     run: str, *, by: str | None = None, ticket: str | None = None, config: str | None = None
 ) -> RunStatus:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 VERSION = 1
 MESSAGE_LIMIT = 64 << 20
 ANSWER_SECONDS = 120
+FINISH_SECONDS = 420  # A run may first drain for five minutes.
 # A daemon may die, or exit for being idle, before it answers. A call that may start one is then sent again.
 USUAL_ATTEMPTS = 3
 ATTEMPTS = {"wait": 1000, "finish": 10}
@@ -83,12 +84,12 @@ def _exchange(state_dir: str, request: dict[str, Any], config: str | None, start
 
     pieces = []
     try:
-        link.settimeout(None if request["op"] in ("wait", "finish") else ANSWER_SECONDS)
+        link.settimeout(_patience(request["op"]))
         link.sendall(line)
         while piece := link.recv(1 << 16):
             pieces.append(piece)
     except TimeoutError:
-        raise EgressError(f"the daemon did not answer within {ANSWER_SECONDS} s") from None
+        raise EgressError(f"the daemon did not answer within {_patience(request['op'])} s") from None
     except ConnectionError:
         pass  # An answer may have come first.
     finally:
@@ -96,3 +97,7 @@ def _exchange(state_dir: str, request: dict[str, Any], config: str | None, start
     if not pieces or not pieces[-1].endswith(b"\n"):
         raise DaemonDown("the daemon stopped before it answered")
     return json.loads(b"".join(pieces))
+
+
+def _patience(op: str) -> float | None:
+    return {"wait": None, "finish": FINISH_SECONDS}.get(op, ANSWER_SECONDS)

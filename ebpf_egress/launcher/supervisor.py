@@ -1,12 +1,14 @@
 """This part of `run` stays outside. It relays signals to the command, and its stops and exit status back."""
 
+import _thread
+import contextlib
 import errno
 import os
 import select
 import signal
 from collections.abc import Callable
 
-from ebpf_egress.errors import CannotEnforce
+from ebpf_egress.errors import CannotEnforce, EgressError
 from ebpf_egress.launcher import init, syscalls
 from ebpf_egress.launcher.terminal import Terminal
 
@@ -48,6 +50,19 @@ class Supervisor:
         if self._failure:
             raise CannotEnforce(self._failure)
         return self._outcome if self._outcome >= 0 else 128 - self._outcome
+
+    def on_late_stop(self, act: Callable[[], None]) -> None:
+        """Call `act`, in a thread, if we are told to stop after the command has ended by itself."""
+        heeded = [number for number in _ENDING if signal.getsignal(number) != signal.SIG_IGN]
+
+        def wait() -> None:
+            signal.sigwait(heeded)
+            with contextlib.suppress(EgressError):
+                act()
+
+        if heeded and -self._outcome not in _ENDING:
+            with contextlib.suppress(RuntimeError):  # The caller's limit of tasks may leave no room for it.
+                _thread.start_new_thread(wait, ())
 
     def pass_on_interrupt(self) -> None:
         """If Ctrl-C killed the command, die of it too: only that stops the script or loop that called us."""

@@ -74,6 +74,7 @@ class FinishCall(Call, frozen=True, tag="finish"):
     run: str
     exit_status: int | None = None
     follow: bool = False
+    hurry: bool = False  # The caller was told to stop, so a slow link is not waited for.
 
 
 class RevokeCall(Call, frozen=True, tag="revoke"):

@@ -49,7 +49,7 @@ class RunCalls:
         if call.exit_status is not None and run.record.exit_status is None:
             run.record.exit_status = call.exit_status
             self._manager.save(run)
-        await self._manager.finish(run)
+        await self._manager.finish(run, call.hurry)
         if call.exit_status is not None or ended_before:
             await self._release_launched(run)
         return run

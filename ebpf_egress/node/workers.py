@@ -389,6 +389,8 @@ class BrokerPool:
         event = decision_event(refused(reason), layer="connect", protocol="tcp", destination=destination)
         event.class_ = msgspec.UNSET  # The policy was not consulted, so it is absent rather than "unknown".
         event.count = count
+        too_many = f"the run has {MAX_RUN_CONNECTIONS} connections open to the broker"
+        event.cause = too_many if reason is Reason.RATE_LIMITED else "a broker worker died or could not start"
         self._host.record(run, [event])
 
 

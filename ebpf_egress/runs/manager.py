@@ -180,9 +180,9 @@ class RunManager:
             )
             self._log.alert_once(run, "on-terminal", message)
 
-    async def finish(self, run: Run) -> None:
+    async def finish(self, run: Run, hurry: bool = False) -> None:
         """Complete a run whose work is done, once what it has already written has left."""
-        await drain(run, self._enforcer, self._log)
+        await drain(run, self._enforcer, self._log, hurry)
         self.end(run, "completed")
         await self.concluded(run)
 
