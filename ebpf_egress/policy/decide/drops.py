@@ -30,7 +30,7 @@ def set_off_by(policy: Policy, request: RequestFacts, deciding: Rule | None) -> 
 
 
 def _has_origin(to: Destination, request: RequestFacts) -> bool:
-    return to.port == request.port and names.covers(to.host, request.host)
+    return request.port in to.ports and names.covers(to.host, request.host)
 
 
 def _may_hold(to: Destination, segments: paths.Segments) -> bool:

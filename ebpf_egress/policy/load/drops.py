@@ -27,7 +27,8 @@ def _causes(policy: Policy, rule: Rule, now: float) -> Iterator[str]:
         yield "it takes this rule away before its first request; name other rules, or one capability"
     for to in rule.destinations:
         for entry in policy.index.overlapping(to):
-            if entry.rule.opaque and entry.destination.rank >= to.rank and entry.rule.live(now):
+            is_unseen = entry.rule.opaque and not set(rule.then_drop) <= set(entry.rule.then_drop)
+            if is_unseen and entry.destination.rank >= to.rank and entry.rule.live(now):
                 yield f"the tunnel {quoted(entry.rule.id)} reaches {to} unseen; remove or narrow it"
     taken: dict[str, list[IndexEntry]] = {}
     for entry in policy.index.entries:

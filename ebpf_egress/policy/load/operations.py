@@ -9,7 +9,7 @@ from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.matchers import graphql, mcp
 from ebpf_egress.policy.matchers.git import GitAccess, repository_of
 from ebpf_egress.policy.matchers.operations import OperationMatcher
-from ebpf_egress.policy.paths import spell
+from ebpf_egress.policy.paths import Segments, spell
 
 MATCHER_KEYS = ("git", "graphql", "mcp")
 GIT_KEYS = ("push", "options")
@@ -54,14 +54,28 @@ def with_paths_of(
 ) -> tuple[Destination, ...]:
     if not isinstance(matcher, GitAccess):
         return tuple(replace(to, path=to.path or (), exact=True) for to in destinations)
-    spelt = []
-    for to in destinations:
-        *owner, last = to.path or ("*",)
-        name = last.removesuffix(".git") or last
-        spelt += [
-            replace(to, path=(*owner, end)) for end in ([last] if "*" in last else [name, f"{name}.git"])
-        ]
-    return tuple(dict.fromkeys(spelt))
+    spelt = [
+        replace(to, path=path)
+        for to in destinations
+        for path in _spellings(to.path or ("*",), len(to.path or "*"))
+    ]
+    depths = {len(to.path or ()) for to in spelt}
+    excepted = {
+        both
+        for to in destinations
+        for prefix in to.excepted
+        for depth in depths
+        for both in _spellings(prefix, depth)
+    }
+    return tuple(dict.fromkeys(replace(to, excepted=tuple(sorted(excepted))) for to in spelt))
+
+
+def _spellings(path: Segments, depth: int) -> list[Segments]:
+    """Spell a path with and without .git after its repository, which is its first `depth` segments."""
+    if len(path) < depth or "*" in path[depth - 1]:
+        return [path]
+    name = path[depth - 1].removesuffix(".git") or path[depth - 1]
+    return [(*path[: depth - 1], end, *path[depth:]) for end in (name, f"{name}.git")]
 
 
 def _git(fields: Fields) -> GitAccess:

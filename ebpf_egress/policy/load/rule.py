@@ -143,9 +143,9 @@ def _permissions(
 ) -> tuple[frozenset[str] | None, frozenset[str]]:
     methods = frozenset(fields.each("methods", _method))
     stated = frozenset(fields.each("capabilities", capability))
-    finer = [
-        key for key in ("methods", "payload_class", "credential", "cookies", "then_drop") if key in fields
-    ]
+    finer = [key for key in ("methods", "payload_class", "credential", "cookies") if key in fields]
+    # A tunnel's requests could go down another name's connection, so only tcp:// stays opaque.
+    finer += ["then_drop"] if "then_drop" in fields and any(to.scheme != "tcp" for to in destinations) else []
     finer += ["exact"] if any(to.exact for to in destinations) else []
     finer += ["except"] if any(to.excepted for to in destinations) else []
     finer += ["a path"] if any(to.path is not None for to in destinations) else []

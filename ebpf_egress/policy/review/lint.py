@@ -110,6 +110,9 @@ def _of_destination(policy: Policy, entry: IndexEntry) -> Iterator[str]:
     _, rule, to = entry
     if policy.denial(to.host):
         yield f"shadowed: deny names {to.host}, so {to} is never reached"
+    for other in policy.index.covering(to) if to.excepted and not rule.credential else ():
+        if other.destination.host == names.ANY_HOST and not other.destination.excepted:
+            yield f'shadowed: rule "{other.rule.id}" is for any host, so it still permits the paths in except'
     if breadth := _breadth(to):
         yield f"very broad: {to} is {breadth}"
     if to.path and redacted(path := "/".join(("", *to.path)).encode(), ()) != path:

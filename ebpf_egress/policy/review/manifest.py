@@ -16,6 +16,7 @@ from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.index import IndexEntry
 from ebpf_egress.policy.load.merge import about
 from ebpf_egress.policy.load.rule import METHODS
+from ebpf_egress.policy.matchers.git import GitAccess
 from ebpf_egress.policy.review.compare import in_force
 from ebpf_egress.policy.rules import Rule
 
@@ -87,10 +88,12 @@ def drift(policy: Policy, manifests: Iterable[Manifest], now: float) -> Manifest
             what += " with a credential of its own" if use.credentials else ""
             found.missing.append(Problem(use.place, f"{use.tool} uses {what}, which no rule permits"))
     for _, rule, destination in sorted(live, key=lambda entry: entry.order[-1]):
-        users = [use for use in uses if use.origin.overlaps(destination)]
+        # A git rule has each repository twice, with and without .git.
+        places = rule.destinations if isinstance(rule.operations, GitAccess) else [destination]
+        users = [use for use in uses if any(map(use.origin.overlaps, places))]
         if not users:
             found.unused.append(about(rule, f"no tool uses {destination}"))
-        elif spare := _spare_writes(rule, users):
+        elif not rule.operations and (spare := _spare_writes(rule, users)):
             found.unused.append(about(rule, f"no tool uses {spare} on {destination}"))
     return found
 
@@ -98,7 +101,8 @@ def drift(policy: Policy, manifests: Iterable[Manifest], now: float) -> Manifest
 def _serves(entry: IndexEntry, origin: Destination) -> bool:
     """An origin with no path says nothing about paths, so a rule for any part of it will do."""
     to = entry.destination
-    return to.covers(origin if origin.path else replace(origin, path=to.path))
+    # What lies below a tool's origin is unknown too, so `exact` and `except` are held against only that path.
+    return to.covers(replace(origin, path=origin.path or to.path, exact=True))
 
 
 def _permits(rule: Rule, use: Use, method: str) -> bool:
@@ -109,7 +113,7 @@ def _permits(rule: Rule, use: Use, method: str) -> bool:
         needs = {READ}
     return (
         (rule.methods is None or method in rule.methods)
-        and not rule.capabilities.isdisjoint(needs)
+        and not rule.http_capabilities.isdisjoint(needs)
         and not (use.is_mcp and rule.payload.max_bytes == 0)
         and (not use.credentials or rule.credential is not None)
     )

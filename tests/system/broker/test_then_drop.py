@@ -113,3 +113,17 @@ def test_it_covers_the_task_and_survives_a_retry(site, member, host, crm, per):
     parallel.finish()
     retry = member("--task", host, budget={"per": per})
     assert [agent.attempt("echo", host, 7) == "ok" for agent in (retry, other)] == [False, True]
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_tcp_rule_drops_before_its_servers_greeting(site, start, host, origin, by_name):
+    server = site.world.tcp(name := new_name(), 5432, handler=lambda sock, _: sock.sendall(b"private"))
+    database = name if by_name else server.address
+    agent = start(
+        {"destination": f"tcp://{database}:5432", "then_drop": ["out"]},
+        {"id": "out", "destination": host, **WRITES},
+    )
+    writer = agent.http(f"https://{host}/")
+    assert agent.ask("POST", f"https://{host}/", b"public", on=writer).status == 200
+    assert agent.connect(database, 5432).recv(7) == b"private"
+    assert agent.denial(agent.ask("POST", f"https://{host}/", b"private", on=writer)) == "rule-dropped"

@@ -4,6 +4,7 @@ import pytest
 
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.review.diff import diff
+from ebpf_egress.policy.review.lint import warnings
 from tests.support.policies import NOW, error, policy, reason
 
 EXACT = "destination: a.test/app/pulls, exact: true"
@@ -88,3 +89,8 @@ def test_another_credential_may_reach_an_excepted_path():
 def test_diff(narrow, wide):
     assert diff(policy(narrow), policy(wide), NOW).widened
     assert not diff(policy(wide), policy(narrow), NOW).widened
+
+
+def test_anonymous_access_to_any_host_is_only_warned_of():
+    both = policy(EXCEPT, "destination: 'https://**', capabilities: [read-only-fetch]")
+    assert "still permits the paths in except" in str(warnings(both, NOW)[0])

@@ -22,7 +22,7 @@ OUT = f"id: pr, class: out, destination: a.test/pulls, {WRITES}"
         ),
         ([CRM, OUT + ", credential: t", "id: wide, destination: a.test"], '"wide" stays'),
         ([CRM, OUT, "id: wide, destination: crm.test"], 'the tunnel "wide" reaches'),
-        (["destination: 'tcp://db.test:1', then_drop: out", OUT], "cannot be inspected"),
+        (["destination: 'udp://db.test:1', then_drop: out", OUT], "cannot be inspected"),
         ([CRM.replace("[out]", "['out:write']"), OUT], "then_drop"),
     ],
 )

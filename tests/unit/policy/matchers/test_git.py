@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from tests.support.operations import PUSH, allows, inspect, pkt_line, push
-from tests.support.policies import error, policy, reason
+from tests.support.policies import contract, error, policy, reason
 
 FETCHES = policy("destination: a.test/acme/app, git: fetch")
 RULE = "destination: a.test/acme/app.git, justification: T"
@@ -108,3 +108,27 @@ def test_explain_takes_an_operation():
 )
 def test_mistakes(rule, message):
     assert message in error(policy, rule)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "destination: a.test/acme/*, except: /acme/app.git",
+        "destination: a.test/acme/app, except: /acme/app/info",
+    ],
+)
+def test_an_except_holds_with_and_without_the_suffix(rule):
+    rules = policy(f"{rule}, git: fetch")
+    for name in ("app", "app.git"):
+        assert reason(rules, f"a.test/acme/{name}/info/refs?service=git-upload-pack") == "path-not-allowed"
+
+
+def test_a_manifest_is_served_by_rules_with_matchers(cli):
+    rules = contract(
+        "destination: a.test/acme/app, git: fetch", "destination: a.test/mcp, mcp: {}, justification: T"
+    )
+    tools = (
+        "tools: [{name: clone, origins: a.test/acme/app}, {name: call, origins: a.test/mcp, methods: POST}]"
+    )
+    result = cli("validate", "c.yaml", "--manifest", "t.yaml", files={"c.yaml": rules, "t.yaml": tools})
+    assert result.status == 0, result
