@@ -75,3 +75,14 @@ def test_no_document_that_is_allowed_runs_an_unlisted_mutation(server, start):
     assert min(statuses[200], statuses[403]) > DOCUMENTS / 8
     _, ran = send_all(start(rule | {"graphql": ["query", "mutation.a"]}))
     assert set(ran) == {"a"}
+
+
+def test_only_the_mutations_that_were_used_are_proposed(site, server, start):
+    agent = start(
+        {"destination": URL, "graphql": ["query", "mutation"], "justification": "test"}, agent="one"
+    )
+    assert agent.ask("POST", URL, '{"query": "mutation { x: a }"}', JSON).status == 200
+    assert agent.ask("POST", URL, '{"query": "{ ran }"}', JSON).status == 200
+    assert [event["operation"] for event in agent.decisions(2)] == [["mutation.a"], ["query.ran"]]
+    [rule] = json.loads(site.egress("propose", "--agent", "one", "--json", check=True).stdout)["rules"]
+    assert rule["graphql"] == ["mutation.a", "query"]

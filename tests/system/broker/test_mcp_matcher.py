@@ -16,6 +16,7 @@ CLIENT = [sys.executable, PROGRAMS / "mcp_client.py"]
 RULE = {
     "destination": [STREAMED, PLAIN, SSE, f"https://{HOST}:445/messages/"],
     "mcp": {"tools": ["search", "get_*"], "resources": ["lab://docs/*"]},
+    "credential": "mcp-token",
     "justification": "test",
 }
 
@@ -32,6 +33,7 @@ def record(site):
 
 def test_an_unlisted_tool_is_neither_listed_nor_run(site, record):
     record.write_text("")
+    site.write("credentials/mcp-token", "the-servers-token", 0o600)
     sessions = [f"legacy={STREAMED}", f"legacy={PLAIN}", f"auto={STREAMED}", f"legacy={SSE}"]
     result = site.egress("run", *contract_flags(site, RULE), "--id", "enforced", "--", *CLIENT, *sessions)
     assert result.returncode == 0, result.stderr

@@ -1,6 +1,7 @@
 """A run that reads private data has lost its ways out by the time that the origin hears of the read."""
 
 import contextlib
+import json
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,3 +128,29 @@ def test_a_tcp_rule_drops_before_its_servers_greeting(site, start, host, origin,
     assert agent.ask("POST", f"https://{host}/", b"public", on=writer).status == 200
     assert agent.connect(database, 5432).recv(7) == b"private"
     assert agent.denial(agent.ask("POST", f"https://{host}/", b"private", on=writer)) == "rule-dropped"
+
+
+def test_a_proposal_keeps_the_drops_and_the_limits_on_paths(site, start, host, origin, crm):
+    sink = site.world.sink(raw := new_name(), 5001)
+    agent = start(
+        {
+            "id": "crm",
+            "destination": f"{crm[0]}/v1",
+            "except": ["/v1/a/keys", "/v1/b"],
+            "then_drop": ["out", "idle"],
+        },
+        {"id": "out", "destination": f"{host}/pulls", "exact": True, **WRITES},
+        {"id": "idle", "destination": f"{host}/idle"},
+        {"id": "ftp", "destination": f"tcp://{raw}:5000-5100"},
+        agent="proposer",
+    )
+    agent.connect(raw, 5001).sendall(b"data")
+    assert agent.ask("POST", f"https://{host}/pulls", b"a").status == 200
+    assert agent.ask("GET", f"https://{crm[0]}/v1/a/7").status == 200
+    agent.decisions(2)
+    wait_for(lambda: sink.received and site.events(run_id=agent.id, event="decision", rule="ftp", port=5001))
+    proposal = site.egress("propose", "--agent", "proposer", "--json", check=True).stdout
+    rules = {rule["id"]: rule for rule in json.loads(proposal)["rules"]}
+    assert (rules["crm"]["then_drop"], rules["crm"]["except"]) == (["out"], ["/v1/a/keys"])
+    assert (rules["out"]["exact"], rules["ftp"]["destination"]) == (True, f"tcp://{raw}:5000-5100")
+    site.egress("validate", site.write("proposed.yaml", proposal), check=True)
