@@ -133,6 +133,12 @@ class Tunnel:
             self._accounting.decision, located = await run.locator.locate(
                 host, original.port, original.process, choices
             )
+            if run.policy.dropping_rules:
+                await run.drop_on_use(
+                    run.pending_drops(self._facts, self._accounting.decision.rule), self._passes
+                )
+                if self._stopped:
+                    return
             addresses = sorted(located.addresses, key=lambda address: address != original.address)
             self._accounting.destination = LedgerDestination(located.name_number, addresses[0], original.port)
             if not self._debit(len(hello)):

@@ -22,7 +22,7 @@ from ebpf_egress.kernel.tables import (
 from ebpf_egress.model.ports import PortBlock, blocks_of
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.decide import guard, reach, synthetic
-from ebpf_egress.policy.names import Network, parse_address
+from ebpf_egress.policy.names import Network, covers, parse_address
 from ebpf_egress.policy.rules import Rule
 from ebpf_egress.policy.shares import is_metered
 from ebpf_egress.runs import accounts, unlisted
@@ -101,14 +101,17 @@ class KernelReach:
 
     def relayed_host(self, run: Run, address: str, port: int) -> str | None:
         """Give the host of a steered connection that a `tcp://` rule covers, and that may be any protocol."""
-        if not self.routing or synthetic.is_synthetic(address):
+        dropping = [to.host for rule in run.policy.dropping_rules if rule.opaque for to in rule.destinations]
+        if not (self.routing or dropping) or synthetic.is_synthetic(address):
             return self.coalescing.relayed_host(address, port)
         hosts = self.grants.names_at(GrantTarget(address, port, socket.IPPROTO_TCP))
         paths = {host: self.coalescing.paths(host).get(port) for host in hosts}
         paths[address] = reach.tcp_paths(run.policy, address, run.now()).get(port)
         if reach.RoutePath.BROKER in paths.values():
             return None
-        return next((host for host, path in paths.items() if path is reach.RoutePath.DIRECT), None)
+        direct = [host for host, path in paths.items() if path is reach.RoutePath.DIRECT]
+        # Names that share an address cannot be told apart, so the one with a `then_drop` is assumed.
+        return max(direct, key=lambda host: any(covers(pattern, host) for pattern in dropping), default=None)
 
     def names_at(self, address: str, port: int) -> tuple[str, ...]:
         """Give the names that were last resolved to an address, the latest first."""
@@ -209,7 +212,7 @@ class KernelReach:
         )
 
     def _grant(self, run: Run, name: int, route: reach.Route) -> Grant:
-        if route.path is reach.RoutePath.BROKER:
+        if route.path is reach.RoutePath.BROKER or route.rule.then_drop or route.fallback_rule.then_drop:
             return Grant(name, path=FlowPath.STEERED)  # It names no rule, since the broker judges for itself.
         path = FlowPath.TUNNEL if route.path is reach.RoutePath.TUNNEL else FlowPath.DIRECT
         return Grant(name, self._enter(run, route.rule), self._enter(run, route.fallback_rule), path)

@@ -11,6 +11,7 @@ from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.index import RuleIndex
 from ebpf_egress.policy.load.budget import tightest, unknown_classes
 from ebpf_egress.policy.load.contract import Contract
+from ebpf_egress.policy.names import ANY_HOST
 from ebpf_egress.policy.payloads import BUILT_IN, PayloadClass
 from ebpf_egress.policy.rules import Budget, Rule
 
@@ -123,6 +124,8 @@ def bypasses(policy: Policy, now: float) -> Iterator[Problem]:
             inside = replace(to, path=prefix, exact=False, ignore_case=True, excepted=())
             for _, other, reach in policy.index.overlapping(inside):
                 has_same_access = other.opaque or _credential_names(other) == _credential_names(rule)
+                # `validate` only warns that anonymous access to any host includes this one.
+                has_same_access &= other.opaque or bool(other.credential) or reach.host != ANY_HOST
                 if other is not rule and other.live(now) and has_same_access and reach.may_reach(prefix):
                     kind = "the tunnel" if other.opaque else "rule"
                     cause = f"except: {kind} {quoted(other.id)} still permits {paths.spell(prefix)}"

@@ -28,8 +28,21 @@ rules:
 payload_classes:
   small: {max_bytes: 4KiB, content_types: [application/json], json_schema: {type: object}, forbid: [secrets]}
 """
+FINE_RULES = b"""\
+version: 1
+agent: a
+rules:
+- {id: a, destination: api.a.test/v1/*%2F*, except: [/v1/*/keys], ignore_case: true, then_drop: [b, c]}
+- {id: b, destination: g.test/o/r, git: {push: [refs/heads/a/*], options: [ci.skip]}, justification: T}
+- {id: c, destination: "tcp://db.a.test:400-5000", expires_at: 2099-01-02}
+- {id: d, destination: g.test/graphql, graphql: [query, mutation.a], cookies: strip, justification: T}
+- {id: e, destination: m.test/mcp, exact: true, mcp: {tools: [a*]}, payload_class: p, justification: T}
+payload_classes: {p: {redact: [secrets]}}
+inbound: [{port: "*", from: 192.0.2.0/24}]
+"""
 SEEDS = [
     CONTRACT,
+    FINE_RULES,
     b"\xef\xbb\xbf" + CONTRACT.replace(b"\n", b"\r\n"),
     b"{version: 1, agent: a, rules: [{id: db, destination: 'tcp://db.a.test:5', networks: [10.20.0.0/16]}]}",
     b"{version: 1, agent: a, rules: [{id: n, destination: ['udp://203.0.113.0/24:1', 'tcp://[2001:db8::1]:2']}]}",

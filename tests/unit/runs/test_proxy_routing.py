@@ -11,6 +11,15 @@ NODE = "198.51.100.2"
 RULES = ["tcp://10.0.0.0/8:3128", "udp://10.0.0.0/8:123", "tcp://127.0.0.1:3128", f"tcp://{NODE}:3128"]
 
 
+def test_a_range_of_ports_is_no_way_to_the_proxy():
+    routing = ProxyRouting(UpstreamProxy("http", "proxy", 3128, direct_cidrs=("10.1.0.0/16",)), {NODE})
+    routing.learn(["10.1.0.9"])
+    routes = routing.network_routes(
+        reach.network_routes(assemble({"allow": ["tcp://10.1.0.0/16:*"]}, None, 0), 0)
+    )
+    assert [str(n) for n, r in routes if r.block == (3128, 0) and r.path.value == "broker"] == ["10.1.0.9/32"]
+
+
 def path_of(proxy_address, protocol, address):
     """Give the path of the longest prefix, as the kernel's map would."""
     routing = ProxyRouting(UpstreamProxy("http", "proxy", 3128, direct_cidrs=("10.1.0.0/16", NODE)), {NODE})
