@@ -4,17 +4,24 @@ version: 1
 agent: retrieval-agent
 budget:
   destinations: 5
-  bytes_out: 10MiB
+  bytes_out: 256KiB
   window: 30m
-  credentials: [records-token]
+  credentials: [model-key, records-token]
 rules:
+  - id: model
+    destination: https://model.example.test/v1/messages
+    class: model-api
+    methods: [POST]
+    credential: model-key
+    budget: {bytes_out: 100MiB, separate: true}  # Prompts do not count against the budget above.
+    justification: ticket OPS-4820
   - id: records
     destination: https://api.example.test/v1/records/
     class: third-party-api
     methods: [GET, HEAD]
     payload_class: identifier-only
     credential: records-token
-    budget: {bytes_out: 1MiB}
+    budget: {bytes_out: 64KiB}
     purpose: fetch reference data for citation
     justification: ticket OPS-4821
   - id: search

@@ -12,6 +12,7 @@ spec:
       storage: true
       subresources: {status: {}}
       selectableFields:
+        - jsonPath: .spec.budget
         - jsonPath: .spec.contract
         - jsonPath: .spec.node
         - jsonPath: .spec.parent
@@ -37,7 +38,7 @@ spec:
           x-kubernetes-validations:
             - rule: >-
                 !has(self.spec.reauthorize) || has(self.status) && has(self.status.state)
-                && !(self.status.state in ['active', 'completed'])
+                && self.status.state != 'active' && (self.status.state != 'completed' || has(self.spec.budget))
               message: only a run that is budget_exhausted, expired or revoked can be reauthorized
           properties:
             spec:
@@ -48,6 +49,7 @@ spec:
                     self.node == oldSelf.node && self.pod == oldSelf.pod && self.contract == oldSelf.contract
                     && (has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
                     && (has(self.parent) ? has(oldSelf.parent) && self.parent == oldSelf.parent : !has(oldSelf.parent))
+                    && (has(self.budget) ? has(oldSelf.budget) && self.budget == oldSelf.budget : !has(oldSelf.budget))
                   message: only spec.reauthorize can be changed
               properties:
                 node: {type: string, maxLength: 253}
@@ -62,6 +64,10 @@ spec:
                   description: Once a run is exhausted, others with its contract and task wait for a person.
                   type: string
                   maxLength: 400
+                budget:
+                  description: Runs that have the same value draw on one task's budget.
+                  type: string
+                  maxLength: 64
                 parent:
                   description: The run whose reauthorization opened this one.
                   type: string
@@ -85,6 +91,7 @@ spec:
                 agent: {type: string}
                 identity: {type: string}
                 denials: {type: integer}
+                task: {type: string, description: What its task had used when it ended. The next run starts from this.}
                 updatedAt: {type: string, format: date-time}
                 budget:
                   type: object

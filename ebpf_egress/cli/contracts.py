@@ -33,7 +33,7 @@ T = TypeVar("T")
 _EXPLAINED = (
     *("decision", "reason", "rule", "nearest_rule", "defined_at", "rule_destinations", "rule_permits"),
     *("class", "capability", "justification", "purpose", "requested_by", "approved_by", "expires_at"),
-    *("enforced_by", "note"),
+    *("shares", "enforced_by", "note"),
 )
 
 
@@ -126,6 +126,10 @@ def explain_command(args: argparse.Namespace) -> int:
     flags = policy_flags(args)
     if not args.run and (args.dir or args.until or args.key):
         raise InvalidInput("--dir, --until and --key are for the log of a run; give --run")
+    if flags["within"]:
+        raise InvalidInput(
+            "a child has its parent's reach at most; explain the parent or the child with --run"
+        )
     if not args.run:
         now = _now(args)
         answer = explain.explain(assemble(flags, read_sources, now), request, now)

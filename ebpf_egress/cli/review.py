@@ -88,10 +88,15 @@ def _reconciliation(result: Reconciliation) -> list[Cell | Table]:
     attempts: list[list[object]] = [
         [row["destination"], row["reason"], row["count"]] for row in result["attempts"]
     ]
+    children: list[list[object]] = [
+        [c["run_id"], c["within"], c["state"], "" if c["bytes_out"] is None else size(c["bytes_out"])]
+        for c in result.get("descendants", ())
+    ]
     return [
         *parts,
         Table(["DESTINATION", "CLASS", "RULE", "SENT"], reached),
         Table(["RULE", "DECLARED", "OBSERVED"], rules),
+        Table(["CHILD RUN", "WITHIN", "STATE", "SENT"], children),
         Table(["UNUSED RULE"], [[name] for name in result["unused_rules"]]),
         Table(["DENIED ATTEMPT", "REASON", "TIMES"], attempts),
         *(Cell(f"and {count} more {name.replace('_', ' ')}") for name, count in result["left_out"].items()),

@@ -45,6 +45,7 @@ def configure_run(parser: argparse.ArgumentParser) -> None:
     add_policy_flags(parser)
     parser.add_argument("--user", metavar="USER[:GROUP]", help="run as this user (default: who called sudo)")
     parser.add_argument("--result-file", metavar="FILE", help="write the run's final status here, as JSON")
+    parser.add_argument("--refusal-file", help=argparse.SUPPRESS)  # `client.run` raises what it finds here.
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its arguments")
 
 
@@ -69,7 +70,7 @@ def _run(args: argparse.Namespace) -> int:
         watcher = DaemonWatcher(_say)
         run = calls.launch(policy_flags(args))
     except (EgressError, OSError) as error:
-        _explain(error)
+        _refuse(error, args.refusal_file)
         return NEVER_STARTED
 
     for warning in run.get("warnings", ()):
@@ -83,7 +84,7 @@ def _run(args: argparse.Namespace) -> int:
     try:
         own_status = supervisor.run(on_started=watcher.start)
     except CannotEnforce as error:
-        _explain(error)
+        _refuse(error, args.refusal_file)
         started, own_status = False, NEVER_STARTED
 
     code = own_status
@@ -136,6 +137,13 @@ def _summariser() -> Callable[[RunStatus], Iterable[str]]:
     from ebpf_egress.cli import summary
 
     return summary.lines
+
+
+def _refuse(error: Exception, path: str | None) -> None:
+    if path is None:
+        _explain(error)
+    else:
+        ResultFile(path).write(json.dumps([type(error).__name__, str(error)]).encode())
 
 
 def _explain(error: Exception) -> None:

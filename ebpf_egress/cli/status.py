@@ -9,7 +9,7 @@ import time
 
 from ebpf_egress import client
 from ebpf_egress.audit.describe import status as describe
-from ebpf_egress.cli import tables
+from ebpf_egress.cli import family, tables
 from ebpf_egress.cli.approvals import pending_table
 from ebpf_egress.cli.tables import Cell, Table
 from ebpf_egress.model.dimensions import DIMENSIONS, NAMES
@@ -19,13 +19,21 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sized
 
-    from ebpf_egress.model.status import CredentialTotal, DestinationTotal, NodeStatus, RunStatus
+    from ebpf_egress.model.status import (
+        CredentialTotal,
+        DestinationTotal,
+        NodeStatus,
+        RunStatus,
+        ShareUsage,
+        Usage,
+    )
 
 _WATCH_SECONDS = 1
 _TOP = 10
 # The list of runs has a column for each dimension but the names. Some labels are shortened to fit.
 _COLUMNS = [dimension for dimension in DIMENSIONS.values() if dimension is not NAMES]
 _SHORT_LABELS = {"destinations": "dests"}
+_LIMITS = [_SHORT_LABELS.get(dimension.name, dimension.label).upper() for dimension in _COLUMNS]
 _OBSERVE = "bold reverse yellow"
 _STATE_STYLES = {"active": "green", "completed": "dim"}
 
@@ -83,13 +91,35 @@ def _parts(status: NodeStatus, detailed: bool) -> list[Cell | Table]:
 def _list(runs: list[RunStatus], stacked: bool) -> Table:
     """List the runs. Bars take a second line anyway, so `stacked` puts the agent there to fit 80 columns."""
     rows: list[list[object]] = []
-    for run in runs:
-        names = [Cell(run["id"], below=run["agent"])] if stacked else [run["id"], run["agent"]]
+    for first, rest, run in family.as_trees(runs):
+        agent = run["agent"] if not first else ""  # A child has its parent's.
+        names = [Cell(first + run["id"], below=agent)] if stacked else [first + run["id"], agent]
         gauges = [_gauge(run, dimension.name) for dimension in _COLUMNS]
         rows.append([*names, _state(run), *gauges, run["denials"]])
+        rows += (_share_row(rest, share, stacked) for share in run.get("shares", []))
     headers = ["RUN"] if stacked else ["RUN", "AGENT"]
-    limits = [_SHORT_LABELS.get(dimension.name, dimension.label).upper() for dimension in _COLUMNS]
-    return Table([*headers, "STATE", *limits, "DENIED"], rows)
+    return Table([*headers, "STATE", *_LIMITS, "DENIED"], rows)
+
+
+def _share_row(indent: str, share: ShareUsage, stacked: bool) -> list[object]:
+    figures = {"bytes_out": share["bytes_out"], "destinations": share.get("destinations")}
+    gauges = [_bar(d.name, figure) if (figure := figures.get(d.name)) else "" for d in _COLUMNS]
+    name = Cell(indent + family.share_name(share), "dim")
+    return [name, *([] if stacked else [""]), Cell(family.share_note(share), "dim"), *gauges, ""]
+
+
+def _family(run: RunStatus) -> list[Cell | Table]:
+    """Show a run's shares and descendants, and the budget of its task."""
+    below = run.get("descendants", [])
+    parts: list[Cell | Table] = [_list([run, *below], stacked=True)] if below or run.get("shares") else []
+    if task := run.get("task_budget"):
+        gauges = [_bar(d.name, task["budget"][d.name], task["reason"] == d.name) for d in _COLUMNS]
+        rows: list[list[object]] = [
+            [run["task"] or "its task", describe.state(task["state"], task["reason"]), *gauges]
+        ]
+        rows += (_share_row("  ", share, stacked=True)[:-1] for share in task["shares"])
+        parts.append(Table(["TASK", "STATE", *_LIMITS], rows))
+    return parts
 
 
 def _state(run: RunStatus) -> Cell:
@@ -100,11 +130,14 @@ def _state(run: RunStatus) -> Cell:
 
 
 def _gauge(run: RunStatus, dimension: str) -> Cell:
-    figure = run["budget"][dimension]
+    return _bar(dimension, run["budget"][dimension], run["reason"] == dimension)
+
+
+def _bar(dimension: str, figure: Usage, passed: bool = False) -> Cell:
     if not figure["limit"]:
         return Cell(describe.usage(dimension, figure))
     share = figure["used"] / figure["limit"]
-    style = "red" if run["reason"] == dimension else "yellow" if share >= 0.8 else ""
+    style = "red" if passed else "yellow" if share >= 0.8 else ""
     return Cell(describe.usage(dimension, figure), style, share)
 
 
@@ -118,6 +151,8 @@ def _details(run: RunStatus) -> list[Cell | Table]:
         "started": run["started_at"],
         "ended": run["ended_at"],
         "at its end": run["on_terminal"],
+        "within": run.get("within"),
+        "ended with": run.get("ended_by"),
         "follows": run["parent"],
         "followed by": run["successor"],
         "lost service": describe.service_lost(run.get("service_lost", [])),
@@ -129,6 +164,7 @@ def _details(run: RunStatus) -> list[Cell | Table]:
     return [
         Table(["RUN", ""], [["id", run["id"]], *([name, value] for name, value in facts.items() if value)]),
         Table([describe.label(d).upper() for d in run["budget"]], [[_gauge(run, d) for d in run["budget"]]]),
+        *_family(run),
         Table(["DESTINATION", "SENT"], [[_sent_to(row), size(row["bytes_out"])] for row in sent[:_TOP]]),
         *_more(sent),
         *_credentials(run.get("credentials", [])),

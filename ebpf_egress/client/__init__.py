@@ -15,11 +15,20 @@ from ebpf_egress.errors import CannotEnforce, DaemonDown, EgressError, InvalidIn
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping, Sequence
+    from typing import Unpack
 
+    from ebpf_egress.client.command import Stream
     from ebpf_egress.model.audit_record import AuditRecord
-    from ebpf_egress.model.flags import PolicyFlags
+    from ebpf_egress.model.flags import PolicyArguments, PolicyFlags
     from ebpf_egress.model.reconciliation import Reconciliation
-    from ebpf_egress.model.status import Labels, NodeStatus, PendingDenial, RunStatus, WidenedStatus
+    from ebpf_egress.model.status import (
+        CommandResult,
+        Labels,
+        NodeStatus,
+        PendingDenial,
+        RunStatus,
+        WidenedStatus,
+    )
 
     _Path = str | os.PathLike[str]
     _Limit = str | int | float | None
@@ -36,11 +45,13 @@ __all__ = [
     "events",
     "finish",
     "narrow",
+    "open",
     "pending",
     "reauthorize",
     "reconcile",
     "reject",
     "revoke",
+    "run",
     "status",
     "wait",
     "widen",
@@ -115,6 +126,48 @@ def attach(
     return _calls.attach(
         flags, cgroup=folder, interface=interface, pid=pid, sandbox=labels, start=True, config=config
     )
+
+
+def open(*, config: str | None = None, **policy: Unpack[PolicyArguments]) -> RunStatus:
+    """Start a run with no command, for others to run `within`, and give its status. `finish` ends it.
+
+    It takes the policy arguments of `attach`.
+    """
+    return _calls.open_run(_flags(policy), config=config)
+
+
+def run(
+    command: Sequence[_Path],
+    *,
+    user: str | None = None,
+    cwd: _Path | None = None,
+    env: Mapping[str, str] | None = None,
+    input: bytes | None = None,
+    stdin: Stream = None,
+    stdout: Stream = None,
+    stderr: Stream = None,
+    capture_output: bool = False,
+    config: str | None = None,
+    **policy: Unpack[PolicyArguments],
+) -> CommandResult:
+    """Run a command as `ebpf-egress run` does, and give the run's last status once the command has ended.
+
+    It needs root, and takes the policy arguments of `attach`. The others are as for `subprocess.run`, and the
+    result also has its `returncode`, `stdout` and `stderr`. A command that is refused raises EgressError.
+    """
+    from subprocess import PIPE
+
+    from ebpf_egress.client.command import run_command
+
+    if isinstance(command, str) or not command:
+        raise InvalidInput('give the command as a list of words, such as ["make", "test"]')
+    _inside.refuse_inside_sandbox(config)
+    variables = dict(os.environ if env is None else env)
+    if settings := config or os.environ.get("EBPF_EGRESS_CONFIG"):
+        variables["EBPF_EGRESS_CONFIG"] = os.path.abspath(settings)
+    streams = (stdin, PIPE, PIPE) if capture_output else (stdin, stdout, stderr)
+    folder = None if cwd is None else os.fspath(cwd)
+    return run_command(_paths(command), _flags(policy), user, folder, variables, input, streams)
 
 
 def wait(run: str, timeout: float | None = None, *, config: str | None = None) -> RunStatus:
@@ -259,3 +312,14 @@ def events(
 
 def _paths(paths: Sequence[_Path] | _Path) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
+
+
+def _flags(policy: PolicyArguments) -> PolicyFlags:
+    from ebpf_egress.model.flags import PolicyArguments
+
+    if unknown := policy.keys() - PolicyArguments.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    flags: dict[str, object] = {**policy, "contracts": _paths(policy.get("contracts", ()))}
+    for key in ("spec", "hold_for", "kill_after"):
+        flags[key] = None if flags.get(key) is None else str(flags[key])
+    return flags  # type: ignore[return-value]

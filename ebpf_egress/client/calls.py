@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         RunStatus,
         WidenedStatus,
     )
+    from ebpf_egress.model.tasks import ClusterTask
 
 
 def launch(flags: PolicyFlags) -> LaunchReply:
@@ -52,10 +53,14 @@ def attach(
     approve_command: str | None = None,
     authorization: RemoteAuthorization | None = None,
     hosts: str | None = None,
+    cluster_task: ClusterTask | None = None,
     start: bool = False,
     config: str | None = None,
 ) -> RunStatus:
-    """Start a run on a sandbox that exists. `AttachCall` describes the arguments."""
+    """Start a run on a sandbox that exists.
+
+    `AttachCall` describes the arguments.
+    """
     status: RunStatus = call(
         "attach",
         start=start,
@@ -68,7 +73,11 @@ def attach(
         sandbox=sandbox,
         reauthorize_command=reauthorize_command,
         authorization=authorization and _plain(authorization),
-        **_given(approve_command=approve_command, hosts=hosts),
+        **_given(
+            approve_command=approve_command,
+            hosts=hosts,
+            cluster_task=cluster_task and _plain_task(cluster_task),
+        ),
     )
     return status
 
@@ -82,9 +91,13 @@ def _plain(given: RemoteAuthorization) -> dict[str, object]:
     return {"by": given.by, "ticket": given.ticket, "parent": given.parent, "budget": given.budget}
 
 
-def trust(*, config: str | None = None) -> TrustReply:
+def _plain_task(task: ClusterTask) -> dict[str, object]:
+    return {"snapshot": task.snapshot, "continues": task.continues}
+
+
+def trust(*, within: str | None = None, config: str | None = None) -> TrustReply:
     """Give the files, variables and mounts that make a sandbox trust the node's CA."""
-    reply: TrustReply = call("trust", config=config)
+    reply: TrustReply = call("trust", config=config, **_given(within=within))
     return reply
 
 

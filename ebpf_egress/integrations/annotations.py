@@ -12,12 +12,14 @@ from ebpf_egress.model.flags import PolicyFlags
 
 PREFIX = "ebpf-egress/"
 CONTRACT = PREFIX + "contract"
+WITHIN = PREFIX + "within"
 _LISTS = ("reach", "credentials")
 _LIMITS = [dimension.flag.replace("_", "-") for dimension in DIMENSIONS.values() if dimension.flag]
 _VALUES = (
     "id",
     "identity",
     "task",
+    "within",
     *_LIMITS,
     "on-terminal",
     "on-deny",
@@ -57,6 +59,8 @@ def attach_flags(annotations: Mapping[str, str], contracts_dir: str) -> PolicyFl
         if (word := str(flags["fail_on_deny"]).lower()) not in ("true", "false"):
             raise InvalidInput(f'annotation "{PREFIX}fail-on-deny" is "{word}"; use true or false')
         flags["fail_on_deny"] = word == "true"
+    if CONTRACT not in annotations and WITHIN in annotations:
+        return cast(PolicyFlags, flags)
     if CONTRACT not in annotations:
         raise InvalidInput(f'annotations under "{PREFIX}" narrow a contract; name one with "{CONTRACT}"')
     flags["contracts"] = [_contract_path(annotations[CONTRACT].strip(), contracts_dir)]

@@ -11,6 +11,7 @@ from typing import Any
 from ebpf_egress.client import calls, containers
 from ebpf_egress.config import settings
 from ebpf_egress.errors import CannotEnforce, InvalidInput
+from ebpf_egress.integrations import images
 from ebpf_egress.integrations.annotations import attach_flags, opts_in
 from ebpf_egress.integrations.container_trust import ContainerTrust
 from ebpf_egress.integrations.placeholders import with_placeholders
@@ -66,7 +67,9 @@ def prepare(spec: Document, bundle: str, config: str | None) -> Document:
     """Make the container trust the node's CA and know its run."""
     flags = _flags(spec, config)
     run_id = flags.get("id") or f"r-{os.urandom(6).hex()}"
-    trust = ContainerTrust(spec, bundle, with_placeholders(calls.trust(config=config), flags))
+    trust = ContainerTrust(
+        spec, bundle, with_placeholders(calls.trust(within=flags.get("within"), config=config), flags)
+    )
     variables = trust.variables | {"EBPF_EGRESS_RUN_ID": run_id}
     return spec | {
         "annotations": spec["annotations"] | {RUN_ID: run_id, VARIABLES: json.dumps(variables)},
@@ -82,6 +85,7 @@ def with_variables(process: Document, variables: dict[str, str]) -> Document:
 
 def enforce(state: Document, spec: Document, config: str | None) -> None:
     pid = state["pid"]
+    images.refuse_parent_from_image(state["id"], state["bundle"], spec["annotations"])
     if _sends_raw(spec):
         containers.refuse_node_network(pid)
     cgroup = containers.cgroup_of(pid)

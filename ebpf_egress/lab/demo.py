@@ -13,7 +13,7 @@ from ebpf_egress.lab.host import SYSTEM_PATH
 from ebpf_egress.lab.node import Lab
 from ebpf_egress.lab.origins import Reply, Request
 
-RUN = "r-demo"
+TASK, HELPER, RUN = "r-task", "r-sub-agent", "r-demo"
 BYTES_OUT = 64 * 1024
 BUDGET_EXHAUSTED = 123
 
@@ -55,6 +55,16 @@ done
 """
 
 
+SUB_AGENT = r"""
+echo "# Download a package, which the parent's reach allows"
+curl -sS https://packages.example.test/download/1000 | wc -c
+echo "# Read a record, which this sub-agent was not given"
+curl -sS https://api.example.test/v1/records/7 2>&1
+echo "# Send 8 KiB of notes, which are charged to the parent too"
+head -c 8192 /dev/urandom | curl -sS --data-binary @- https://packages.example.test/notes
+"""
+
+
 def show() -> None:
     if not shutil.which("curl", path=SYSTEM_PATH):
         raise EgressError("the demo's agent uses curl, which is not installed: apt-get install curl")
@@ -73,16 +83,23 @@ def show() -> None:
         lab.write("contract.yaml", CONTRACT)
         lab.write("credentials/records-token", token, 0o600)
         lab.write("agent.sh", AGENT)
+        lab.write("sub-agent.sh", SUB_AGENT)
         lab.start_daemon()
 
         _heading("1. The contract")
         print(CONTRACT, end="")
-        _heading("2. The agent runs under it, in a closed network of namespaces")
-        flags = ("-c", "contract.yaml", "--id", RUN, "--user", "nobody")
+        _heading("2. One budget is opened for the task, and a sub-agent runs with part of its reach")
+        failures = _egress(lab, "open", "-c", "contract.yaml", "--id", TASK)
+        within = ("--within", TASK, "--user", "nobody")
+        narrower = ("--id", HELPER, "--reach", "packages", "--max-bytes", "16KiB")
+        failures += _egress(lab, "run", *within, *narrower, "--", "sh", "sub-agent.sh")
+
+        _heading("3. The agent runs on what is left, in a closed network of namespaces")
+        flags = (*within, "--id", RUN)
         status = _egress(lab, "run", *flags, "--", "sh", "agent.sh", portal.address)
         print(f"exit status {status}")
 
-        _heading("3. What the far side saw")
+        _heading("4. What the far side saw")
         methods = [request.method for request in api.requests]
         at_portal = len(witness.packets(portal.address))
         print(f"api.example.test       requests: {', '.join(methods)}")
@@ -90,9 +107,9 @@ def show() -> None:
         print(f"portal.example.test    {at_portal} packets")
         print(f"the DNS server         asked about: {', '.join(sorted(lab.world.dns.names))}")
 
-        _heading("4. What the operator sees")
-        lab.wait_event(event="run_ended")
-        failures = _egress(lab, "status", RUN)
+        _heading("5. What the operator sees")
+        lab.wait_event(event="run_ended", run_id=TASK)
+        failures += _egress(lab, "status", TASK)
         print()
         failures += _egress(lab, "log", "--run", RUN)
 

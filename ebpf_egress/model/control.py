@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ebpf_egress.model.flags import PolicyFlags
 from ebpf_egress.model.status import Labels
+from ebpf_egress.model.tasks import ClusterTask
 
 
 class Call(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="op"):
@@ -47,12 +48,13 @@ class AttachCall(Call, frozen=True, tag="attach"):
     sandbox: Labels | None = None
     reauthorize_command: str | None = None
     authorization: RemoteAuthorization | None = None
+    cluster_task: ClusterTask | None = None
     approve_command: str | None = None  # It is as `reauthorize_command`, with {id} for the denial's.
     hosts: str = ""  # These lines are in the sandbox's own hosts file, which we may have no way to read.
 
 
 class TrustCall(Call, frozen=True, tag="trust"):
-    pass
+    within: str | None = None  # The sandbox will be a child of this run, so it needs that one's placeholders.
 
 
 class StatusCall(Call, frozen=True, tag="status"):

@@ -249,6 +249,7 @@ class Summary(TotalsEvent, kw_only=True, tag="summary"):
 
 class RunEnded(TotalsEvent, kw_only=True, tag="run_ended"):
     exit_status: int | None
+    task_snapshot: str | None = None  # On Kubernetes, the task's next run starts from this.
     ended_by: str | None = None  # This is the ancestor whose end was its own.
     open_flows: list[FlowAtEnd] = []
     open_flows_left_out: int = 0

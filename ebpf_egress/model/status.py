@@ -164,6 +164,7 @@ class RunStatus(TypedDict):
         str | None
     ]  # This is its parent. A daemon of the first release leaves these three out.
     ended_by: NotRequired[str | None]  # This is the ancestor whose end was its own.
+    task_snapshot: NotRequired[str]  # Only the Kubernetes node agent reads this.
     task_budget: NotRequired[TaskStatus | None]
     parent: str | None
     successor: str | None
@@ -176,11 +177,18 @@ class RunStatus(TypedDict):
     on_deny: NotRequired[OnDeny]
     failed_on_deny: NotRequired[bool]  # It has --fail-on-deny, and something was denied.
     # A list of runs leaves these out.
+    descendants: NotRequired[list["RunStatus"]]  # Only `status RUN` has these, each after its parent.
     destinations: NotRequired[list[DestinationTotal]]
     denied: NotRequired[list[DenialTotal]]
     credentials: NotRequired[list[CredentialTotal]]
     failed: NotRequired[list[FailureTotal]]  # The latest comes first.
     refused: NotRequired[RefusedDebit | None]
+
+
+class CommandResult(RunStatus):
+    returncode: int  # `ebpf-egress run` exits with this.
+    stdout: bytes | None  # Each is None unless it was captured.
+    stderr: bytes | None
 
 
 class WidenedStatus(RunStatus):

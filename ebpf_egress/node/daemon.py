@@ -353,7 +353,7 @@ class Daemon:
                 warnings = list(routing.warnings(run.policy.rules)) if routing else []
                 return {**status(run), "warnings": warnings} if warnings else status(run)
             case control.TrustCall():
-                return await self._starts.trust()
+                return await self._starts.trust(call.within)
             case control.StatusCall():
                 return await self._status.status(call)
             case control.ExamineCall():

@@ -85,7 +85,8 @@ class Metrics:
             case RunEnded():
                 agent = self._agent_label(event.agent)
                 counts["runs_ended"][(event.state,)] += 1
-                counts["bytes_out"][(agent,)] += int(event.budget[BYTES_OUT.name]["used"])
+                if not event.within:  # A child's bytes are among its parent's.
+                    counts["bytes_out"][(agent,)] += int(event.budget[BYTES_OUT.name]["used"])
                 counts["denials"][(agent,)] += event.denials
             case Narrowed() | Authorization():
                 counts["authorisations"][(event.name,)] += 1

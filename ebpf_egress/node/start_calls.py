@@ -113,9 +113,11 @@ class StartCalls:
             request = request._replace(
                 policy=policy.with_budget(budget_from(policy.budget, remote.budget or {})),
                 parent=run_requests.optional_text("parent", remote.parent),
+                unauthorized_budget=policy.budget,
             )
         request = request._replace(
             labels=call.sandbox,
+            cluster_task=call.cluster_task,
             digest=run_requests.digest(request),
             reauthorize_command=call.reauthorize_command,
             approve_command=call.approve_command,
@@ -138,10 +140,12 @@ class StartCalls:
         await self._changes.carry_on(run)
         return run
 
-    async def trust(self) -> TrustReply:
+    async def trust(self, within: str | None = None) -> TrustReply:
         async with self._trusting:
             files = await asyncio.to_thread(self._trust.prepare)
         variables = {**files.env, "EBPF_EGRESS_BROKER": f"http://{API_ADDRESS}"}
+        if within:
+            variables = {**self._manager.families.current(within).policy.placeholders, **variables}
         return TrustReply(env=variables, files=files.files, mounts=files.mounts)
 
     async def _request(self, caller: Caller, flags: PolicyFlags) -> RunRequest:
@@ -157,7 +161,7 @@ class StartCalls:
         if request.policy and (routing := self._enforcer.routing):
             routing.require_enforceable(request.policy, request.observe)
         run = admission.admit(self._runs, request, default_action)
-        self._manager.families.admit(run, request.task_use)
+        self._manager.families.admit(run, request.cluster_task, request.unauthorized_budget)
         run.start_clock(self._clock)
         return run
 

@@ -38,9 +38,11 @@ class StatusCalls:
     async def status(self, call: StatusCall) -> NodeStatus:
         node = await self._health.report()
         if call.run is not None:
-            return NodeStatus(
-                node=node, runs=[self.of(self._runs.find(call.run))], pending=self._holds.pending(call.run)
-            )
+            status = self.of(named := self._runs.find(call.run))
+            for below in self._families.latest_descendants(named):
+                status.setdefault("descendants", []).append(describe(below, self._ledger))
+                await asyncio.sleep(0)
+            return NodeStatus(node=node, runs=[status], pending=self._holds.pending(call.run))
         shown: dict[int, RunStatus] = {}
         ended = map(self._runs.get, self._runs.latest_ids() if call.all else ())
         for run in itertools.chain(list(self._runs.open.values()), ended):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from ebpf_egress.errors import CannotEnforce, EgressError, InvalidInput
 from ebpf_egress.model.holds import RecoveryOptions
 from ebpf_egress.model.status import Labels, OnTerminal
-from ebpf_egress.model.tasks import TaskUse
+from ebpf_egress.model.tasks import ClusterTask
 from ebpf_egress.policy.effective import Policy
+from ebpf_egress.policy.rules import Budget
 from ebpf_egress.runs import descriptors
 from ebpf_egress.runs.attach_points import AttachPoint, overlap, same_place
 from ebpf_egress.runs.lifecycle import Lifecycle, Phase
@@ -47,7 +48,8 @@ class RunRequest(NamedTuple):
     recovery: RecoveryOptions = RecoveryOptions()
     parent: str | None = None  # the run on another node that it follows
     within: Within | None = None
-    task_use: TaskUse | None = None  # what its task has used on other nodes
+    cluster_task: ClusterTask | None = None
+    unauthorized_budget: Budget | None = None  # what it had before a reauthorization that was made elsewhere
 
 
 def new_id(stated: str | None, call_id: str | None) -> str:
@@ -111,7 +113,11 @@ def repeated_attach(sandboxes: Iterable[Sandbox], point: AttachPoint, request: R
 
 def _pending_reauthorization(runs: RunTable, request: RunRequest) -> Run | None:
     policy = request.policy
-    holding = runs.holding_task(policy.agent, request.task) if policy and request.task else []
+    holding = (
+        runs.holding_task(policy.agent, request.task)
+        if policy and request.task and not request.cluster_task
+        else []
+    )
     # A budget per task belongs to one identity.
     holding = [r for r in holding if not r.record.task_ledger or (policy and policy.identity == r.identity)]
     named = [runs.get(request.id)] if request.id else holding

@@ -7,7 +7,7 @@ from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.model.dimensions import DIMENSIONS
 from ebpf_egress.model.status import TaskStatus
-from ebpf_egress.model.tasks import TaskUse
+from ebpf_egress.model.tasks import ClusterTask
 from ebpf_egress.policy import family
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.limits import or_infinity, spell_limit
@@ -21,9 +21,10 @@ from ebpf_egress.runs.run_log import Approval
 from ebpf_egress.runs.store import Store, StoreFailure
 from ebpf_egress.runs.table import RunTable
 from ebpf_egress.runs.task_records import TaskKey
-from ebpf_egress.runs.tasks import Task, Tasks
+from ebpf_egress.runs.tasks import Task, Tasks, read_snapshot
 
 MOST_LEVELS = 8
+LISTED = 100
 SUPERSEDED = "superseded"
 SHUTDOWN = "shutdown"
 
@@ -72,6 +73,17 @@ class Families:
         runs = (other for other in self._runs.open.values() if other.active and not other.record.within)
         return [other for other in runs if other.life.has_sandbox and task_key(other) == task_key(top)]
 
+    def latest_descendants(self, run: Run) -> list[Run]:
+        """Give the active descendants of a run and the latest of the others, each after its parent."""
+        found = [run]
+        for parent in found:
+            latest = filter(None, map(self._runs.get, parent.record.children)) if len(found) < LISTED else ()
+            children = {child.number: child for child in (*latest, *self.below(parent))}
+            found += (
+                children[number] for number in sorted(children) if children[number].record.within == parent.id
+            )
+        return found[1:]
+
     def waiting_for(self, new: Run) -> list[Run]:
         """Give the runs that ended with the run or the task that `new` reauthorizes, and could carry on."""
         restarts = new.record.authorized_by and new.record.authorized_by.restarts_task
@@ -110,13 +122,19 @@ class Families:
             raise EgressError(f"run {parent.id} is {MOST_LEVELS} levels deep, which is the limit")
         return parent
 
-    def admit(self, run: Run, use: TaskUse | None) -> None:
-        """Link a run that is new or claimed, or refuse it. `use` is what its task has used elsewhere."""
+    def admit(self, run: Run, cluster: ClusterTask | None, before: Budget | None) -> None:
+        """Link a run that is new or claimed, or refuse it.
+
+        With `before`, the run is a reauthorization that was made elsewhere, and would have had that budget.
+        """
+        if cluster and cluster.snapshot:
+            self._store.add_drops(task_key(run), read_snapshot(cluster.snapshot).drops)
         self._apply_drops(run)
         record, policy = run.record, run.policy
         if record.within:
             parent = self.parent_for(record.within)
             _check_pod(run, parent)
+            record.own_limits += family.differing(policy.budget, before or policy.budget)
             self._place_child(run, parent)
             return
         if not record.task:
@@ -125,14 +143,17 @@ class Families:
             return
         key = task_key(run)
         task = self.tasks.find(key)
-        if use is not None and key not in self.tasks.in_kernel:
-            task = None
+        if cluster and not cluster.continues and key not in self.tasks.in_kernel:
+            task = self.tasks.taken_over(key, policy, cluster.snapshot)
+            task = task.restarted(policy.with_budget(before), policy.budget) if before else task
+        elif cluster and not task:
+            raise EgressError(f'this node has lost the count of task "{record.task}"; try again')
         elif task and key not in self.tasks.in_kernel and not self._store.latest_of_task(key):
             task = None  # Its only run failed to start, or the last one is past retention.
         if task and task.record.end:
             raise EgressError(self._held(task, task.record.end))
         if task or policy.budget.per == "task":
-            task = task or Task.first(key, policy, use)
+            task = task or Task.first(key, policy)
             if run.life.phase is Phase.NEW:
                 record.own_limits = family.differing(policy.budget, task.first_asked)
             self._place_in_task(run, task)
@@ -178,6 +199,8 @@ class Families:
             elif not task.number:
                 self.tasks.save(task)
             run.record.task_ledger = task.number
+        elif isinstance(parent := run.above, Run) and starting:
+            parent.record.children, parent.unsaved = [*parent.record.children[1 - LISTED :], run.id], True
 
     def share_names(self, run: Run) -> None:
         """Have a run's sandbox number its names as its family does, since ledgers count by those numbers."""
@@ -229,6 +252,15 @@ class Families:
         ):  # Its ledger has the end too, and the run's record is retried.
             self.tasks.save(task)
         return task
+
+    def keep_snapshot(self, run: Run) -> None:
+        """Keep with a run that has ended what its task has used, if the task's next run may be on another
+        node.
+        """
+        if run.record.task_ledger and not run.record.task_snapshot:
+            with contextlib.suppress(EgressError):  # Without a snapshot, the cluster holds the task.
+                task = self.tasks.find(task_key(run))
+                run.record.task_snapshot = self.tasks.snapshot(task) if task and task.record.turn else None
 
     def close_idle_tasks(self) -> None:
         for task in list(self.tasks.in_kernel.values()):

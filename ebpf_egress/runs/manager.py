@@ -299,6 +299,7 @@ class RunManager:
 
     async def _conclude(self, run: Run, logged_before: bool) -> None:
         try:
+            self.families.keep_snapshot(run)
             await self._enforcer.stop_serving(run)
             self._log.end(run, lambda: self.apply(run, Signal.END_LOGGED), logged_before)
             if run.life.has_sandbox and run.record.totals and run.record.totals["destinations"]:

@@ -54,8 +54,10 @@ class RunRecord(Struct):
     within: str | None = None  # the run that it is a child of
     own_limits: list[str] = []  # the dimensions in which it has less than its parent or task
     task_ledger: int = 0  # the number of its task's ledger, if the task has a budget
+    task_snapshot: str | None = None  # what it left of a task that a cluster keeps
     ended_by: str | None = None  # the ancestor whose end was its own
     ended_with_task: bool = False
+    children: list[str] = []  # its latest, for `status`; the log has them all
     cut_short: list[str] = []  # its children that have no sandbox, and ended with it
     # who reauthorized it, until the runs that waited for that have been carried on
     authorized_by: StoredApproval | None = None

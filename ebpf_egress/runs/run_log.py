@@ -173,7 +173,7 @@ class RunLog:
         uid, sudo_uid = run.revoked_by or (None, None)
         status = run.record.exit_status
         ended = self._with_totals(run, events.RunEnded, exit_status=status, uid=uid, sudo_uid=sudo_uid)
-        ended.ended_by = run.record.ended_by
+        ended.ended_by, ended.task_snapshot = run.record.ended_by, run.record.task_snapshot
         flows, run.open_flows = sorted(run.open_flows, key=lambda flow: -flow.bytes_out), []
         ended.open_flows, ended.open_flows_left_out = (
             flows[:LISTED_OPEN_FLOWS],
@@ -249,10 +249,10 @@ class RunLog:
         return run.own(event)
 
     def _alert_on_budget(self, run: Run, entry: LedgerEntry) -> None:
-        for dimension, usage in totals.budget_usage(run, entry).items():
+        for subject, dimension, usage in totals.watched(run, entry, self._ledger):
             used, limit = usage["used"], usage["limit"]
-            if limit and used >= ALERT_SHARE * limit and _first_alert(run, dimension):
-                message = f"{used / limit:.0%} of the {dimension} budget is used"
+            if limit and used >= ALERT_SHARE * limit and _first_alert(run, subject):
+                message = f"{used / limit:.0%} of the {subject} budget is used"
                 alert = events.Alert(
                     kind="budget", message=message, dimension=dimension, used=used, limit=limit
                 )

@@ -42,6 +42,8 @@ def describe(run: Run, ledger: Ledger | None, detailed: bool = False) -> RunStat
         on_deny=record.recovery.on_deny,
         failed_on_deny=record.recovery.fail_on_deny and record.was_refused,
     )
+    if record.task_snapshot:
+        status["task_snapshot"] = record.task_snapshot
     if detailed:
         figures = totals.detailed(run, ledger)
         status["budget"], status["denials"] = figures["budget"], figures["denials"]

@@ -27,4 +27,7 @@ class TaskRecord(Struct):
     in_kernel: bool = False  # Its ledger may have counted more than `use`.
     use: TaskUse = TaskUse()
     end: End | None = None
-    cut_short: list[str] = []  # These runs have no sandbox, and ended with it.
+    # how often a node has taken it over, if a cluster keeps it
+    turn: int = 0
+    # These runs have no sandbox, and ended with it.
+    cut_short: list[str] = []

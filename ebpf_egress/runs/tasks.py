@@ -15,8 +15,8 @@ from ebpf_egress.kernel.tables import MapContents, Tables
 from ebpf_egress.kernel.tallies import Tally, TallyKey
 from ebpf_egress.model.dimensions import DIMENSIONS, END_REASONS, WINDOW
 from ebpf_egress.model.status import TaskStatus, Usage
-from ebpf_egress.model.tasks import ShareSpent, TaskContact, TaskUse
-from ebpf_egress.policy import family
+from ebpf_egress.model.tasks import ShareSpent, TaskContact, TaskSnapshot, TaskUse
+from ebpf_egress.policy import family, stored
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.rules import Budget
 from ebpf_egress.runs import accounts
@@ -25,6 +25,9 @@ from ebpf_egress.runs.grants import Grants
 from ebpf_egress.runs.lifecycle import End
 from ebpf_egress.runs.store import Store
 from ebpf_egress.runs.task_records import TaskKey, TaskRecord
+
+# A snapshot must fit in a Kubernetes object. A destination that it leaves out counts again.
+CONTACTS_IN_A_SNAPSHOT = 2000
 
 
 class Task:
@@ -39,10 +42,10 @@ class Task:
         self.above: accounts.Account | None = None
 
     @classmethod
-    def first(cls, key: TaskKey, policy: Policy, use: TaskUse | None = None) -> "Task":
+    def first(cls, key: TaskKey, policy: Policy) -> "Task":
         """Give a task whose limits are those of this run. It is stored when that run is."""
-        stored = family.task_policy(policy).to_stored()
-        return cls(TaskRecord(key, stored, stored.budget, use=use or TaskUse()))
+        limits = family.task_policy(policy).to_stored()
+        return cls(TaskRecord(key, limits, limits.budget))
 
     def restarted(self, run: Policy, budget: Budget) -> "Task":
         """Give the task that follows this one, when a run with this policy is reauthorized for `budget`."""
@@ -79,13 +82,38 @@ class Tasks:
             return task
         if (record := self._store.find_task(key)) is None:
             return None
-        task = Task(record)
-        ends_at = self._ends_at(task)
         if not record.end and record.in_kernel:
             record.end = End("revoked", "interrupted", self._clock.now())
-        elif not record.end and ends_at is not None and self._clock.now() >= ends_at:
-            record.end = End("expired", WINDOW.name, ends_at)
-        return task
+        return self._expired_if_due(Task(record))
+
+    def taken_over(self, key: TaskKey, first: Policy, snapshot: str | None) -> Task:
+        """Give a task as a cluster has kept it. With no snapshot, this run is its first."""
+        if snapshot is None:
+            task = Task.first(key, first)
+            task.record.turn = 1
+            return task
+        kept = read_snapshot(snapshot)
+        record = TaskRecord(key, kept.policy, kept.first_asked, use=kept.use, turn=kept.turn + 1)
+        record.end = None if kept.state == "active" else End(kept.state, kept.reason, kept.at)
+        return self._expired_if_due(Task(record))
+
+    def snapshot(self, task: Task) -> str | None:
+        record, use = task.record, self._whole_use(task)
+        if record.policy is None:
+            return None
+        state, reason = (record.end.state, record.end.reason) if record.end else ("active", None)
+        use = msgspec.structs.replace(use, contacts=use.contacts[:CONTACTS_IN_A_SNAPSHOT])
+        kept = TaskSnapshot(
+            record.turn,
+            self._clock.now(),
+            record.policy,
+            record.first_asked,
+            use,
+            state,
+            reason,
+            self._store.drops(record.key),
+        )
+        return msgspec.json.encode(kept).decode()
 
     def recover(self, held: dict[int, MapContents], entered: Mapping[int, set[int]]) -> None:
         """Take over the ledgers that the last daemon left, and take their names out of `held`."""
@@ -153,12 +181,7 @@ class Tasks:
         """Move a task's count from the kernel to its record. If that raises StoreFailure, call it again."""
         self._ledger.end(task.number, "completed")  # No debit that is still under way may follow the count.
         self.check(task)
-        entry = self._ledger.read(task.number)
-        if entry and task.names:
-            task.record.use = msgspec.structs.replace(
-                self._use(task, entry), contacts=tuple(self._contacts(task, task.names, entry))
-            )
-        task.record.in_kernel = False
+        task.record.use, task.record.in_kernel = self._whole_use(task), False
         self._store.put_task(task.record)
         self._remove(task)
 
@@ -177,9 +200,18 @@ class Tasks:
             shares=accounts.share_usage(task.policy, _uses(use.classes), _uses(use.rules)),
         )
 
-    def _ends_at(self, task: Task) -> float | None:
+    def _expired_if_due(self, task: Task) -> Task:
         started, window = task.record.use.started_at, task.policy.budget.window
-        return None if started is None or window is None else started + window
+        if started is not None and window is not None and self._clock.now() >= started + window:
+            task.record.end = task.record.end or End("expired", WINDOW.name, started + window)
+        return task
+
+    def _whole_use(self, task: Task) -> TaskUse:
+        if not (task.names and (entry := self._ledger.read(task.number))):
+            return task.record.use
+        return msgspec.structs.replace(
+            self._use(task, entry), contacts=tuple(self._contacts(task, task.names, entry))
+        )
 
     def _use(self, task: Task, entry: LedgerEntry) -> TaskUse:
         classes, rules = (
@@ -215,3 +247,10 @@ class Tasks:
 
 def _uses(spent: Mapping[str, ShareSpent]) -> dict[str, ShareUse]:
     return {name: ShareUse(*msgspec.structs.astuple(share)) for name, share in spent.items()}
+
+
+def read_snapshot(text: str) -> TaskSnapshot:
+    try:
+        return msgspec.json.decode(text, type=TaskSnapshot)
+    except msgspec.DecodeError as error:
+        raise stored.unreadable(error) from None

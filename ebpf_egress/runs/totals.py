@@ -1,5 +1,7 @@
 """A run's figures, read from its ledger for as long as it has one, and afterwards from its record."""
 
+from collections.abc import Iterator
+
 from ebpf_egress.kernel.ledger import ExhaustingDebit, Ledger, LedgerEntry, boot_ns
 from ebpf_egress.kernel.tallies import Tally, TallyKey
 from ebpf_egress.model.dimensions import DIMENSIONS, Unit
@@ -44,6 +46,28 @@ def shares(run: Run, ledger: Ledger | None) -> list[ShareUsage]:
     if run.record.totals:
         return run.record.totals.get("shares", [])
     return accounts.share_usage(run.policy, {}, {})
+
+
+def watched(run: Run, entry: LedgerEntry, ledger: Ledger) -> Iterator[tuple[str, str, Usage]]:
+    """Yield each figure that is worth an alert when it nears its limit, with a name and its dimension.
+
+    A limit that a child has only inherited is watched by the ancestor that it belongs to.
+    """
+    record = run.record
+    for name, usage in budget_usage(run, entry).items():
+        if not run.above or name in record.own_limits:
+            yield name, name, usage
+    payer = run.above if record.task_ledger and run.above else run
+    if payer is not run and (task := ledger.read(payer.number)):
+        for name, dimension in DIMENSIONS.items():
+            if (limit := payer.policy.budget.limit(dimension)) is not None:
+                left = max((task.deadline or 0) - (task.ended_at or boot_ns()), 0) / 1e9
+                used = round(limit - left, 3) if dimension.unit is Unit.SECONDS else task.used[name]
+                yield f"task's {name}", name, Usage(used=used, limit=limit)
+    if not record.within:
+        for share in accounts.share_usage(payer.policy, *accounts.share_uses(payer, ledger)):
+            if share["separate"] or share["kind"] == "class":
+                yield f"{share['kind']} {share['name']}'s", f"{share['kind']}_bytes_out", share["bytes_out"]
 
 
 def detailed(run: Run, ledger: Ledger | None) -> Totals:

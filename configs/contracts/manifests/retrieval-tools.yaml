@@ -2,6 +2,9 @@
 version: 1
 agent: retrieval-agent
 tools:
+  - name: ask_model
+    origins: [https://model.example.test/v1/messages]
+    methods: [POST]
   - name: get_record
     origins: [https://api.example.test/v1/records/]
     methods: [GET]

@@ -1,7 +1,14 @@
 version: 1
 agent: report-writer
-budget: {destinations: 5, bytes_out: 1MiB, window: 30m}
+budget: {destinations: 5, bytes_out: 256KiB, window: 30m, per: task} # for all of a Job's retries
 rules:
+  - id: model
+    destination: https://model.example.test/v1/messages
+    class: model-api
+    methods: [POST]
+    credential: model-key
+    budget: {bytes_out: 100MiB, separate: true}  # Prompts do not count against the budget above.
+    justification: ticket OPS-4820
   - id: records
     destination: https://api.example.test/v1/records/
     class: third-party-api

@@ -17,7 +17,7 @@ spec:
     metadata:
       annotations:
         ebpf-egress/contract: report-writer
-        ebpf-egress/max-bytes: 256KiB
+        ebpf-egress/max-bytes: 128KiB
     spec:
       restartPolicy: Never
       containers:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +13,7 @@ from ebpf_egress.audit import guard_advice
 from ebpf_egress.audit.analysis.preset_matching import MAX_REQUESTS, RuleRequests, SeenRequest, cover
 from ebpf_egress.audit.analysis.reconcile import capabilities_of
 from ebpf_egress.errors import EgressError
-from ebpf_egress.model.dimensions import DIMENSIONS, NAMES, Dimension, Unit
+from ebpf_egress.model.dimensions import DIMENSIONS, NAMES, WINDOW, Dimension, Unit
 from ebpf_egress.model.events import DecisionEvent, Event, RunEnded, RunStarted, TotalsEvent, Widened
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.stored_policy import StoredBudget
@@ -156,6 +157,8 @@ class _RunSurvey:
         self._inbound: set[int] = set()
         self._peak = dict.fromkeys(_BUDGETED, 0.0)
         self._ceiling = dict.fromkeys(_BUDGETED, 0.0)
+        self._spent: dict[object, Counter[str]] = {}  # This is by identity and task.
+        self._tasks: dict[str, Counter[str]] = {}  # These are the same, by the ids of active runs.
         self._left_out = 0
         self._guarded: dict[str, str] = {}
 
@@ -178,11 +181,24 @@ class _RunSurvey:
                     self._peak[dimension] = max(self._peak[dimension], figure["used"])
             if isinstance(event, RunEnded):
                 del self._policies[event.run_id]
+                self._add_to_task(event)
+
+    def _add_to_task(self, event: RunEnded) -> None:
+        """A budget per task must hold all its runs. Their pauses count too, so its window stays as it is."""
+        if (spent := self._tasks.pop(event.run_id, None)) is not None:
+            for dimension in _BUDGETED:
+                figure = event.budget[dimension.name]
+                spent[dimension.name] += int(figure["used"])
+                needed = (figure["limit"] or 0) if dimension is WINDOW else spent[dimension.name]
+                self._peak[dimension] = max(self._peak[dimension], needed)
 
     def _started(self, event: RunStarted) -> None:
         self._runs += 1
         self._policies[event.run_id] = policy = Policy.from_stored(event.policy)
-        if not event.parent or self.latest is None:  # A reauthorized run does not show what is usual.
+        if policy.budget.per == "task" and not event.within:
+            self._tasks[event.run_id] = self._spent.setdefault((policy.identity, event.task), Counter())
+        # Neither a reauthorized run nor a child shows what is usual.
+        if not (event.parent or event.within) or self.latest is None:
             self.latest = policy
             for dimension in _BUDGETED:
                 limit = policy.budget.limit(dimension)
@@ -272,7 +288,8 @@ class _RunSurvey:
         contract = {
             "version": 1,
             "agent": latest.agent,
-            "budget": {dimension.name: self._limit(dimension) for dimension in _BUDGETED},
+            "budget": {dimension.name: self._limit(dimension) for dimension in _BUDGETED}
+            | _sharing(latest, rules.values()),
             **_stated({"include": includes}),
             "rules": [_written(rule) for rule in rules.values()],
             **_stated(sections),
@@ -398,3 +415,14 @@ def _plain(stored: msgspec.Struct) -> dict[str, object]:
 
 def _stated(fields: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
+
+
+def _sharing(latest: Policy, rules: Iterable[Rule]) -> dict[str, object]:
+    """Keep `per`, and the shares of the classes that still have a rule."""
+    kept = {rule.class_ for rule in rules}
+    classes = {
+        share.name: {key: limit for key, limit in _plain(share).items() if key != "name"}
+        for share in latest.budget.classes
+        if share.name in kept
+    }
+    return _stated({"per": "task" if latest.budget.per == "task" else None, "classes": classes})

@@ -9,7 +9,7 @@ from ebpf_egress.client import calls
 from ebpf_egress.config.files import read_sources
 from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.integrations import annotations
-from ebpf_egress.integrations.kubernetes import objects, sandboxes, tasks
+from ebpf_egress.integrations.kubernetes import objects, sandboxes, task_budgets, tasks
 from ebpf_egress.integrations.kubernetes.api import Api, Json
 from ebpf_egress.integrations.kubernetes.cni import CniRequest
 from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
@@ -19,6 +19,7 @@ from ebpf_egress.integrations.kubernetes.runs import RunTracker
 from ebpf_egress.integrations.placeholders import with_placeholders
 from ebpf_egress.model.dimensions import Unit
 from ebpf_egress.model.flags import PolicyFlags
+from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.assemble import assemble, budget_from
 from ebpf_egress.policy.rules import Budget
 
@@ -49,17 +50,36 @@ class Admission:
         if not annotations.opts_in(pod.annotations):
             return
         flags = annotations.attach_flags(pod.annotations, self.contracts_dir)
+        if annotations.CONTRACT not in pod.annotations:
+            raise InvalidInput(
+                f'a pod names its contract with "{annotations.CONTRACT}", even within another run'
+            )
         flags.pop("task", None)  # The cluster keeps tasks. The daemon's own record would never be cleared.
         namespace = self.api.get(f"/api/v1/namespaces/{pod.namespace}", metadata_only=True)
         check_namespace(pod, namespace["metadata"].get("annotations", {}) if namespace else {})
         policy = assemble(flags, read_sources, time.time())
+        has_task = policy.budget.per == "task" and not flags.get("within")
+        key = task_budgets.budget_key(pod, policy) if has_task else None
+        with self.journal.holding_task(key):
+            self._start(request, pod, flags, policy, earlier, key)
+
+    def _start(
+        self,
+        request: CniRequest,
+        pod: Pod,
+        flags: PolicyFlags,
+        policy: Policy,
+        earlier: PodRun | None,
+        key: str | None,
+    ) -> None:
+        """With `key`, the run draws on the budget of its task."""
         budget = policy.budget
         hosts = self._host_aliases(pod) if any(rule.networks for rule in policy.rules) else None
-
-        if budget.per == "task":
-            raise InvalidInput("a budget per task cannot be kept for a pod")
-        parent = None
-        if earlier and earlier.end and _may_continue(earlier.end):
+        parent = turn = None
+        if key:
+            turn = task_budgets.next_turn(self.api, self.journal, self.node, pod, key)
+            flags, parent = flags | {"task": f"{pod.namespace}/{pod.task}"}, turn.reauthorized
+        elif earlier and earlier.end and _may_continue(earlier.end):
             flags |= _remainder(earlier.end, budget)
         else:
             parent = self._reauthorized(earlier) if earlier else tasks.check_task(self.api, pod)
@@ -79,8 +99,15 @@ class Admission:
         only_isolates = flags.get("on_terminal", "isolate") == "isolate" and "kill_after" not in flags
         processes = None if only_isolates else sandboxes.cgroup_of(pod, self.cgroup_root)
         sandboxes.share_trust(pod, self.pods_dir, with_placeholders(calls.trust(), flags), name)
-        run = objects.new_run(name, pod, self.node, parent["metadata"]["name"] if parent else None)
-        self.runs.claim(run, request.container, earlier.order + 1 if earlier else 0)
+        run = objects.new_run(name, pod, self.node, parent["metadata"]["name"] if parent else None, key)
+        claim = self.runs.claim(run, request.container, earlier.order + 1 if earlier else 0)
+        if key:
+            try:
+                if task_budgets.next_turn(self.api, self.journal, self.node, pod, key) != turn:
+                    raise EgressError("another run of this task has started or ended meanwhile; try again")
+            except EgressError:
+                self.runs.withdraw(claim)
+                raise
         status = calls.attach(
             flags | {"id": name},
             interface=interface,
@@ -89,6 +116,7 @@ class Admission:
             reauthorize_command=objects.reauthorize_command(pod.namespace, "{run}"),
             authorization=authorization,
             hosts=hosts,
+            cluster_task=turn.task if turn else None,
         )
         self.runs.note(status)
 

@@ -1,5 +1,6 @@
 """Records this node's pods' runs, and what the API server has yet to be told, in one file for each run."""
 
+import contextlib
 import dataclasses
 import glob
 import json
@@ -49,6 +50,7 @@ class PodRunJournal:
         self._cursor_path = os.path.join(folder, "cursor.json")
         self.changing = threading.RLock()
         self._pod_locks = [threading.RLock() for _ in range(POD_LOCKS)]
+        self._task_locks = [threading.Lock() for _ in range(POD_LOCKS)]
         os.makedirs(self._folder, 0o700, exist_ok=True)
         entries = [PodRun(**_load(path)) for path in glob.glob(f"{glob.escape(self._folder)}/*.json")]
         self._entries = {entry.id: entry for entry in entries}
@@ -57,6 +59,10 @@ class PodRunJournal:
     def holding(self, pod_uid: str) -> threading.RLock:
         """Give the lock to hold while a run of this pod is being opened or withdrawn."""
         return self._pod_locks[hash(pod_uid) % POD_LOCKS]
+
+    def holding_task(self, key: str | None) -> contextlib.AbstractContextManager[object]:
+        """Give the lock to hold, inside the pod's, while a run that draws on this task's budget is opened."""
+        return self._task_locks[hash(key) % POD_LOCKS] if key else contextlib.nullcontext()
 
     def entries(self) -> list[PodRun]:
         with self.changing:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from datetime import UTC, datetime
-from typing import NamedTuple, TypedDict, cast
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
 from ebpf_egress import text
 from ebpf_egress.audit.describe.status import amount
@@ -38,6 +38,7 @@ class RunProgress(NamedTuple):
     identity: str | None
     denials: int
     budget: BudgetUsage
+    task: str | None = None  # This is the snapshot of a task's budget.
 
 
 class EgressRunUsage(TypedDict):
@@ -56,6 +57,7 @@ class EgressRunStatus(TypedDict):
     denials: int
     budget: dict[str, EgressRunUsage]  # The keys are those of BUDGET_FIELDS.
     updatedAt: str
+    task: NotRequired[str]
 
 
 def runs_path(namespace: str) -> str:
@@ -83,14 +85,16 @@ def name_for_id(run_id: str) -> str:
     return run_id if NAME.fullmatch(run_id) else _name(run_id, run_id)
 
 
-def new_run(name: str, pod: Pod, node: str, parent: str | None) -> Json:
+def new_run(name: str, pod: Pod, node: str, parent: str | None, budget: str | None = None) -> Json:
     metadata = {
         "name": name,
         "namespace": pod.namespace,
         "ownerReferences": [pod.run_owner] if pod.run_owner else [],
     }
     spec = {"node": node, "pod": {"name": pod.name, "uid": pod.uid}, "contract": pod.contract}
-    spec |= {key: value for key, value in (("task", pod.task), ("parent", parent)) if value}
+    spec |= {
+        key: value for key, value in (("task", pod.task), ("parent", parent), ("budget", budget)) if value
+    }
     return {"apiVersion": API_VERSION, "kind": "EgressRun", "metadata": metadata, "spec": spec}
 
 
@@ -127,9 +131,17 @@ def reauthorize_command(namespace: str, name: str) -> str:
 
 def progress_of(run: RunStatus | RunEnded) -> RunProgress:
     if isinstance(run, RunEnded):
-        return RunProgress(run.state, run.reason, run.agent, run.identity or None, run.denials, run.budget)
+        return RunProgress(
+            run.state, run.reason, run.agent, run.identity or None, run.denials, run.budget, run.task_snapshot
+        )
     return RunProgress(
-        run["state"], run["reason"], run["agent"], run["identity"], run["denials"], run["budget"]
+        run["state"],
+        run["reason"],
+        run["agent"],
+        run["identity"],
+        run["denials"],
+        run["budget"],
+        run.get("task_snapshot"),
     )
 
 
@@ -142,7 +154,7 @@ def status_of(run: RunProgress, now: float) -> EgressRunStatus:
             "limit": None if limit is None else round(limit),
             "display": f"{amount(dimension.name, used)}/{amount(dimension.name, limit)}",
         }
-    return {
+    status: EgressRunStatus = {
         "state": run.state,
         "reason": run.reason,
         "agent": run.agent,
@@ -151,6 +163,7 @@ def status_of(run: RunProgress, now: float) -> EgressRunStatus:
         "budget": budget,
         "updatedAt": _timestamp(now),
     }
+    return status | {"task": run.task} if run.task else status
 
 
 def ending(run: Json, status: EgressRunStatus) -> tuple[str, str]:

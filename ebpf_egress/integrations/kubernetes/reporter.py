@@ -106,7 +106,7 @@ class Reporter:
         """An object that was deleted under its run is made again, or deleting it would hide an exhaustion."""
         path, body = f"{objects.path_of(entry.run)}/status", {"status": status}
         if not self._api.patch(path, body) and (
-            status["state"] != "completed" or "parent" in entry.run["spec"]
+            status["state"] != "completed" or entry.run["spec"].keys() & {"parent", "budget"}
         ):
             self._api.create(objects.runs_path(entry.namespace), entry.run)
             self._api.patch(path, body)

@@ -41,7 +41,12 @@ class RunTracker:
 
     def note(self, status: RunStatus) -> None:
         """Record a run's status, if it is the run of one of our pods."""
-        self._note(status["id"], status["sandbox"], objects.progress_of(status), time.time())
+        progress, entry = objects.progress_of(status), self._journal.get(status["id"])
+        if entry and "budget" in entry.run["spec"] and not progress.task:
+            progress = progress._replace(
+                state="active"
+            )  # Its end counts once it says what the task has left.
+        self._note(status["id"], status["sandbox"], progress, time.time())
 
     def note_end(self, event: RunEnded) -> None:
         """Record a run's end from the audit log, if it is the run of one of our pods."""

@@ -4,7 +4,7 @@ import time
 
 from ebpf_egress.client import calls
 from ebpf_egress.integrations import annotations
-from ebpf_egress.integrations.kubernetes import objects
+from ebpf_egress.integrations.kubernetes import objects, task_budgets
 from ebpf_egress.integrations.kubernetes.api import Api, selector
 from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
 from ebpf_egress.integrations.kubernetes.pods import Pod
@@ -54,6 +54,8 @@ class Sweeper:
         """An object goes with its owner. A named task's has none, and stays while it holds the task."""
         exhausted = entry.end is not None and entry.end["state"] == "budget_exhausted"
         holds_task = exhausted or "parent" in entry.run["spec"]
+        if "budget" in entry.run["spec"] and not holds_task:  # The task's next run starts from its latest.
+            holds_task = not task_budgets.is_superseded(self._api, entry.run)
         if entry.run["metadata"]["ownerReferences"] or holds_task:
             self._journal.drop(entry)
         else:

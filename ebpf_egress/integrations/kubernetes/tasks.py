@@ -13,7 +13,7 @@ def check_task(api: Api, pod: Pod) -> Json | None:
     fields = selector({"spec.task": pod.task, "spec.contract": pod.contract}, "status.state!=completed")
     runs = api.list(objects.runs_path(pod.namespace), fieldSelector=fields)
     others = [run for run in runs if run["spec"]["pod"]["uid"] != pod.uid]
-    _check_reported(api, pod, [run for run in others if _state(run) == "active"])
+    _check_reported(api, pod, [run for run in others if state_of(run) == "active"])
     by_name = {run["metadata"]["name"]: run for run in runs}
     held = [run for run in others if _holds_task(run, by_name) and not _has_successor(api, run, pod)]
     for run in held:
@@ -33,10 +33,10 @@ def require_reauthorization(run: Json) -> None:
 def _holds_task(run: Json, by_name: dict[str, Json]) -> bool:
     """A reauthorization that is revoked gives the hold back, however many of them there have been."""
     for _ in by_name:  # A chain of parents is no longer than this, unless somebody has made it a circle.
-        if _state(run) != "revoked" or run["spec"].get("parent") not in by_name:
+        if state_of(run) != "revoked" or run["spec"].get("parent") not in by_name:
             break
         run = by_name[run["spec"]["parent"]]
-    return _state(run) == "budget_exhausted"
+    return state_of(run) == "budget_exhausted"
 
 
 def _check_reported(api: Api, pod: Pod, active: list[Json]) -> None:
@@ -66,5 +66,5 @@ def _has_successor(api: Api, run: Json, pod: Pod) -> bool:
     return any(successor["spec"]["pod"]["uid"] != pod.uid for successor in found)
 
 
-def _state(run: Json) -> str:
+def state_of(run: Json) -> str:
     return str(run.get("status", {}).get("state", "active"))

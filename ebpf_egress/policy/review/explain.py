@@ -21,6 +21,7 @@ from ebpf_egress.policy.matchers.protocol import RequestContent, head_bytes
 from ebpf_egress.policy.request import HOP_BY_HOP, RequestFacts
 from ebpf_egress.policy.review.compare import permits
 from ebpf_egress.policy.rules import Rule
+from ebpf_egress.policy.shares import describe_shares
 from ebpf_egress.policy.stored import timestamp
 
 _BODIES = (
@@ -83,6 +84,7 @@ Explanation = TypedDict(
         "rule_destinations": NotRequired[list[str]],
         "rule_permits": NotRequired[str],
         "rule_capabilities": NotRequired[list[str]],
+        "shares": NotRequired[list[str]],
         "credential": NotRequired[str | None],
         "purpose": NotRequired[str | None],
         "requested_by": NotRequired[str | None],
@@ -136,6 +138,8 @@ def explain(policy: Policy, described: DescribedRequest, now: float) -> Explanat
         answer["rule_permits"] = permits(rule)
         answer["rule_capabilities"] = [name for name in CAPABILITIES if name in rule.capabilities]
         answer["credential"] = str(rule.credential) if rule.credential else None
+        if shares := list(describe_shares(policy.budget, rule)):
+            answer["shares"] = shares
         answer["purpose"] = rule.purpose
         answer["requested_by"] = rule.requested_by
         answer["approved_by"] = rule.approved_by

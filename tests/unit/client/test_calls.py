@@ -27,7 +27,7 @@ SENT = {
         [FLAGS, "/c", "i", 7, "/p", {"pod": "p"}, "r", GIVEN],
     ),
     control.OpenCall: (lambda: calls.open_run(FLAGS), [FLAGS]),
-    control.TrustCall: (calls.trust, []),
+    control.TrustCall: (lambda: calls.trust(within="r"), ["r"]),
     control.StatusCall: (lambda: client.status("r", all=True), ["r", True]),
     control.ExamineCall: (calls.examine, []),
     control.WaitCall: (lambda: client.wait("r", 2), ["r", False, 2]),
