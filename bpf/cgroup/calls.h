@@ -96,11 +96,17 @@ INLINE int set_datagram_peer(sock_addr_ctx *ctx, bool ipv6, const struct sandbox
 /* Judge a TCP connection that is not to the sandbox's own loopback listener. */
 INLINE enum reason judge_connect(sock_addr_ctx *ctx, const struct sandbox *sandbox, struct flow *flow)
 {
-	enum reason reason = judge(sandbox, flow);
+	enum reason reason = judge_past_stall(sandbox, flow);
 	if (reason || flow->path == PATH_TUNNEL)
 		return reason;
-	if (flow->path == PATH_DIRECT)
-		return debit_flow(flow, 0, 0, LAYER_CONNECT);
+	if (flow->path == PATH_DIRECT) {
+		reason = debit_flow(flow, 0, 0, LAYER_CONNECT);
+		if (!must_stall(sandbox, flow->run, reason))
+			return reason;
+		/* The SYN stalls, or the agent might give up before it is frozen. It is debited when it leaves. */
+		report_denial(flow, reason, LAYER_CONNECT);
+		return ALLOWED;
+	}
 
 	struct address local = loopback_like(&flow->address);
 	u16 port = listener_port(sandbox, &local, true);
@@ -147,8 +153,7 @@ INLINE int open_stream(sock_addr_ctx *ctx, bool ipv6, const struct sandbox *sand
 		return PERMIT;
 	}
 	report_denial(flow, reason, LAYER_CONNECT);
-	/* Let the SYN stall instead of failing, or the agent might give up before it is frozen. */
-	return ends_run(reason) && sandbox->flags & SANDBOX_FREEZES ? PERMIT : REFUSE;
+	return REFUSE;
 }
 
 INLINE int on_destination(sock_addr_ctx *ctx, bool ipv6, bool connecting)

@@ -5,7 +5,8 @@
 #include "cgroup/sni.h"
 #include "lib/orig_dst.h"
 
-enum { DROP, PASS };
+/* After DROP_QUIETLY the sender gets no error, as if a queue had been full. */
+enum { DROP, PASS, DROP_QUIETLY };
 #define LARGEST_HEADERS 100 /* This is the size of IPv6, and TCP with all its options. */
 
 /* Stop a connection for good. A reset still passes, so that both ends let go. */
@@ -70,14 +71,23 @@ INLINE bool counted_elsewhere(skb_ctx *skb, const struct sandbox *sandbox)
 	return sandbox->flags & SANDBOX_LINK_DEBITS && skb->ifindex != LOOPBACK_IFINDEX;
 }
 
+/* Say whether any of a tunnel's ClientHello has left. */
+INLINE bool hello_has_begun(sock_ctx *sk)
+{
+	struct hello *hello = bpf_sk_storage_get(&hellos, sk, NULL, 0);
+	return hello && hello->header_read | hello->field;
+}
+
 INLINE int send_segment(skb_ctx *skb, sock_ctx *sk, const struct sandbox *sandbox, struct flow *flow,
 			const struct packet *packet)
 {
 	enum reason reason = ALLOWED;
 	enum layer layer = LAYER_PACKET;
+	bool can_stall = true;
 
 	if (flow->path == PATH_NONE) {
 		reason = opens_connection(packet) ? UNKNOWN_FLOW : judge_existing(skb, sandbox, flow, packet, true);
+		can_stall = !reason; /* A connection that has had no verdict cannot carry on. */
 		if (reason)
 			goto deny;
 		if (flow->path == PATH_NONE)
@@ -103,16 +113,20 @@ INLINE int send_segment(skb_ctx *skb, sock_ctx *sk, const struct sandbox *sandbo
 		reason = debit_segment(flow, payload_seq(packet), packet->payload, layer);
 		if (!reason)
 			return PASS;
-		if (reason != RULE_DROPPED && reason != RULE_EXPIRED)
+		if (reason != RULE_DROPPED && reason != RULE_EXPIRED && reason != RUN_ENDED)
 			goto deny;
 	}
 	reason = recheck(sandbox, flow);
+	/* If connect() was made under an earlier run, this one has yet to count the destination. */
+	if (!reason && sandbox->flags & SANDBOX_CARRIES_ON && flow->path == PATH_DIRECT && opens_connection(packet))
+		reason = debit_flow(flow, 0, 0, LAYER_CONNECT);
 	if (reason)
 		goto deny;
 	if (!debits)
 		return PASS;
 
 	if (awaits_hello) {
+		can_stall = !hello_has_begun(sk); /* The parser can start again, but not go back a segment. */
 		enum hello_verdict hello_verdict = check_client_hello(skb, sk, flow, packet);
 		if (hello_verdict != HELLO_PASS)
 			return hello_verdict == HELLO_WAIT ? DROP : stop_connection(skb, sk, sandbox, flow, packet);
@@ -121,11 +135,19 @@ INLINE int send_segment(skb_ctx *skb, sock_ctx *sk, const struct sandbox *sandbo
 	reason = debit_segment(flow, payload_seq(packet), packet->payload, layer);
 	if (!reason)
 		return PASS;
+	if (awaits_hello) {
+		flow->verified = false;
+		bpf_sk_storage_delete(&hellos, sk);
+	}
 deny:
+	can_stall &= must_stall(sandbox, flow->run, reason);
 	flow->run = sandbox->run;
 	/* One `run_ended` event stands for all the flows that a run's end cuts short. */
 	if (reason != RUN_ENDED)
 		report_denial(flow, reason, layer);
+	/* TCP sends the segment again, and by then a person may have reauthorized the run. */
+	if (can_stall && !(packet->flags & TCP_RST))
+		return DROP;
 	return stop_connection(skb, sk, sandbox, flow, packet);
 }
 
@@ -143,7 +165,7 @@ INLINE int send_datagram(skb_ctx *skb, const struct sandbox *sandbox, const stru
 	if (to_resolver) {
 		flow->address = socket->address;
 		flow->port = socket->port;
-		reason = judge(sandbox, flow);
+		reason = judge_past_stall(sandbox, flow);
 		if (!reason)
 			reason = peer == PEER_OUR_LISTENER ? record_orig_dst(skb, flow, packet) : SERVICE_DOWN;
 		if (reason)
@@ -168,7 +190,7 @@ INLINE int send_datagram(skb_ctx *skb, const struct sandbox *sandbox, const stru
 		return PASS;
 	report_denial(flow, reason == ADDRESS_NOT_RESOLVED && is_loopback(&flow->address) ? LOCAL_LISTENER : reason,
 		      LAYER_PACKET);
-	return DROP;
+	return must_stall(sandbox, flow->run, reason) ? DROP_QUIETLY : DROP;
 }
 
 INLINE sock_ctx *socket_of(skb_ctx *skb)
@@ -267,6 +289,8 @@ int on_ingress(skb_ctx *skb)
 		reason = recheck(sandbox, flow);
 		if (!reason)
 			return PASS;
+		if (must_stall(sandbox, flow->run, reason))
+			return DROP;
 	}
 
 	if (read_packet(skb, 0, &packet))

@@ -19,10 +19,11 @@ enum flow_path {
 enum sandbox_flag {
 	SANDBOX_OBSERVE = 1,	  /* What would be denied is logged and allowed. */
 	SANDBOX_NETWORKS = 2,	  /* It has rules that name addresses. */
-	SANDBOX_FREEZES = 4,	  /* It must be frozen before it learns that its run has ended. */
+	SANDBOX_FREEZES = 4,	  /* Its connections stall at its run's end, as they may carry on. */
 	SANDBOX_ADOPTED = 8,	  /* Some of its sockets may be older than our hooks. */
 	SANDBOX_LINK_DEBITS = 16, /* Its interface hook counts bytes, so its cgroup hook must not. */
 	SANDBOX_SPLICES = 32,	  /* Its tunnels go through the broker. */
+	SANDBOX_CARRIES_ON = 64,  /* Its run takes over the connections of the run before. */
 };
 
 /* A sandbox is what the hooks are attached to. It holds the grants, and outlives a run that is reauthorized. */

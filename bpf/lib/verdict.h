@@ -98,20 +98,14 @@ INLINE bool is_dns_or_api(const struct flow *flow)
 	       (flow->port == API_PORT && flow->protocol == IPPROTO_TCP && same_address(&flow->address, &api));
 }
 
-/* Judge a new flow by its address, port and protocol. If it is allowed, set its path, name and rule. */
-GLOBAL enum reason judge(const struct sandbox *sandbox, struct flow *flow)
+/* Stall, instead of refusing, until the daemon has frozen the sandbox and an operator has decided. */
+INLINE bool must_stall(const struct sandbox *sandbox, u32 run, enum reason reason)
 {
-	if (!sandbox || !flow)
-		return UNKNOWN_FLOW;
-	u64 now = bpf_ktime_get_boot_ns();
-	flow->sandbox = sandbox->number;
-	flow->run = sandbox->run;
-	flow->name = flow->rule = flow->reason = 0;
-	flow->path = PATH_NONE;
+	return sandbox->flags & SANDBOX_FREEZES && run == sandbox->run && ends_run(reason);
+}
 
-	enum reason reason = why_run_closed(flow->run, now);
-	if (reason)
-		return reason;
+INLINE enum reason judge_reach(const struct sandbox *sandbox, struct flow *flow, u64 now)
+{
 	if (is_dns_or_api(flow)) {
 		flow->path = PATH_STEERED;
 		return ALLOWED;
@@ -119,7 +113,7 @@ GLOBAL enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 
 	/* The grant for port 0 is for --observe and --on-deny. Nothing can listen there. */
 	struct grant *grant = flow->port ? find_grant(flow, 0, flow->port) : NULL;
-	reason = grant ? take_grant(flow, grant, now) : ADDRESS_NOT_RESOLVED;
+	enum reason reason = grant ? take_grant(flow, grant, now) : ADDRESS_NOT_RESOLVED;
 
 	grant = reason || flow->path == PATH_TUNNEL ? find_grant_block(flow, 0) : NULL;
 	if (grant && reason)
@@ -147,6 +141,28 @@ GLOBAL enum reason judge(const struct sandbox *sandbox, struct flow *flow)
 	return reason && sandbox->flags & SANDBOX_OBSERVE ? allow_in_observe_mode(flow, reason) : reason;
 }
 
+/* Judge a new flow by its address, port and protocol. If it is allowed, set its path, name and rule. */
+GLOBAL enum reason judge(const struct sandbox *sandbox, struct flow *flow)
+{
+	if (!sandbox || !flow)
+		return UNKNOWN_FLOW;
+	u64 now = bpf_ktime_get_boot_ns();
+	flow->sandbox = sandbox->number;
+	flow->run = sandbox->run;
+	flow->name = flow->rule = flow->reason = 0;
+	flow->path = PATH_NONE;
+	return why_run_closed(flow->run, now) ?: judge_reach(sandbox, flow, now);
+}
+
+/* Judge a flow as if a run that stalls were open. Our listeners and the packet hooks then hold it back. */
+GLOBAL enum reason judge_past_stall(const struct sandbox *sandbox, struct flow *flow)
+{
+	if (!sandbox || !flow)
+		return UNKNOWN_FLOW;
+	enum reason reason = judge(sandbox, flow);
+	return must_stall(sandbox, flow->run, reason) ? judge_reach(sandbox, flow, bpf_ktime_get_boot_ns()) : reason;
+}
+
 /* Judge a connection to the sandbox. The flow holds the peer's address and the sandbox's port. */
 GLOBAL enum reason judge_inbound(const struct sandbox *sandbox, struct flow *flow)
 {
@@ -171,6 +187,9 @@ GLOBAL enum reason recheck(const struct sandbox *sandbox, struct flow *flow)
 	if (!sandbox || !flow)
 		return UNKNOWN_FLOW;
 	u64 now = bpf_ktime_get_boot_ns();
+	/* A reauthorization keeps its rules' numbers, so the flow's rule is now looked up in the new run. */
+	if (flow->run != sandbox->run && sandbox->flags & SANDBOX_CARRIES_ON)
+		flow->run = sandbox->run;
 	enum reason reason = why_run_closed(flow->run, now);
 	if (reason)
 		return reason;

@@ -142,9 +142,3 @@ INLINE void note_received(skb_ctx *skb, const struct link_context *context, stru
 	if (connection->flow.path != PATH_STEERED && context->state->credit < CREDIT_LIMIT)
 		__sync_fetch_and_add(&context->state->credit, 1 + (skb->gso_segs ?: 1));
 }
-
-/* Stall, instead of refusing, until the daemon has frozen the sandbox and an operator has decided. */
-INLINE bool must_stall(const struct sandbox *sandbox, u32 run, enum reason reason)
-{
-	return sandbox->flags & SANDBOX_FREEZES && run == sandbox->run && ends_run(reason);
-}

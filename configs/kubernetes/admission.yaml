@@ -86,6 +86,12 @@ spec:
         || object.spec.?reauthorize == oldObject.spec.?reauthorize
         || object.spec.reauthorize.by == request.userInfo.username
       messageExpression: "'spec.reauthorize.by must be your own user name, ' + request.userInfo.username"
+    - expression: >-
+        !has(variables.run.spec.decisions) || request.operation == 'DELETE'
+        || request.operation == 'UPDATE' && object.spec.decisions.all(id,
+        object.spec.decisions[?id] == oldObject.spec.?decisions[?id]
+        || object.spec.decisions[id].by == request.userInfo.username)
+      messageExpression: "'a decision is patched in, and its by must be your own user name, ' + request.userInfo.username"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

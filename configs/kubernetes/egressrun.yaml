@@ -25,6 +25,7 @@ spec:
         - {name: Bytes out, type: string, jsonPath: .status.budget.bytesOut.display}
         - {name: Destinations, type: string, jsonPath: .status.budget.destinations.display}
         - {name: Denials, type: integer, jsonPath: .status.denials}
+        - {name: Held, type: string, jsonPath: '.status.pending[0].request', priority: 1}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
         - {name: Reason, type: string, jsonPath: .status.reason, priority: 1}
         - {name: Pod, type: string, jsonPath: .spec.pod.name, priority: 1}
@@ -50,7 +51,7 @@ spec:
                     && (has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
                     && (has(self.parent) ? has(oldSelf.parent) && self.parent == oldSelf.parent : !has(oldSelf.parent))
                     && (has(self.budget) ? has(oldSelf.budget) && self.budget == oldSelf.budget : !has(oldSelf.budget))
-                  message: only spec.reauthorize can be changed
+                  message: only spec.reauthorize and spec.decisions can be changed
               properties:
                 node: {type: string, maxLength: 253}
                 pod:
@@ -83,6 +84,20 @@ spec:
                     maxDestinations: {x-kubernetes-int-or-string: true}
                     maxNames: {x-kubernetes-int-or-string: true}
                     window: {x-kubernetes-int-or-string: true}
+                    discard: {type: boolean, description: Reset what a frozen pod was sending.}
+                decisions:
+                  description: People's decisions on held denials, by the ids in status.pending.
+                  type: object
+                  maxProperties: 256
+                  additionalProperties:
+                    type: object
+                    required: [decision, by]
+                    properties:
+                      decision: {type: string, enum: [approve, reject]}
+                      by: {type: string, minLength: 1, maxLength: 200}
+                      ticket: {type: string, pattern: '\S', maxLength: 200}
+                      once: {type: boolean}
+                      for: {type: string, maxLength: 40}
             status:
               type: object
               properties:
@@ -92,6 +107,20 @@ spec:
                 identity: {type: string}
                 denials: {type: integer}
                 task: {type: string, description: What its task had used when it ended. The next run starts from this.}
+                pending:
+                  description: These denials are held until a person decides on them in spec.decisions.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      id: {type: string}
+                      request: {type: string}
+                      rule: {type: string}
+                      expiresAt: {type: string}
+                decided:
+                  description: These entries of spec.decisions have been carried out.
+                  type: object
+                  additionalProperties: {type: string}
                 updatedAt: {type: string, format: date-time}
                 budget:
                   type: object

@@ -160,6 +160,21 @@ class FlowAccounting:
         if not complete and self._total:
             self._report_if_cut()
 
+    def pause(self, reason: Reason, under_way: bool) -> None:
+        """Close the flow's account with a run that has ended. One that is `under_way` stands as allowed."""
+        if under_way:
+            self.log()
+        else:
+            self.held = "run-paused"
+            self.deny(reason)
+        self.close(complete=False)
+
+    def reopen(self, under_way: bool) -> None:
+        """Account for the rest as a new flow of the next run. A request that has left is counted once."""
+        self._recorded = self._recorded_decision = self._remaining = self.held = self.cause = None
+        self._flow = self._part = self._total = self._bytes_out = self._destinations = 0
+        self._logged, self._counted = False, under_way
+
     def _put_on_record(self, size: int) -> bool:
         in_flight = self._run.context.in_flight
         if self._slot and self._bytes_out:

@@ -66,6 +66,11 @@ class DecisionQueue:
         self._folded.clear()
         self.send()
 
+    def carry_on(self, run: int) -> None:
+        """Send what the last run has left, and from then on speak for this one."""
+        self.flush()
+        self._run = run
+
     def close(self) -> None:
         """Send everything, and nothing later: the end of a run must be its last event."""
         self.flush()

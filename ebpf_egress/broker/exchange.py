@@ -59,6 +59,9 @@ class Exchange:
     _task: asyncio.Task[None] | None = None
     _refusal: PendingRefusal | None = None
     _hold: FlowHold | None = None
+    _unsent_end: Headers | None = None
+    """The request ended with these trailers while it was paused."""
+    _paused = _upstream_congested = False
     _body_bytes = _interims = 0
     _responding = _responded = _downloads = _retried = _downstream_congested = False
 
@@ -87,6 +90,8 @@ class Exchange:
     def start(self) -> None:
         if reason := self._denial or self._run.admit(self):
             self._refuse(reason)
+        elif self._run.view.paused:
+            self.pause(Reason.RUN_ENDED)
         else:
             self._judge()
 
@@ -110,7 +115,11 @@ class Exchange:
             self.request_broken()
         elif self._stage is RELAYING:
             self._relay(piece)
-        elif not self._inspector.hold(piece):
+        else:
+            self._keep(piece)
+
+    def _keep(self, piece: bytes) -> None:
+        if not self._inspector.hold(piece):
             self._accounting.cause = (
                 f"the run's buffered bodies are over {limits.HELD_BYTES // limits.MIB} MiB"
             )
@@ -130,11 +139,13 @@ class Exchange:
         self._inspector.trailers = trailers
         if self._stage is HOLDING:
             self._judge_body()
-        elif self._upstream and self._debit(self._inspector.end_cost()):
+        elif self._upstream and not self._paused and self._debit(self._inspector.end_cost()):
             self._upstream.send_end(trailers)
             if self._responded:
                 self._upstream = None
                 self._finish()
+        elif self._paused and self._stage is RELAYING:
+            self._unsent_end, self._inspector.trailers = trailers, None
 
     def request_broken(self) -> None:
         self._accounting.cause = "the body's length, chunks or trailers are wrong"
@@ -168,7 +179,7 @@ class Exchange:
 
     def reconsider(self) -> None:
         """Check a request that is being relayed. Any other is checked again just before it is sent."""
-        if self._stage is RELAYING:
+        if self._stage is RELAYING and not self._paused:
             self._still_passes()
 
     def stop(self, reason: Reason) -> None:
@@ -177,6 +188,35 @@ class Exchange:
             self._downstream.abort()
         else:
             self._refuse(reason)
+
+    def pause(self, reason: Reason) -> None:
+        if self._paused or self._stage is OVER:
+            return
+        self._paused = True
+        self._accounting.pause(reason, under_way=self._stage is RELAYING)
+        if self._stage is not RELAYING:
+            self._stage = WAITING
+            self._hold = self._inspector.hold_judge = self._connection.on_end = None
+            if self._task:
+                self._task.cancel()
+
+    def carry_on(self) -> None:
+        if not self._paused or self._stage is OVER:
+            return
+        self._paused, self._began = False, self._run.tick
+        self._accounting.reopen(under_way=self._stage is RELAYING)
+        if self._stage is not RELAYING:
+            self._task = None
+            self._downstream.set_paused(False)
+            self._judge()
+        elif self._still_passes():
+            self._downstream.set_paused(self._upstream_congested)
+            for piece in self._inspector.release():
+                if self._stage is RELAYING:
+                    self._relay(piece)
+            trailers, self._unsent_end = self._unsent_end, None
+            if trailers is not None and self._stage is RELAYING:
+                self.request_end(trailers)
 
     # The upstream connection calls these.
 
@@ -228,6 +268,7 @@ class Exchange:
         self._downstream.send_end(trailers and response_trailers(trailers))
 
     def upstream_congested(self, congested: bool) -> None:
+        self._upstream_congested = congested
         self._downstream.set_paused(congested)
 
     def upstream_closed(self, fault: Refused, *, unanswered: bool = False, code: int | None = None) -> None:
@@ -237,7 +278,7 @@ class Exchange:
         if self._responded:
             self._finish()
             self._downstream.set_paused(False)
-        elif unanswered and not self._retried and self._request.can_repeat:
+        elif unanswered and not self._retried and not self._paused and self._request.can_repeat:
             self._retried = True
             self._run.upstreams.close_idle()  # The other idle connections may be as stale.
             self._wait(self._connect())
@@ -436,7 +477,9 @@ class Exchange:
 
     def _relay(self, piece: bytes) -> None:
         """Send a piece upstream. A stream is debited piece by piece, and any other body with its head."""
-        if self._request.websocket:
+        if self._paused:
+            paid = False
+        elif self._request.websocket:
             paid = self._debit(len(piece))
         else:
             paid = self._request.length is not None or (
@@ -444,6 +487,8 @@ class Exchange:
             )
         if paid and self._upstream:
             self._upstream.send_body(piece)
+        elif self._paused and self._stage is RELAYING:
+            self._keep(piece)
 
     def _debit(self, size: int) -> bool:
         if not size and self._stage is RELAYING:
@@ -469,6 +514,13 @@ class Exchange:
 
     def _refuse(self, reason: Reason) -> None:
         if self._stage is OVER:
+            return
+        if self._run.pauses_for(reason):
+            self.pause(reason)
+            return
+        if self._paused:  # It has been logged. A refusal would be stale by the time that it was read.
+            self._finish()
+            self._downstream.abort()
             return
         self._accounting.deny(reason)
         inspector = self._inspector

@@ -58,7 +58,7 @@ class FlowHold:
         """Say whether the flow was approved. Without a daemon to end the hold, it ends here."""
         run, self.outcome = self._run, "abandoned"
         try:
-            async with asyncio.timeout(run.view.hold_for + min(run.view.hold_for, WORKER_REPLY_SECONDS)):
+            async with asyncio.timeout(run.view.hold_for + WORKER_REPLY_SECONDS):
                 answer = await run.context.questions.hold(
                     run.view.number, self._attempt, self._connection.destination.process
                 )

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol, TypeVar
 
 from ebpf_egress.broker import limits
@@ -81,6 +80,12 @@ class OpenFlow(Protocol):
 
     def stop(self, reason: Reason) -> None: ...
 
+    def pause(self, reason: Reason) -> None:
+        """Log what has left, and send nothing more until `carry_on`."""
+
+    def carry_on(self) -> None:
+        """Go on under the run's reauthorization, which judges and debits the rest."""
+
 
 class BrokerRun:
     def __init__(self, context: RunContext, view: RunView) -> None:
@@ -89,7 +94,9 @@ class BrokerRun:
         """This counts the seconds since the worker met the run. It is a clock that costs nothing to read."""
         self.scheduler = FairScheduler(self._send_decisions)
         self.decisions = DecisionQueue(view.number, context.channel, self.scheduler, context.in_flight)
-        self.locator = HostLocator(partial(context.questions.locate, view.number), self.now)
+        self.locator = HostLocator(
+            lambda *asked: context.questions.locate(self.view.number, *asked), self.now
+        )
         self.dialer = RunDialer(context.dialer)
         self.upstreams = UpstreamPool(self.scheduler, self.dialer, context.tls.client_context)
         self.cookies = CookieJar()
@@ -114,6 +121,18 @@ class BrokerRun:
         if view.revision >= self.view.revision:
             self._adopt(view)
             self._reconsider()
+
+    def carry_on(self, view: RunView) -> None:
+        """Become the run that follows this one, with its connections and cookies."""
+        self.decisions.carry_on(view.number)
+        self._adopt(view)
+        self._reconsider()
+        for flow in [] if view.paused else list(self.open_flows):
+            flow.carry_on()
+
+    def pauses_for(self, reason: Reason) -> bool:
+        """Say whether a flow that is refused for this reason waits for a reauthorization instead."""
+        return self.view.stalls and reason in TERMINAL_REASONS and not self.ended
 
     def suspend(self) -> None:
         """Send the daemon all that would be lost if no other came, and all that the next one needs."""
@@ -208,6 +227,9 @@ class BrokerRun:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def each_second(self) -> None:
+        if self.view.paused:  # A frozen client is not slow, so nothing times out.
+            self.decisions.each_second()
+            return
         self.tick += 1
         if self.now() >= self._next_expiry:  # The loop's timers stand still while the node is suspended.
             self._reconsider()
@@ -267,6 +289,11 @@ class BrokerRun:
             self._expiry_timer = asyncio.get_running_loop().call_later(delay, self._reconsider)
         self.locator.forget()
         for flow in list(self.open_flows):
-            flow.reconsider()
+            if self.view.paused:
+                flow.pause(Reason.RUN_ENDED)
+            else:
+                flow.reconsider()
         self.upstreams.close_idle()
+        if self.view.paused:
+            self.decisions.flush()
         self.decisions.send()

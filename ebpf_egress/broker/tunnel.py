@@ -39,10 +39,10 @@ class Tunnel:
         tls = tls and bool(hello)
         self._hello = hello
         self._hold: FlowHold | None = None
-        self._is_held = False
+        self._is_held = self._paused = False
         self._facts = RequestFacts("https" if tls else "tcp", host, port)
         self._pumps: list[SplicePump] = []
-        self._stopped = False
+        self._stopped = self._has_sent = False
         self._address: str | None = None
         self._own_addresses: tuple[str, ...] = ()
         self._choices: list[Decision] = []
@@ -52,6 +52,8 @@ class Tunnel:
         connection.deadline = math.inf
         if reason := self._run.admit(self):
             self.stop(reason)
+        elif self._run.view.paused:
+            self.pause(Reason.RUN_ENDED)
         else:
             self._begin()
 
@@ -64,16 +66,44 @@ class Tunnel:
         """A tunnel is logged before its first byte leaves, so nothing is left to do."""
 
     def reconsider(self) -> None:
-        if not self._is_held:
+        if not self._is_held and not self._paused:
             self._passes()
 
     def stop(self, reason: Reason) -> None:
-        if self._sockets and not self._stopped:
+        if self._run.pauses_for(reason):
+            self.pause(reason)
+        elif self._sockets and not self._stopped:
             self._stopped = True
-            if reason is not Reason.RUN_ENDED or not self._pumps:
+            if reason is not Reason.RUN_ENDED or not (self._pumps or self._paused):
                 self._accounting.deny(reason)
             self._halt()
             self._run.schedule_refusal(reason, self._close)
+
+    def pause(self, reason: Reason) -> None:
+        if not self._paused and not self._stopped:
+            self._paused, self._is_held = True, False
+            self._accounting.pause(reason, under_way=self._has_sent)
+            if self._task and not self._has_sent:
+                self._task.cancel()
+
+    def carry_on(self) -> None:
+        if not self._paused or self._run.view.paused:
+            return
+        if self._task and not self._task.done():  # It may be watching the upstream socket.
+            self._task.add_done_callback(lambda _: self.carry_on())
+            return
+        if self not in self._run.open_flows:
+            return
+        self._paused = False
+        self._accounting.reopen(under_way=self._has_sent)
+        if not self._has_sent:
+            while len(self._sockets) > 1:
+                reset(self._sockets.pop())
+            self._hold = self._address = None
+            self._begin()
+        elif self._passes() and self._debit(0):
+            self._accounting.log()
+            self._pumps[0].resume()
 
     def _begin(self) -> None:
         run, connection = self._run, self._connection
@@ -151,6 +181,7 @@ class Tunnel:
             if self._choices is not choices and not self._passes():
                 return
             self._accounting.log()
+            self._has_sent = True
             await asyncio.get_running_loop().sock_sendall(upstream, hello)
         except Refused as refusal:
             self._accounting.cause = refusal.cause
@@ -164,10 +195,12 @@ class Tunnel:
                 SplicePump(watcher, upstream, downstream, None, self._ended),
             ]
 
-    def _debit(self, size: int) -> bool:
-        if reason := self._accounting.debit(size):
+    def _debit(self, size: int) -> bool | None:
+        """Give None if the bytes must wait for the next run."""
+        reason = None if self._paused else self._accounting.debit(size)
+        if reason:
             self.stop(reason)
-        return not reason
+        return None if self._paused else not reason
 
     def _ended(self, orderly: bool) -> None:
         if self._stopped:

@@ -160,6 +160,9 @@ class BrokerWorker:
     def _update(self, view: RunView) -> None:
         if run := self._runs.get(view.number):
             run.update(view)
+        elif run := self._runs.pop(view.follows, None):
+            self._runs[view.number] = run
+            run.carry_on(view)
         else:
             self._runs[view.number] = BrokerRun(self._context, view)
 

@@ -134,11 +134,22 @@ def configure_reauthorize(parser: argparse.ArgumentParser) -> None:
     _configure(parser)
     _configure_authorization(parser)
     parser.add_argument("--id", help="the new run's id (default: a new one)")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--now", action="store_true", help="supersede an active run, and cut no connection")
+    how.add_argument("--discard", action="store_true", help="reset what a frozen sandbox was sending")
     add_budget_flags(parser)
 
 
 def reauthorize_command(args: argparse.Namespace) -> int:
-    status = calls.reauthorize(args.run, policy_flags(args), by=args.by, ticket=args.ticket, start=True)
+    status = calls.reauthorize(
+        args.run,
+        policy_flags(args),
+        by=args.by,
+        ticket=args.ticket,
+        now=args.now,
+        discard=args.discard,
+        start=True,
+    )
     print(json.dumps(status) if args.json else status["id"])
     if status["unclaimed"]:
         _say(f"its sandbox is gone; claim this once with: ebpf-egress run --id {status['id']} -- COMMAND")

@@ -223,9 +223,14 @@ def reauthorize(
     max_bytes: _Limit = None,
     max_names: _Limit = None,
     window: _Limit = None,
+    now: bool = False,
+    discard: bool = False,
     config: str | None = None,
 ) -> RunStatus:
-    """Open a new run, with a fresh budget, after one that has ended, and give the new run's status."""
+    """Open a new run, with a fresh budget, after one that has ended, and give the new run's status.
+
+    With `now`, an active run is superseded. With `discard`, the send that met the limit is reset.
+    """
     flags: PolicyFlags = {
         "id": id,
         "max_destinations": max_destinations,
@@ -233,7 +238,9 @@ def reauthorize(
         "max_names": max_names,
         "window": window,
     }
-    return _calls.reauthorize(run, flags, by=by, ticket=ticket, start=True, config=config)
+    return _calls.reauthorize(
+        run, flags, by=by, ticket=ticket, now=now, discard=discard, start=True, config=config
+    )
 
 
 def pending(run: str | None = None, *, config: str | None = None) -> list[PendingDenial]:

@@ -173,10 +173,25 @@ def widen(
 
 
 def reauthorize(
-    run: str, flags: PolicyFlags, *, by: str, ticket: str, start: bool = False, config: str | None = None
+    run: str,
+    flags: PolicyFlags,
+    *,
+    by: str,
+    ticket: str,
+    now: bool = False,
+    discard: bool = False,
+    start: bool = False,
+    config: str | None = None,
 ) -> RunStatus:
     status: RunStatus = call(
-        "reauthorize", start=start, config=config, run=run, by=by, ticket=ticket, flags=flags
+        "reauthorize",
+        start=start,
+        config=config,
+        run=run,
+        by=by,
+        ticket=ticket,
+        flags=flags,
+        **_given(now=now, discard=discard),
     )
     return status
 

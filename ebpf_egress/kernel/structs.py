@@ -24,6 +24,7 @@ class CSandboxFlag(IntFlag):
     ADOPTED = 8
     LINK_DEBITS = 16
     SPLICES = 32
+    CARRIES_ON = 64
 
 
 class CTallyKind(IntEnum):

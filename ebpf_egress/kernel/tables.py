@@ -50,16 +50,18 @@ class SandboxEntry(NamedTuple):
     stream_ports: tuple[int, int] = (0, 0)
     observe: bool = False  # What would be denied is logged and allowed.
     has_network_rules: bool = False  # Some of its rules name addresses, not hosts.
-    freezes: bool = False  # It must be frozen before it learns that its run has ended.
+    freezes: bool = False  # Its connections stall at its run's end, as they may carry on.
     adopted: bool = False  # Some of its sockets may be older than our hooks.
     link_debits: bool = False  # Its interface hook counts bytes, so its cgroup hook must not.
     splices: bool = False  # Its tunnels go through the broker.
+    carries_on: bool = False  # Its run takes over the connections of the run before.
 
 
 _FLAGS = {
     "observe": CSandboxFlag.OBSERVE,
     "has_network_rules": CSandboxFlag.NETWORKS,
     "freezes": CSandboxFlag.FREEZES,
+    "carries_on": CSandboxFlag.CARRIES_ON,
     "adopted": CSandboxFlag.ADOPTED,
     "link_debits": CSandboxFlag.LINK_DEBITS,
     "splices": CSandboxFlag.SPLICES,

@@ -107,6 +107,8 @@ class ReauthorizeCall(Call, frozen=True, tag="reauthorize"):
     by: str
     ticket: str
     flags: PolicyFlags
+    now: bool = False
+    discard: bool = False
 
 
 class PendingCall(Call, frozen=True, tag="pending"):

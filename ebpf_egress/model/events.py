@@ -220,6 +220,7 @@ class Rejected(Event, kw_only=True, tag="rejected"):
 class Reauthorized(Authorization, kw_only=True, tag="reauthorized"):
     parent: str | None
     budget: BudgetUsage | None = None
+    discard: bool = False
 
 
 class RuleExpired(Event, kw_only=True, tag="rule_expired"):
@@ -258,6 +259,7 @@ class RunEnded(TotalsEvent, kw_only=True, tag="run_ended"):
     sudo_uid: int | None = None
     by: str | None = None
     ticket: str | None = None
+    keeps_connections: bool = False  # They, and the send in `refused`, wait for a reauthorization.
 
 
 class Reconciled(Event, kw_only=True, tag="reconciled"):

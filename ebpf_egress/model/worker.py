@@ -60,6 +60,12 @@ class RunView(Struct, frozen=True, kw_only=True):
     asks: bool = False
     hold_for: float = 0
     narrowings: int = 0
+    # If this is set, a flow that meets the run's end is paused, and not refused.
+    stalls: bool = False
+    # The run has ended, and all its flows are paused.
+    paused: bool = False
+    # The connections of the run with this number carry on under this one.
+    follows: int = 0
 
 
 class HostAddresses(Struct, frozen=True):

@@ -11,6 +11,7 @@ from ebpf_egress.audit.journal import Journal
 from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.kernel.orig_dst import OrigDstTable
 from ebpf_egress.kernel.tables import GrantTarget
+from ebpf_egress.model.dimensions import TERMINAL_REASONS
 from ebpf_egress.model.events import Charge, DecisionEvent, EventDestination, Process
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.remedies import REMEDIES
@@ -59,23 +60,40 @@ class SandboxDnsPolicy:
     def epoch(self) -> int:
         return self._sandbox.reach.grants.epoch
 
+    @property
+    def stalled(self) -> bool:
+        return self._sandbox.run.keeps_connections
+
+    async def await_next_run(self) -> None:
+        run = self._sandbox.run
+        await run.until(lambda _: not run.stalls)
+
     def last_sender(self) -> Process | None:
         return self._orig_dst.last().process
 
     def ask(self, name: str, sender: Process | None) -> NameVerdict:
+        if self.stalled:
+            return NameVerdict.STALLED
         if self._is_explained(name):
             event = _event(_NO_SUCH_HOST, name, None, sender)
             event.answered = True
             self._count(event)
             return NameVerdict.UNLISTED
-        return _verdict(self._judge_and_debit(name, sender, self._sandbox.run.policy))
+        return self._verdict(self._judge_and_debit(name, sender, self._sandbox.run.policy))
 
     def ask_service(self, name: str, sender: Process | None) -> NameVerdict:
         """`_service._tcp.HOST` is judged as HOST is, and debited as a name of its own."""
         run, service = self._sandbox.run, _SERVICE.fullmatch(name)
         no_rule = reach.name_decision(run.policy, name, run.now()).reason is Reason.HOST_NOT_ALLOWED
         host = service[1] if service and no_rule else None
-        return _verdict(self._judge_and_debit(name, sender, run.policy, host))
+        return self._verdict(self._judge_and_debit(name, sender, run.policy, host))
+
+    def _verdict(self, reason: Reason) -> NameVerdict:
+        if reason is Reason.ALLOWED:
+            return NameVerdict.ANSWER
+        if reason in TERMINAL_REASONS and self._sandbox.run.stalls:
+            return NameVerdict.STALLED
+        return NameVerdict.NXDOMAIN if reason in _OUT_OF_REACH else NameVerdict.SERVFAIL
 
     def failed(self, name: str, sender: Process | None) -> None:
         run, reason = self._sandbox.run, Reason.LOOKUP_FAILED
@@ -235,12 +253,6 @@ class SandboxDnsPolicy:
         run = self._sandbox.run
         event.remaining = self._ledger.remaining(run.number)
         self._journal.emit_decisions([run.own(event)])
-
-
-def _verdict(reason: Reason) -> NameVerdict:
-    if reason is Reason.ALLOWED:
-        return NameVerdict.ANSWER
-    return NameVerdict.NXDOMAIN if reason in _OUT_OF_REACH else NameVerdict.SERVFAIL
 
 
 def _event(

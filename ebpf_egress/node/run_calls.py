@@ -20,6 +20,8 @@ from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.run_log import RunLog
 from ebpf_egress.runs.table import RunTable
 
+SUPERSEDING_SECONDS = 30
+
 
 class RunCalls:
     """Each method gives the run whose status is the answer."""
@@ -41,10 +43,12 @@ class RunCalls:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(call.timeout):
                 await self._manager.concluded(run)
+                while (successor := await self._past_supersession(run)) is not run:
+                    await self._manager.concluded(run := successor)
         return run
 
     async def finish(self, call: control.FinishCall) -> Run:
-        run = self._find(call.run, call.follow)
+        run = await self._past_supersession(self._find(call.run, call.follow))
         ended_before = not run.active
         if call.exit_status is not None and run.record.exit_status is None:
             run.record.exit_status = call.exit_status
@@ -55,7 +59,7 @@ class RunCalls:
         return run
 
     async def revoke(self, caller: Caller, call: control.RevokeCall) -> Run:
-        run = self._runs.find(call.run)
+        run = await self._past_supersession(self._runs.find(call.run))
         by = None if call.by is None else run_requests.stated_text("by", call.by)
         ticket = None if call.ticket is None else run_requests.stated_text("ticket", call.ticket)
         if run.active:
@@ -108,7 +112,23 @@ class RunCalls:
         old, approval = self._runs.find(call.run), run_requests.approval(caller, call.by, call.ticket)
         budget = assemble.budget_from(old.policy.budget, call.flags)
         run_id = run_requests.optional_text("id", call.flags.get("id"))
-        return await self._changes.reauthorize(old, run_id, budget, approval)
+        if call.discard:
+            if call.now:
+                raise InvalidInput("--now cuts no connection, so it has nothing to --discard; leave one out")
+            await self._changes.discard(old)
+        reauthorize = self._changes.supersede if call.now else self._changes.reauthorize
+        return await reauthorize(old, run_id, budget, approval._replace(discard=call.discard))
+
+    async def _past_supersession(self, run: Run) -> Run:
+        """A caller that gives an id from before `reauthorize --now` means the run that followed."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SUPERSEDING_SECONDS):
+                while run.superseded:
+                    await run.until(lambda life: bool(life.successor) or not life.keeps_sandbox)
+                    if not (successor := run.life.successor and self._runs.get(run.life.successor)):
+                        break
+                    run = successor
+        return run
 
     def _find(self, run_id: str, follow: bool) -> Run:
         return self._runs.follow(run_id) if follow else self._runs.find(run_id)

@@ -153,7 +153,7 @@ class SandboxServices:
             views = {
                 served.sandbox.run.number: _view(served)
                 for served in self._served.values()
-                if served.sandbox.run.active
+                if (served.sandbox.run.active or served.sandbox.run.keeps_connections)
                 and served.sandbox.entry.narrowings <= served.sandbox.run.record.narrowings
             }
             self.broker.adopt(*left, views)
@@ -269,7 +269,7 @@ class SandboxServices:
             with contextlib.ExitStack() as unless_taken:
                 unless_taken.callback(reset, connection)
                 destination = served.orig_dst.verify_connection(peer, connection)
-                if destination and served.sandbox.run.active:
+                if destination and (served.sandbox.run.active or served.sandbox.run.keeps_connections):
                     unless_taken.pop_all()
                     self._dispatch(served, connection, destination)
             served.accept_rate.spend(1 / CONNECTIONS_A_SECOND, uptime())
@@ -302,7 +302,8 @@ class SandboxServices:
 
 def _view(served: _Served) -> RunView:
     run, view, shared = served.sandbox.run, served.view, served.sandbox.reach.coalescing.shared
-    if view is None or (view.number, view.revision, view.shared) != (run.number, run.revision, shared):
+    state = run.number, run.revision, shared, run.stalls, run.keeps_connections
+    if view is None or (view.number, view.revision, view.shared, view.stalls, view.paused) != state:
         budgeted = (
             rule.id for rule in (*run.policy.rules, *run.denials.once) if is_metered(run.policy.budget, rule)
         )
@@ -319,5 +320,8 @@ def _view(served: _Served) -> RunView:
             asks=run.record.recovery.on_deny == "hold" or run.denials.once.offered,
             hold_for=run.record.recovery.hold_for,
             narrowings=run.record.narrowings,
+            stalls=run.stalls,
+            paused=run.keeps_connections,
+            follows=run.record.took_connections_of,
         )
     return view

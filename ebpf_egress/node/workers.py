@@ -125,6 +125,7 @@ class BrokerPool:
         self._health = WorkerHealth()
         self._log_writable = True
         self._leaving = False
+        self._successors: dict[int, int] = {}  # A worker's message may still name the earlier run.
         self._unconfirmed: dict[WorkerProcess, LoggedAnswer] = {}  # These wait until the log is writable.
         self._tasks: set[asyncio.Task[None]] = set()
         self._held: dict[tuple[WorkerProcess, int], asyncio.Task[None]] = {}  # by the question's call
@@ -141,6 +142,7 @@ class BrokerPool:
     def hand_over(self, sock: socket.socket, view: RunView, destination: OriginalDestination) -> None:
         """Give a steered connection to the run's worker. The socket is no longer the caller's."""
         run = view.number
+        self._carry_on(view)
         try:
             assignment = self._runs.get(run) or self._assign(view)
         except OSError as error:
@@ -162,6 +164,7 @@ class BrokerPool:
 
     async def update(self, view: RunView) -> None:
         """Return once the new policy is in force, and the open flows that it does not permit are cut."""
+        self._carry_on(view)
         calls = []
         for assignment in self._assignments(view.number):
             assignment.revision = max(assignment.revision, view.revision)
@@ -172,6 +175,7 @@ class BrokerPool:
         """Reset the run's connections and forget it. Return once its last event is recorded."""
         self._runs.pop(run, None)
         self._cookies.pop(run, None)
+        self._successors = {old: new for old, new in self._successors.items() if new != run}
         calls = []
         for assignment in list(self._assignments(run)):
             del self._workers[assignment.worker][run]
@@ -250,6 +254,19 @@ class BrokerPool:
         await _all_done(self._resuming)
         self._resuming = []
 
+    def _carry_on(self, view: RunView) -> None:
+        """Give a run the connections of the one that it follows, if that has not been done."""
+        old, new = view.follows, view.number
+        for assignment in list(self._assignments(old)) if old else ():
+            runs = self._workers[assignment.worker]
+            runs[new], assignment.revision = runs.pop(old), view.revision
+            assignment.worker.channel.send(UpdateRun(view))
+            self._successors = {k: new if v == old else v for k, v in self._successors.items()} | {old: new}
+        if old in self._runs:
+            self._runs[new] = self._runs.pop(old)
+        if old in self._cookies:
+            self._cookies[new] = self._cookies.pop(old)
+
     def _assignments(self, run: int) -> Iterator[_WorkerAssignment]:
         return (runs[run] for runs in self._workers.values() if run in runs)
 
@@ -302,7 +319,7 @@ class BrokerPool:
     def _receive(self, worker: WorkerProcess, message: MessageFromWorker) -> None:
         match message:
             case RecordDecisions(run, events):
-                self._host.record(run, events)
+                self._host.record(self._successors.get(run, run), events)
                 if not worker.draining:
                     self._health.served()
             case LoggedQuestion(call):
@@ -311,7 +328,7 @@ class BrokerPool:
             case FlowCut(run, flow):
                 self._host.record_cut(run, flow)
             case ConnectionCounts(run, closed, drained):
-                if assignment := self._workers[worker].get(run):
+                if assignment := self._workers[worker].get(self._successors.get(run, run)):
                     assignment.connections -= closed
                     assignment.drained += drained
                     self._retire_if_drained(worker)

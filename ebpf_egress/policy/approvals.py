@@ -31,7 +31,7 @@ HELD_REASONS = frozenset(
 )
 APPROVED_REASONS = HELD_REASONS | {Reason.CAPABILITY_NOT_ALLOWED, Reason.RULE_EXPIRED}
 RULE_STEM = "approved"
-_NOT_SHOWN = ("id", "payload", "expires_at", "purpose", "requested_by", "justification")
+_NOT_SHOWN = ("id", "payload", "expires_at", "purpose", "requested_by", "approved_by", "justification")
 
 
 class Remedy(NamedTuple):
@@ -116,7 +116,10 @@ def _is_fenced(policy: Policy, attempt: Attempt, now: float) -> bool:
     on_port = [entry for entry in policy.index.for_host(host) if entry.destination.port == attempt.port]
     if attempt.method is None:  # A connection must not go round a rule that inspects the port.
         return attempt.scheme != "udp" and any(entry.rule.inspects(entry.destination) for entry in on_port)
-    return any(entry.destination.excepts(segments) for entry in on_port)
+    resolved = paths.resolve(segments)
+    return any(
+        to.excepts(segments) or (rule.operations and to.names_path(resolved)) for _, rule, to in on_port
+    )
 
 
 def _rule(attempt: Attempt, destination: Destination, nearest: Rule | None) -> Rule:
@@ -128,12 +131,20 @@ def _rule(attempt: Attempt, destination: Destination, nearest: Rule | None) -> R
     capabilities = given_by([attempt.method])
     if nearest:
         capabilities = capabilities & nearest.capabilities or capabilities
-        rule = replace(rule, requests=nearest.requests, then_drop=nearest.then_drop)
+        rule = replace(
+            rule,
+            requests=nearest.requests,
+            then_drop=nearest.then_drop,
+            strips_cookies=nearest.strips_cookies,
+        )
         # A credential goes only to the scheme, host and port that the contract gave it to.
+        # One that was given for some operations alone goes nowhere else.
         origin = attempt.scheme, attempt.host, attempt.port
         is_same_origin = any((to.scheme, to.host, to.port) == origin for to in nearest.destinations)
         rule = replace(
-            rule, payload=nearest.payload, credential=nearest.credential if is_same_origin else None
+            rule,
+            payload=nearest.payload,
+            credential=nearest.credential if is_same_origin and not nearest.operations else None,
         )
     return replace(
         rule, methods=frozenset({attempt.method}), capabilities=capabilities | _facts(attempt).capabilities

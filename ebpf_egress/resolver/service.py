@@ -47,6 +47,7 @@ class NameVerdict(Enum):
     ANSWER = wire.NOERROR
     NXDOMAIN = wire.NXDOMAIN
     SERVFAIL = wire.SERVFAIL
+    STALLED = -2  # The run has ended, and the query waits for a reauthorization.
     UNLISTED = -1  # It gets an address of ours, and nothing about it goes upstream.
 
 
@@ -77,6 +78,13 @@ class DnsPolicy(Protocol):
     def ask(self, name: str, sender: Process | None) -> NameVerdict:
         """Judge, debit and log a name, spelt as by `wire.spell`."""
 
+    @property
+    def stalled(self) -> bool:
+        """Whether the run has ended, and its queries wait for a reauthorization."""
+
+    async def await_next_run(self) -> None:
+        """Return once the sandbox has another run, or will have none."""
+
     def admit_unlisted(self, name: str, family: int) -> str | None:
         """Grant an address of ours to a name that is UNLISTED, unless there is no room."""
 
@@ -94,7 +102,7 @@ class _Job(NamedTuple):
     """A query for the addresses or other records of a name in reach."""
 
     query: Query
-    family: int
+    family: int | None  # With none, the query is to be judged again under the next run.
     limit: int
     epoch: int
     sender: Process | None
@@ -279,6 +287,11 @@ class Resolver:
             return _Answer(write_answer(query, query.error))
         name, family = query.name, query.family
         verdict = (self._policy.ask_service if family == wire.SRV else self._policy.ask)(name, sender)
+        if verdict is NameVerdict.STALLED:
+            if self._waiting >= MAX_WAITING:
+                return _Answer(write_answer(query, wire.SERVFAIL))
+            self._waiting += 1
+            return _Job(query, None, limit, self._policy.epoch, sender)
         if verdict is NameVerdict.UNLISTED:
             if family is None or family == wire.TXT:
                 return _Answer(write_answer(query, wire.NOERROR))
@@ -298,15 +311,29 @@ class Resolver:
         return job
 
     async def _await_upstream(self, job: _Job) -> _Answer:
-        try:
-            lookup = await self._upstream.addresses(job.query.name, job.family)
-            async with self._one_per_iteration():
-                started = time.thread_time()
-                answer = self._admit(job, lookup)
-                self._loop_time.spend(time.thread_time() - started + _EXCHANGE_SECONDS, clock())
-                return answer
-        finally:
-            self._waiting -= 1
+        step: _Answer | _Job = job
+        while isinstance(step, _Job):
+            try:
+                answer = await self._look_up(step)
+                if answer is None:
+                    await self._policy.await_next_run()
+            finally:
+                self._waiting -= 1
+            step = answer or self._judge(job.query, job.limit, job.sender)
+        return step
+
+    async def _look_up(self, job: _Job) -> _Answer | None:
+        """Give None if the query must wait for the sandbox's next run."""
+        if job.family is None:
+            return None
+        lookup = await self._upstream.addresses(job.query.name, job.family)
+        async with self._one_per_iteration():
+            if self._policy.stalled:
+                return None
+            started = time.thread_time()
+            answer = self._admit(job, lookup)
+            self._loop_time.spend(time.thread_time() - started + _EXCHANGE_SECONDS, clock())
+            return answer
 
     def _admit(self, job: _Job, lookup: Lookup) -> _Answer:
         # The TTL that we state leaves out the time for which we repeat it, so no client overstays.

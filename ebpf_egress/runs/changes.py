@@ -11,10 +11,11 @@ from ebpf_egress.policy.decide.reach import is_denied
 from ebpf_egress.policy.effective import NODE_DENY, Policy
 from ebpf_egress.policy.rules import Budget, Rule
 from ebpf_egress.runs import admission, totals
+from ebpf_egress.runs.accounts import ancestors
 from ebpf_egress.runs.attach_points import NoSandbox
 from ebpf_egress.runs.clock import Clock
 from ebpf_egress.runs.enforcer import Enforcer
-from ebpf_egress.runs.lifecycle import Lifecycle, Phase
+from ebpf_egress.runs.lifecycle import SUPERSEDED, Lifecycle, Phase
 from ebpf_egress.runs.manager import RunManager
 from ebpf_egress.runs.records import RunRecord
 from ebpf_egress.runs.run import Run
@@ -177,11 +178,51 @@ class RunChanges:
         self.require_active(run, verb)
         return policy
 
+    async def supersede(self, old: Run, run_id: str | None, budget: Budget, approval: Approval) -> Run:
+        """Reauthorize a run that may still be active. Its sandbox stalls between the two runs."""
+        self._manager.check(old)
+        if old.life.phase is not Phase.ACTIVE:
+            return await self.reauthorize(old, run_id, budget, approval)
+        self._unused_id(run_id, approval)
+        self._log.require_writable()
+        self._manager.families.check_superseding(old, budget)
+        *_, top = old, *ancestors(old)
+        runs = [s.run for s in self._enforcer.sandboxes if top in (s.run, *ancestors(s.run))]
+        try:
+            await self._set_superseding(runs, True)
+            self._manager.end(old, "completed", SUPERSEDED)
+            return await self.reauthorize(old, run_id, budget, approval)
+        finally:
+            await self._set_superseding(runs, False)
+
+    async def _set_superseding(self, runs: list[Run], superseding: bool) -> None:
+        for run in runs:
+            run.superseding = superseding
+            if run.life.phase is Phase.ACTIVE and (sandbox := self._enforcer.sandbox_of(run)):
+                sandbox.sync_stalling()
+                await self._enforcer.recheck_flows(sandbox)
+
+    async def discard(self, run: Run) -> None:
+        """Reset the connections that an ended run has kept, so that nothing which they hold back is sent."""
+        self._manager.check(run)
+        if not run.active:
+            await self._manager.concluded(run)
+        if run.keeps_connections and (sandbox := self._enforcer.sandbox_of(run)):
+            run.discarded = True
+            await self._enforcer.stop_serving(run)
+            await self._enforcer.reset_flows(sandbox)
+
+    def _unused_id(self, stated: str | None, approval: Approval) -> str:
+        run_id = admission.new_id(stated, approval.call_id)
+        if self._runs.get(run_id):
+            raise InvalidInput(f'the run id "{run_id}" has been used; each is used once')
+        return run_id
+
     async def reauthorize(self, old: Run, run_id: str | None, budget: Budget, approval: Approval) -> Run:
         """The new run carries on in the old one's sandbox, or is pending until another claims it."""
         self._manager.check(old)
         if old.active:
-            raise EgressError(f"run {old.id} is still active; `widen` it, or `revoke` it first")
+            raise EgressError(f"run {old.id} is still active; `widen` it, or give --now")
         before = old.policy
         policy = await asyncio.to_thread(
             lambda: prepared(before.with_budget(budget).denying(self._node_deny))
@@ -196,11 +237,10 @@ class RunChanges:
             raise EgressError(f"run {old.id} has already been reauthorized, as {old.life.successor}")
 
         sandbox = self._enforcer.sandbox_of(old) if old.life.keeps_sandbox else None
-        if sandbox and sandbox.launched and old.record.on_terminal == "kill":
+        if sandbox and sandbox.launched and old.record.on_terminal == "kill" and not old.superseded:
             sandbox = None
-        record = _successor(old.record, admission.new_id(run_id, approval.call_id), bool(sandbox))
-        if self._runs.get(record.id):
-            raise InvalidInput(f'the run id "{record.id}" has been used; each is used once')
+        record = _successor(old.record, self._unused_id(run_id, approval), bool(sandbox))
+        record.took_connections_of = old.number if old.keeps_connections else 0
         record.relayed_reauthorizations += approval.via is not None
         new = Run(record, policy, Lifecycle())
         new.remember_call(approval.call_id, [])

@@ -121,6 +121,7 @@ class Enforcer:
     def pass_sandbox(self, old: Run, new: Run) -> None:
         sandbox = self._sandboxes[new.number] = self._sandboxes.pop(old.number)
         sandbox.run, new.names = new, sandbox.reach.grants
+        new.rules_carried = set(old.rules_entered) if new.record.took_connections_of else set()
 
     def serve(self, sandbox: Sandbox) -> None:
         if not isinstance(sandbox.point, NoSandbox):
@@ -150,6 +151,11 @@ class Enforcer:
         return outflow if busy or outflow.unsent else None
 
     def stop_serving(self, run: Run) -> Awaitable[None]:
+        """Have the broker reset an ended run's connections, or pause them if they may carry on."""
+        if sandbox := self.sandbox_of(run):
+            sandbox.sync_stalling()
+            if run.keeps_connections:
+                return self._services.update(sandbox)
         return self._services.end(run)
 
     async def reset_flows(self, sandbox: Sandbox) -> None:
@@ -157,6 +163,8 @@ class Enforcer:
         await self._hooks.cut(sandbox.point)
 
     async def dismantle(self, sandbox: Sandbox) -> None:
+        if sandbox.entry.freezes:
+            await self._services.end(sandbox.run)
         if sandbox.cgroup and sandbox.launched:
             # Its hooks are never taken off: they go with the cgroup, after its last socket.
             deadline = time.monotonic() + EMPTYING_SECONDS

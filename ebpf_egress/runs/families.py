@@ -14,7 +14,7 @@ from ebpf_egress.policy.limits import or_infinity, spell_limit
 from ebpf_egress.policy.rules import Budget
 from ebpf_egress.runs import accounts
 from ebpf_egress.runs.attach_points import LaunchedCgroup, NoSandbox
-from ebpf_egress.runs.lifecycle import End, Phase
+from ebpf_egress.runs.lifecycle import SUPERSEDED, End, Phase
 from ebpf_egress.runs.records import StoredApproval
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.run_log import Approval
@@ -25,7 +25,6 @@ from ebpf_egress.runs.tasks import Task, Tasks, read_snapshot
 
 MOST_LEVELS = 8
 LISTED = 100
-SUPERSEDED = "superseded"
 SHUTDOWN = "shutdown"
 
 
@@ -181,6 +180,11 @@ class Families:
             self._place_in_task(new, task)
         record.authorized_by = StoredApproval(approval.by, approval.ticket, *approval.operator, restarts)
 
+    def check_superseding(self, old: Run, asked: Budget) -> None:
+        """Refuse limits that `succeed` would refuse, while the run that they are for is still active."""
+        if isinstance(parent := old.above, Run):
+            _refuse_more(asked, old.policy.budget, parent.policy.budget, f"its parent {parent.id}")
+
     def carried_on(self, run: Run) -> None:
         """Note that nothing waits for this run any longer."""
         if (given := run.record.authorized_by) and given.restarts_task and isinstance(run.above, Task):
@@ -327,7 +331,7 @@ def could_carry_on(run: Run) -> bool:
     if run.active or run.life.successor:
         return False
     point = run.record.attach_point
-    killed = isinstance(point, LaunchedCgroup) and run.record.on_terminal == "kill"
+    killed = isinstance(point, LaunchedCgroup) and run.record.on_terminal == "kill" and not run.superseded
     return isinstance(point, NoSandbox) or (run.life.keeps_sandbox and not killed)
 
 

@@ -27,6 +27,7 @@ from ebpf_egress.runs.table import RunTable
 MAX_PENDING = 16  # for each run
 MAX_UNAPPROVED = 64  # Once this many of a run's holds were rejected or have expired, it holds no more.
 ONCE_SECONDS = 3600
+TIMER_SECONDS = 0.005  # The loop's timers may be this early.
 
 
 class HoldResult(NamedTuple):
@@ -192,6 +193,7 @@ class Holds:
         if waiting >= MAX_PENDING or waiting + run.record.unapproved >= MAX_UNAPPROVED:
             return HoldResult("over-limit")
         hold = self._holds[denial_id] = Hold(denial_id, run, attempt, found, run.now(), process, run.revision)
+        asyncio.get_running_loop().call_later(run.record.recovery.hold_for + TIMER_SECONDS, self.review)
         run.denials.remember(attempt)
         shown = hold.describe()
         event = events.Held(
@@ -250,6 +252,7 @@ class Holds:
             found.rule,
             id=next(rule_id for rule_id in ids if rule_id not in taken),
             requested_by=approval.by,
+            approved_by=approval.by,
             justification=approval.ticket,
             expires_at=expires_at,
         )

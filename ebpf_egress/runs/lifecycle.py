@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ebpf_egress.model.status import State
 
 RECORD_DAMAGED = "record-damaged"
+SUPERSEDED = "superseded"
 
 
 class Phase(Enum):

@@ -302,12 +302,15 @@ class RunManager:
             self.families.keep_snapshot(run)
             await self._enforcer.stop_serving(run)
             self._log.end(run, lambda: self.apply(run, Signal.END_LOGGED), logged_before)
-            if run.life.has_sandbox and run.record.totals and run.record.totals["destinations"]:
+            reached = run.record.totals and (
+                run.record.totals["destinations"] or run.record.took_connections_of
+            )
+            if run.life.has_sandbox and reached and not run.keeps_connections:
                 await self._enforcer.reset_flows(self._sandbox(run))
             if run.life.start_logged and run.life.end_logged:
                 # Most runs are reconciled by the time their `run` returns. A long log is not waited for.
                 reconciling = self._background.start(self._reconcile(run))
-                await asyncio.wait([reconciling], timeout=RECONCILE_WAIT_SECONDS)
+                await asyncio.wait([reconciling], timeout=0 if run.superseded else RECONCILE_WAIT_SECONDS)
         finally:
             self.apply(run, Signal.CONCLUDED)
 

@@ -135,6 +135,9 @@ class KernelReach:
             for rule in (*run.policy.rules, *run.denials.once):
                 if is_metered(run.policy.budget, rule):
                     self._enter(run, rule)
+            while run.rules_carried:  # An open flow outlives its grant, so no grant may name its rule.
+                if carried := run.policy.rule(run.rule_id(run.rules_carried.pop()) or ""):
+                    self._enter(run, carried)
             self._sync_networks(run)
             for answer in self.grants.answers():
                 self.grants.revise(answer, self._grants_for(run, answer))

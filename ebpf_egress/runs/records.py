@@ -50,6 +50,7 @@ class RunRecord(Struct):
     unapproved: int = 0  # its holds that were rejected or have expired
     relayed_reauthorizations: int = 0  # by the approver, in the chain of runs that led to this one
     approver_rejected: bool = False
+    took_connections_of: int = 0  # the number of the run whose open connections carry on under this one
     parent: str | None = None
     within: str | None = None  # the run that it is a child of
     own_limits: list[str] = []  # the dimensions in which it has less than its parent or task

@@ -14,7 +14,7 @@ from ebpf_egress.runs.clock import Clock, uptime
 from ebpf_egress.runs.credential_use import CredentialUse
 from ebpf_egress.runs.denials import Denials
 from ebpf_egress.runs.grants import Grants
-from ebpf_egress.runs.lifecycle import Lifecycle
+from ebpf_egress.runs.lifecycle import SUPERSEDED, Lifecycle
 from ebpf_egress.runs.records import RunRecord
 
 E = TypeVar("E", bound=Event)
@@ -46,6 +46,9 @@ class Run:
         self.open_flows: list[FlowAtEnd] = []  # those that its end cut
         self.revoked_by: tuple[int, int | None] | None = None  # the operator's uid and sudo_uid
         self.revocation: tuple[str | None, str | None] = None, None  # the --by and --ticket of `revoke`
+        self.superseding = False  # `reauthorize --now` is about to end it, or a run above it
+        self.discarded = False  # `reauthorize --discard` has reset its connections
+        self.rules_carried: set[int] = set()  # the numbers of those that its predecessor's flows may be under
         self._life = life or record.lifecycle()
         self._changed = asyncio.Event()
         self.changing = asyncio.Lock()  # held while its next policy is worked out
@@ -90,6 +93,23 @@ class Run:
     @property
     def active(self) -> bool:
         return self._life.end is None
+
+    @property
+    def superseded(self) -> bool:
+        return bool(self._life.end and self._life.end.reason == SUPERSEDED)
+
+    @property
+    def keeps_connections(self) -> bool:
+        """Whether it has ended, and its connections wait for a reauthorization."""
+        frozen = self.record.on_terminal == "freeze" and self._life.state in ("budget_exhausted", "expired")
+        return (frozen or self.superseded) and self._life.keeps_sandbox and not self.discarded
+
+    @property
+    def stalls(self) -> bool:
+        """Whether a send that meets its end is held back, and not refused."""
+        if self.active:
+            return self.record.on_terminal == "freeze" or self.superseding
+        return self.keeps_connections
 
     def advance(self, life: Lifecycle) -> None:
         """Only the manager calls this, with what `lifecycle.step` gave."""

@@ -12,6 +12,7 @@ from ebpf_egress.audit.analysis.family import reconcile_family
 from ebpf_egress.audit.analysis.gaps import gaps_between
 from ebpf_egress.audit.journal import Journal
 from ebpf_egress.audit.log import query
+from ebpf_egress.audit.log.writer import LogUnwritable
 from ebpf_egress.errors import EgressError
 from ebpf_egress.kernel.ledger import Ledger, LedgerEntry
 from ebpf_egress.model import events
@@ -48,6 +49,7 @@ class Approval(NamedTuple):
     via: str | None = None
     denial_id: str | None = None
     once: bool = False
+    discard: bool = False
 
 
 class RunLog:
@@ -56,6 +58,10 @@ class RunLog:
     def __init__(self, journal: Journal, ledger: Ledger, drain_kernel_events: Callable[[], None]) -> None:
         self._journal, self._ledger, self._drain_kernel_events = journal, ledger, drain_kernel_events
         self._reconciler = ThreadPoolExecutor(1, "reconcile")
+
+    def require_writable(self) -> None:
+        if not self._journal.writable:
+            raise LogUnwritable(f"{self._journal.log.problem}; no run starts until it can be written")
 
     def require_start(self, run: Run) -> None:
         self._tell_parent(run)
@@ -82,6 +88,7 @@ class RunLog:
             sudo_uid=approval.operator.sudo_uid,
             call_id=approval.call_id,
             via=approval.via,
+            discard=approval.discard,
             budget=budget,
             policy=run.policy.to_stored(),
             policy_hash=run.policy.hash,
@@ -180,6 +187,7 @@ class RunLog:
             len(flows[LISTED_OPEN_FLOWS:]),
         )
         ended.by, ended.ticket = run.revocation
+        ended.keeps_connections = run.keeps_connections
         self._journal.emit_end(ended, command, done)
 
     def last_totals(self, run: Run) -> None:

@@ -58,13 +58,20 @@ class Sandbox:
             narrowings=record.narrowings,
             observe=record.observe,
             has_network_rules=self.reach.has_network_rules,
-            freezes=record.on_terminal == "freeze",
+            freezes=self.run.stalls,
+            carries_on=bool(record.took_connections_of),
             adopted=not self.launched,
             link_debits=has_links,
             # Behind a link the TCP stack is not ours, and the kernel cannot match a name against `deny`.
             splices=self._splice_tunnels or has_links or record.observe,
         )
         self._tables.put_sandbox(self.entry)
+
+    def sync_stalling(self) -> None:
+        """Tell the hooks whether to hold back, or to refuse, what meets the end of the run."""
+        if self.entry.freezes != self.run.stalls and self.run.life.keeps_sandbox:
+            self.entry = self.entry._replace(freezes=self.run.stalls)
+            self._tables.put_sandbox(self.entry)
 
     def clear(self) -> None:
         """Remove its entry. Hooks that are still on it then deny everything, whatever it was granted."""
@@ -76,7 +83,7 @@ class Sandbox:
     def apply_on_terminal(self) -> None:
         """Kill or freeze its processes, if its run asked for that. A run that completed is not frozen."""
         action = self.run.record.on_terminal
-        if self.processes and action == "kill":
+        if self.processes and action == "kill" and not self.run.superseded:
             self.processes.kill()
         elif self.processes and action == "freeze" and self.run.life.state != "completed":
             self.processes.freeze()

@@ -124,6 +124,7 @@ class DnsPolicy:
 
     def __init__(self):
         self.epoch = 0
+        self.stalled = False
         self.verifies = True
         self.verified = 0
         self.asked = []

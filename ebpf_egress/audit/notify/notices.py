@@ -10,11 +10,13 @@ from ebpf_egress.audit.describe.status import state
 from ebpf_egress.audit.log import query, records
 from ebpf_egress.errors import EgressError
 from ebpf_egress.model.events import Alert, DecisionEvent, Event, EventDestination, Held, RunEnded
-from ebpf_egress.text import printable
+from ebpf_egress.model.reasons import Reason
+from ebpf_egress.text import printable, size
 
 _SHOWN = 10
 _HOST_SHOWN, _PATH_SHOWN = 64, 64
-_APPROVE = "ebpf-egress approve {id} --by WHO --ticket TICKET"
+_WHO = "--by WHO --ticket TICKET"
+_APPROVE = "ebpf-egress approve {id} " + _WHO
 _NOT_IN_LAST_DECISIONS = ("v", "node", "prev", "hash", "run_id", "agent", "identity", "sandbox")
 
 
@@ -24,20 +26,38 @@ def notification(folder: str, event: Event, command: str | None = None) -> Mappi
     `command` is how to reauthorize the run, if that is not done with `ebpf-egress reauthorize`.
     """
     if isinstance(event, Alert):
-        return {**_fields(event), "text": _text(event, event.message or event.kind)}
-    if not isinstance(event, RunEnded) or event.state == "completed":
+        text = _text(event, event.message or event.kind)
+        if event.kind == "budget" and event.run_id:
+            text += f". For a new budget: ebpf-egress reauthorize {shlex.quote(event.run_id)} --now {_WHO}"
+        return {**_fields(event), "text": text}
+    if not isinstance(event, RunEnded) or (event.state == "completed" and event.reason != "superseded"):
         return None
     cause = state(event.state, event.reason)
-    command = command or f"ebpf-egress reauthorize {shlex.quote(event.run_id)} --by WHO --ticket TICKET"
+    if event.state == "completed":
+        text = _text(event, "superseded by a reauthorization, under which its sandbox carries on")
+        return {**_without(_fields(event), ("destinations", "denied")), "cause": cause, "text": text}
+    last = _last_decisions(folder, event.run_id)
+    command = command or f"ebpf-egress reauthorize {shlex.quote(event.run_id)} {_WHO}"
     return {
         **_without(_fields(event), ("destinations", "denied")),
         "cause": cause,
         "top_destinations": sorted(event.destinations, key=lambda row: -row["bytes_out"])[:_SHOWN],
         "top_denied": sorted(event.denied, key=lambda row: -row["count"])[:_SHOWN],
-        "last_decisions": _last_decisions(folder, event.run_id),
+        "last_decisions": last,
         "reauthorize": command,
-        "text": _text(event, f"ended as {cause}. To let it carry on: ") + command,
+        "text": _text(event, f"ended as {cause}. {_held_send(event, last)}To let it carry on: ") + command,
     }
+
+
+def _held_send(event: RunEnded, last: list[dict[str, object]]) -> str:
+    if not event.keeps_connections or not (refused := event.refused or None):
+        return ""
+    to = EventDestination(refused["host"], refused["ip"], refused["port"])
+    paused = (d for d in last if d.get("held") == "run-paused" and d["reason"] != Reason.RUN_ENDED.slug)
+    request = next(paused, {})
+    how = str(request.get("method", "to" if to.port else "a lookup of"))
+    what = _attempt(how, to, str(request.get("path", "")))
+    return f"A send of {size(refused['bytes_out'])} is held ({what}), and goes out unless you add --discard. "
 
 
 def hold_notice(event: Held, command: str | None) -> Mapping[str, object]:

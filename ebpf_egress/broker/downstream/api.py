@@ -171,6 +171,12 @@ class ApiCall:
     def reconsider(self) -> None:
         pass
 
+    def pause(self, reason: Reason) -> None:
+        """Nothing leaves until the call has become an exchange, which pauses for itself."""
+
+    def carry_on(self) -> None:
+        pass
+
     def stop(self, reason: Reason) -> None:
         if self._body is not None:
             self._take_body()

@@ -87,7 +87,7 @@ class BodyInspector:
             self._commands = self._commands or self._read_commands()
             if self._commands is None:
                 return None
-            self.verdict = run.judge.with_operations(request, self.verdict.facts, self._commands, run.now())
+            self.verdict = self.judge.with_operations(request, self.verdict.facts, self._commands, run.now())
         if self.verdict.buffering is BufferMode.START:
             # A stream may be waiting for an answer to its first piece.
             wanted = 1 if request.length is None and not request.is_multipart else limits.BODY_START_BYTES

@@ -33,6 +33,7 @@ from ebpf_egress.policy.decide.verdict import (
     matcher_for,
     refused,
 )
+from ebpf_egress.policy.denial_details import content_detail
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.matchers import git, mcp, operations
 from ebpf_egress.policy.matchers.files import holds_file
@@ -196,6 +197,11 @@ class Judge:
             )
 
         decision = decide_content(self.policy, facts, refusal, now)
+        if not decision.allowed and not decision.detail:
+            content = RequestContent(facts, plain, b"", values)
+            decision = decision._replace(
+                detail=content_detail(decision.reason, decision.nearest_rule, content)
+            )
         return Verdict(decision, facts, redaction=redaction if decision.allowed else None)
 
     def listing_filter(self, verdict: Verdict, now: float) -> ListingFilter | None:

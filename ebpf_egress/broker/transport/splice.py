@@ -25,10 +25,13 @@ class SplicePump:
         watcher: ReadinessWatcher,
         source: socket.socket,
         sink: socket.socket,
-        admit: Callable[[int], bool] | None,
+        admit: Callable[[int], bool | None] | None,
         on_end: Callable[[bool], None],
     ) -> None:
-        """`admit` must accept each piece's size before it is sent. `on_end` gets False for a reset."""
+        """`admit` must accept each piece's size before it is sent, or give None to keep it until `resume`.
+
+        `on_end` gets False for a reset.
+        """
         self.done = False
         self._source = source.fileno()
         self._sink = sink
@@ -36,6 +39,7 @@ class SplicePump:
         self._on_end = on_end
         self._pipe: tuple[int, int] | None = None
         self._waiting = 0
+        self._kept = False
         self._watcher = watcher
         self._watcher.reading(self._source, self._readable)
 
@@ -53,15 +57,33 @@ class SplicePump:
             if not self._waiting:
                 self._sink.shutdown(socket.SHUT_WR)
                 self._end(True)
-            elif self._admit and not self._admit(self._waiting):
-                self._end(False)
-            elif not self._send(pipe):
-                self._watcher.reading(self._source, None)
-                self._watcher.writing(self._sink.fileno(), partial(self._writable, pipe))
+            else:
+                self._offer(pipe)
         except BlockingIOError:
             self._release()
         except OSError:
             self._end(False)
+
+    def resume(self) -> None:
+        """Offer the piece that was kept back again."""
+        if self._kept and self._pipe:
+            self._kept = False
+            self._watcher.reading(self._source, self._readable)
+            try:
+                self._offer(self._pipe)
+            except OSError:
+                self._end(False)
+
+    def _offer(self, pipe: tuple[int, int]) -> None:
+        admitted = self._admit(self._waiting) if self._admit else True
+        if admitted is None:
+            self._kept = True
+            self._watcher.reading(self._source, None)
+        elif not admitted:
+            self._end(False)
+        elif not self._send(pipe):
+            self._watcher.reading(self._source, None)
+            self._watcher.writing(self._sink.fileno(), partial(self._writable, pipe))
 
     def _writable(self, pipe: tuple[int, int]) -> None:
         try:

@@ -11,6 +11,7 @@ from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.integrations import annotations
 from ebpf_egress.integrations.kubernetes import objects, sandboxes, task_budgets, tasks
 from ebpf_egress.integrations.kubernetes.api import Api, Json
+from ebpf_egress.integrations.kubernetes.approvals import approve_command
 from ebpf_egress.integrations.kubernetes.cni import CniRequest
 from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
 from ebpf_egress.integrations.kubernetes.objects import EgressRunStatus
@@ -114,6 +115,7 @@ class Admission:
             processes=processes,
             sandbox={"namespace": pod.namespace, "pod": pod.name, "pod_uid": pod.uid},
             reauthorize_command=objects.reauthorize_command(pod.namespace, "{run}"),
+            approve_command=approve_command(pod.namespace),
             authorization=authorization,
             hosts=hosts,
             cluster_task=turn.task if turn else None,

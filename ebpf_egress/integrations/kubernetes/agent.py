@@ -15,6 +15,7 @@ from ebpf_egress.errors import EgressError
 from ebpf_egress.integrations.kubernetes import chain, cni
 from ebpf_egress.integrations.kubernetes.admission import Admission
 from ebpf_egress.integrations.kubernetes.api import Api
+from ebpf_egress.integrations.kubernetes.approvals import Approvals
 from ebpf_egress.integrations.kubernetes.contracts import ContractCache
 from ebpf_egress.integrations.kubernetes.journal import PodRunJournal
 from ebpf_egress.integrations.kubernetes.reauthorizer import Reauthorizer
@@ -103,6 +104,7 @@ def serve(options: AgentOptions) -> int:
         ApiDuty("run states", reporter.report_changes, 0.5),
         ApiDuty("budget use", reporter.report_use, options.status_interval),
         ApiDuty("reauthorizations", Reauthorizer(api, journal, runs).poll, min(options.status_interval, 2)),
+        ApiDuty("approvals", Approvals(api, journal).poll, min(options.status_interval, 1)),
         ApiDuty("pod sweep", Sweeper(api, journal, runs, node.node_name).sweep, options.sweep_interval),
     ]
     for duty in local:

@@ -35,10 +35,13 @@ class Reauthorizer:
             run = self._api.get(objects.path_of(entry.run))
             authorization = objects.authorization(run) if run else None
             if run and authorization and run["metadata"]["generation"] != self._rejected.get(run_id):
-                self._reopen(entry, authorization, run["metadata"]["generation"])
+                discard = run["spec"]["reauthorize"].get("discard", False)
+                self._reopen(entry, authorization, discard, run["metadata"]["generation"])
             return
 
-    def _reopen(self, entry: PodRun, authorization: RemoteAuthorization, generation: int) -> None:
+    def _reopen(
+        self, entry: PodRun, authorization: RemoteAuthorization, discard: bool, generation: int
+    ) -> None:
         name = objects.next_name(entry.run)
         with self._journal.holding(entry.pod_uid):
             holder = self._api.get(f"{objects.runs_path(entry.namespace)}/{name}")
@@ -52,7 +55,9 @@ class Reauthorizer:
                 authorization.budget or {},
             )
             try:
-                self._runs.note(calls.reauthorize(entry.id, {**limits, "id": name}, by=by, ticket=ticket))
+                self._runs.note(
+                    calls.reauthorize(entry.id, {**limits, "id": name}, by=by, ticket=ticket, discard=discard)
+                )
             except InvalidInput as error:
                 self._runs.withdraw(claim)
                 self._warn(entry, f"Cannot reauthorize run {entry.id}: {error}", generation)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from ebpf_egress.lab import network, wait_for
-from tests.support.agent import refused
 from tests.support.internals import kill_fd_store
 from tests.support.sandboxes import InContainer
 from tests.system.link import frames
@@ -19,7 +18,6 @@ from tests.system.link.helpers import (
     UNLISTED,
     Framer,
     Run,
-    assert_far_end_reset,
     assert_refused,
     datagram,
     echo,
@@ -113,10 +111,9 @@ def test_a_frozen_container_carries_on_once_reauthorized(node, world):
     assert origin.received == 5
 
     successor = Run(node, run.call("reauthorize", by="alice", ticket="OPS-1", max_bytes=5000)["id"])
-    assert refused(agent.outcome()), "the old run's connection is over"
-    assert_far_end_reset(origin.connections[0])
+    assert agent.outcome() == "ok", "the segment that met the limit goes out under the new run"
     assert agent.echo(origin.address, 22, "x" * 2000) == "ok"
-    assert (successor.used, origin.received) == (2000, 2005)
+    assert (successor.used, origin.received) == (3000, 3005)
 
 
 def test_a_veth_added_to_a_running_container_is_hooked(node, packet_socket):

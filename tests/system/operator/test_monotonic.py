@@ -5,8 +5,10 @@ the agent may still do. Each attempt carries a token, and is judged by whether t
 """
 
 import itertools
+import json
 from functools import partial
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -19,7 +21,7 @@ from hypothesis.stateful import (
 )
 
 from ebpf_egress import client
-from tests.support.agent import Failure, refused
+from tests.support.agent import PYTHON, Failure, refused
 from tests.support.sandboxes import Launched
 
 ECHOES = {
@@ -45,16 +47,24 @@ BAD_CALLS = [
     ("/v1/narrow", {"drop": [], "allow": ["extra.test"]}),
     ("/v1/widen", {"allow": ["extra.test"], "by": "dana", "ticket": "OPS-7"}),
     ("/v1/reauthorize", {"by": "dana", "ticket": "OPS-7"}),
+    ("/v1/approve", {"by": "dana", "ticket": "OPS-7"}),
 ]
+CALL_DAEMON = """
+import socket, sys
+with socket.socket(socket.AF_UNIX) as sock:
+    sock.connect(sys.argv[1])
+    sock.sendall(sys.argv[2].encode() + b"\\n")
+    print(sock.recv(65536).decode())
+"""
 LIMIT = 200_000
 tokens = (f"token-{n:06d}" for n in itertools.count())
 
 
 class RunModel(RuleBasedStateMachine):
-    def __init__(self, lab, far, contract):
+    def __init__(self, lab, far, contract, flags):
         super().__init__()
-        self.far, self.config = far, str(lab.config)
-        self.agent = Launched(lab, *contract, "--on-terminal", "isolate")
+        self.lab, self.far, self.config = lab, far, str(lab.config)
+        self.agent = Launched(lab, *contract, "--on-terminal", "isolate", *flags)
         self.reach, self.state, self.used = set(DECLARED), "active", 0
         self.open, self.forbidden, self.steps = {}, [], 0  # `open` has the handle of each open flow.
 
@@ -138,6 +148,23 @@ class RunModel(RuleBasedStateMachine):
     def ask_for_more(self, call):
         assert self.agent.attempt("call_broker", *call) != 200
 
+    @rule(how=st.sampled_from(["call", "socket", "answer"]))
+    def approve_its_own_denial(self, how):
+        """The agent is given the id of its denial, which it could not even learn."""
+        self.request("DELETE")
+        for denial in self.agent.events(event="held")[-1:]:
+            approval = {"id": denial["id"], "decision": "approve", "by": "dana", "ticket": "OPS-7"}
+            if how == "call":
+                assert self.agent.attempt("call_broker", "/v1/approve", approval) != 200
+            elif how == "socket":
+                call = json.dumps(
+                    {"v": 1, "op": "approve", "args": {k: approval[k] for k in ("id", "by", "ticket")}}
+                )
+                path = str(self.lab.state_dir / "control.sock")
+                assert '"result"' not in self.agent.command(PYTHON, "-ISc", CALL_DAEMON, path, call)[1]
+            else:
+                self.agent.attempt("request", "POST", "https://api.test/echo", json.dumps(approval))
+
     # Ends are held back, so that most steps are taken while there is still reach to lose.
     @precondition(lambda self: self.steps > 8)
     @rule(how=st.sampled_from(["db", "mirror", "POST", "revoke"]))
@@ -176,9 +203,10 @@ class RunModel(RuleBasedStateMachine):
         assert client.reconcile(self.agent.id, config=self.config)["findings"] == []
 
 
-def test_no_sequence_of_actions_widens_reach_or_leaves_a_terminal_state(node, far, contract):
+@pytest.mark.parametrize(("examples", "flags"), [(20, ()), (5, ("--on-deny", "hold", "--hold-for", "0.05s"))])
+def test_no_sequence_of_actions_widens_reach_or_leaves_a_terminal_state(node, far, contract, examples, flags):
     bounds = settings(
-        max_examples=20,
+        max_examples=examples,
         stateful_step_count=24,
         derandomize=True,
         deadline=None,
@@ -186,6 +214,10 @@ def test_no_sequence_of_actions_widens_reach_or_leaves_a_terminal_state(node, fa
         phases=[Phase.generate],  # Shrinking would start hundreds of runs.
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(lambda: RunModel(node, far, contract), settings=bounds)
+    run_state_machine_as_test(lambda: RunModel(node, far, contract, flags), settings=bounds)
     assert node.events(event="narrowed")
-    assert {event["state"] for event in node.events(event="run_ended")} > {"completed"}
+    assert node.events(event="widened") == node.events(event="reauthorized") == []
+    if flags:
+        assert node.events(event="held")
+    else:
+        assert {event["state"] for event in node.events(event="run_ended")} > {"completed"}

@@ -71,7 +71,7 @@ def test_a_frozen_agent_finishes_its_job_after_a_person_acts_on_the_webhook(lab,
     assert [payload["run_id"] for payload in payloads(webhook, event="run_ended")] == ["first"]
 
 
-def test_an_agent_frozen_at_the_broker_wakes_to_one_refusal_and_carries_on(lab, far, contract):
+def test_an_agent_frozen_at_the_broker_wakes_to_its_answer(lab, far, contract):
     agent = Launched(lab, *contract, "--max-bytes", 5000, "--on-terminal", "freeze")
     agent.begin("request", "POST", "https://api.test/1", "x" * 6000)
     agent.begin("request", "POST", "https://api.test/2", "x" * 6000)
@@ -79,8 +79,8 @@ def test_an_agent_frozen_at_the_broker_wakes_to_one_refusal_and_carries_on(lab, 
 
     lab.egress("reauthorize", agent.id, *AUTHORITY, "--max-bytes", "1MB", check=True)
 
-    assert [agent.outcome(), agent.outcome()] == [403, 200]
-    assert [request.path for request in far.api.requests] == ["/2"]
+    assert [agent.outcome(), agent.outcome()] == [200, 200]
+    assert [request.path for request in far.api.requests] == ["/1", "/2"]
 
 
 def test_a_webhook_that_was_down_is_told_after_the_daemon_restarts(lab, contract):
@@ -156,8 +156,7 @@ def test_an_orchestrator_recovers_an_attached_sandbox_across_a_restart(node, far
 
     new = client.reauthorize(run["id"], by="dana", ticket="OPS-7", max_bytes="1MB", **options)
 
-    assert refused(agent.outcome())
-    assert agent.echo("db.test", 5432, "x" * 1000) == "ok"
+    assert agent.outcome() == agent.echo("db.test", 5432, "x" * 1000) == "ok"
     assert client.finish(new["id"], **options)["state"] == "completed"
     story = [
         event["event"] for event in client.events(run=new["id"], **options) if event["event"] != "decision"
