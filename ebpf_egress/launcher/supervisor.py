@@ -1,7 +1,6 @@
 """This part of `run` stays outside. It relays signals to the command, and its stops and exit status back."""
 
 import _thread
-import contextlib
 import errno
 import os
 import select
@@ -57,12 +56,16 @@ class Supervisor:
 
         def wait() -> None:
             signal.sigwait(heeded)
-            with contextlib.suppress(EgressError):
+            try:
                 act()
+            except EgressError:
+                return  # The call that is waiting for the run reports the same fault.
 
         if heeded and -self._outcome not in _ENDING:
-            with contextlib.suppress(RuntimeError):  # The caller's limit of tasks may leave no room for it.
+            try:
                 _thread.start_new_thread(wait, ())
+            except RuntimeError:
+                return  # The caller's limit of tasks may leave no room for it.
 
     def pass_on_interrupt(self) -> None:
         """If Ctrl-C killed the command, die of it too: only that stops the script or loop that called us."""

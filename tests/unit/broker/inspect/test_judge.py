@@ -136,7 +136,7 @@ def test_a_caller_is_held_to_the_payload_class_that_it_claims(allowed, claim, bo
 @pytest.mark.parametrize("seed", range(4))
 def test_explain_and_the_judge_agree_on_generated_heads(seed):
     random, seen = Random(seed), Counter()
-    for _ in range(60):
+    for _ in range(120):
         contract = some_contract(random)
         contract["payload_classes"] = CLASSES | {"json": CLASSES["json"] | {"forbid": ["secrets"]}}
         rules = valid(contract)
