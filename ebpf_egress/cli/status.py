@@ -183,8 +183,12 @@ def _details(run: RunStatus) -> list[Cell | Table]:
 
 def _credentials(used: list[CredentialTotal]) -> list[Cell | Table]:
     top = sorted(used, key=lambda row: -row["count"])[:_TOP]
-    rows = [[r["name"], r["owner"], describe.host_port(r["host"], None, r["port"]), r["count"]] for r in top]
-    return [Table(["CREDENTIAL", "WHOSE", "PRESENTED TO", "TIMES"], rows), *_more(used)] if used else []
+    rows: list[list[object]] = [
+        [r["name"], r["owner"], describe.host_port(r["host"], None, r["port"]), r["rule"], r["count"]]
+        for r in top
+    ]
+    headings = ["CREDENTIAL", "WHOSE", "PRESENTED TO", "RULE", "TIMES"]
+    return [Table(headings, rows), *_more(used)] if used else []
 
 
 def _sent_to(row: DestinationTotal) -> str:
