@@ -44,9 +44,9 @@ class KernelEventHandler:
                 described = decisions.from_kernel(run, event, self._ledger.remaining_at(event))
                 if event.denied:
                     run.denials.note_kernel(event.denial_key, described)
+                    count_failure(run, described)
                 else:
                     open_flows.note_contact(run, described)
-                    count_failure(run, described)
                 self._journal.emit_decisions([described])
             case LedgerClosed():
                 self._check(run)
