@@ -74,10 +74,10 @@ def log_command(args: argparse.Namespace) -> int:
     if args.action == "verify":
         return _verify(args)
     if args.action == "reindex":
-        for folder in log_sources.folders(args):
+        for folder in log_sources.folders(args, may_be_empty=True):
             index.rebuild(folder)
         return 0
-    logs = log_sources.open_logs(args)
+    logs = log_sources.open_logs(args, may_be_empty=True)
     if args.follow and (len(logs) > 1 or args.until):
         raise InvalidInput("--follow reads one log with no end, so it takes one --dir and no --until")
     wanted["totals"] = not args.json

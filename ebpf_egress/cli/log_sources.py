@@ -4,19 +4,26 @@ import argparse
 import sys
 
 from ebpf_egress.audit.log import keys
-from ebpf_egress.audit.log.copies import LogCopy, log_folders
+from ebpf_egress.audit.log.copies import LogCopy, NoLog, log_folders
 from ebpf_egress.config import settings
 from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.text import printable
 
 
-def folders(args: argparse.Namespace) -> list[str]:
-    return log_folders(args.dir) if args.dir else [settings.load().audit_dir]
+def folders(args: argparse.Namespace, may_be_empty: bool = False) -> list[str]:
+    """With `may_be_empty`, one folder with no log is only warned of. The first release's `log` took one."""
+    try:
+        return log_folders(args.dir) if args.dir else [settings.load().audit_dir]
+    except NoLog as error:
+        if not may_be_empty or len(args.dir) > 1:
+            raise
+        print(printable(str(error)), file=sys.stderr)
+        return list(args.dir)
 
 
-def open_logs(args: argparse.Namespace, whole: bool = False) -> list[LogCopy]:
+def open_logs(args: argparse.Namespace, whole: bool = False, may_be_empty: bool = False) -> list[LogCopy]:
     trusted = keys.read_public(args.key)
-    return [LogCopy(folder, trusted, whole) for folder in folders(args)]
+    return [LogCopy(folder, trusted, whole) for folder in folders(args, may_be_empty)]
 
 
 def log_with_run(args: argparse.Namespace, run: str, whole: bool = False) -> LogCopy:

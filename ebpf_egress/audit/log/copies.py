@@ -155,6 +155,10 @@ def signatures(found: Verification) -> str:
     )
 
 
+class NoLog(EgressError):
+    pass
+
+
 def log_folders(named: Iterable[str]) -> list[str]:
     """Give the logs in these folders. Each is a log, a `state_dir`, or a folder of several of those."""
     found: dict[str, str] = {}
@@ -166,7 +170,7 @@ def log_folders(named: Iterable[str]) -> list[str]:
         except OSError as error:
             raise segments.unreadable(error.filename or folder, error) from error
         if not logs:
-            raise EgressError(f"{folder} holds no audit log")
+            raise NoLog(f"{folder} holds no audit log")
         found |= {os.path.realpath(log): log for log in logs}
     return list(found.values())
 

@@ -15,7 +15,12 @@ FUNCTIONS = {
     "events": client.events,
     "narrow": functools.partial(client.narrow, "r", ["a"]),
     "status": client.status,
-    **{name: functools.partial(getattr(client, name), "r", **AUTHORITY) for name in ("widen", "reauthorize")},
+    "pending": client.pending,
+    "open": functools.partial(client.open, allow=["a.test"]),
+    **{
+        name: functools.partial(getattr(client, name), "r", **AUTHORITY)
+        for name in ("widen", "reauthorize", "approve", "reject")
+    },
     **{
         name: functools.partial(getattr(client, name), "r")
         for name in ("wait", "finish", "revoke", "detach", "reconcile")

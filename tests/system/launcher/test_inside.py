@@ -17,7 +17,9 @@ from tests.system.launcher.helpers import run, run_words
 
 NEED_THE_NODE = [
     *("status", "log", "log verify", "daemon", "ca", "doctor", "uninstall", "demo"),
-    *(f"{name} r" for name in ("wait", "finish", "revoke", "detach", "reconcile", "report")),
+    *(f"{name} r" for name in ("wait", "finish", "revoke", "detach", "reconcile", "report", "bundle")),
+    *("pending", "key", "reach a.test", "credential set a", "open --allow a.test"),
+    *("approve d-1 --by dana --ticket OPS-1", "reject d-1 --by dana"),
     "attach --interface lo --allow a.test",
     "narrow r --drop a",
     "widen r --allow a.test --by dana --ticket OPS-1",
@@ -30,6 +32,8 @@ OFFLINE = [
     "explain -c own.yaml https://a.test/",
     "diff own.yaml own.yaml",
     "log --dir scratch",
+    "presets",
+    "init scratch --preset anthropic,credential=key",
 ]
 OWN_CONTRACT = "version: 1\nagent: a\nrules:\n  - {id: a, destination: a.test}\n"
 
