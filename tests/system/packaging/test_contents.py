@@ -41,10 +41,12 @@ def test_the_declared_dependencies_are_exactly_what_the_package_imports(files, m
     sources = [content for name, content in files.items() if name.endswith(".py")]
     imported = {package for source in sources for package in imported_packages(source)}
     third_party = imported - sys.stdlib_module_names - {"ebpf_egress"}
-    providers = packages_distributions()
+    # Other distributions share these two namespaces.
+    providers = packages_distributions() | {"google": ["protobuf"], "opentelemetry": ["opentelemetry-proto"]}
     needed = {canonicalize_name(name) for package in third_party for name in providers[package]}
     requirements = [Requirement(line) for line in metadata.get_all("Requires-Dist")]
-    assert needed == {canonicalize_name(r.name) for r in requirements if "extra" not in str(r.marker)}
+    for_users = (r for r in requirements if not r.marker or r.marker.evaluate({"extra": "aws"}))
+    assert needed == {canonicalize_name(r.name) for r in for_users}
 
 
 def test_the_wheel_has_the_compiled_programs_and_no_c_source(files):
