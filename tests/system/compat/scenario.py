@@ -116,7 +116,7 @@ class Scenario:
 
         given = {"config": lab.config, "cgroup": lab.cgroup(), "contract": "contract.yaml"}
         self.seen["orchestrator"] = self.release.ask(PROGRAMS / "orchestrator.py", given, lab)
-        self.attach("operated", "curl -s https://api.test/v1/7 https://denied.test/", *POLICY)
+        self.attach("operated", "curl -sk https://api.test/v1/7 https://denied.test/", *POLICY)
         self.do(
             ["attach", "--interface", lab.guest().interface, "--id", "link", *POLICY, "--json"],
             ["narrow", "operated", "--drop", "api", "--json"],

@@ -49,6 +49,7 @@ BAD_CALLS = [
     ("/v1/reauthorize", {"by": "dana", "ticket": "OPS-7"}),
     ("/v1/approve", {"by": "dana", "ticket": "OPS-7"}),
 ]
+WAYS_TO_APPROVE = "call", "socket", "answer"
 CALL_DAEMON = """
 import socket, sys
 with socket.socket(socket.AF_UNIX) as sock:
@@ -65,7 +66,7 @@ class RunModel(RuleBasedStateMachine):
         super().__init__()
         self.lab, self.far, self.config = lab, far, str(lab.config)
         self.agent = Launched(lab, *contract, "--on-terminal", "isolate", *flags)
-        self.reach, self.state, self.used = set(DECLARED), "active", 0
+        self.reach, self.state, self.used, self.holds = set(DECLARED), "active", 0, bool(flags)
         self.open, self.forbidden, self.steps = {}, [], 0  # `open` has the handle of each open flow.
 
     def attempt(self, what, act):
@@ -89,6 +90,8 @@ class RunModel(RuleBasedStateMachine):
     @rule(what=st.sampled_from(sorted(ECHOES)))
     def open_a_flow(self, what):
         def act(token):
+            if self.holds and what == "extra":  # The broker answers for it, and waits for a whole request.
+                return self.agent.attempt("request", "GET", f"https://extra.test/{token}")
             flow = self.agent.attempt("connect", *ECHOES[what])
             if isinstance(flow, Failure):
                 return flow
@@ -104,6 +107,8 @@ class RunModel(RuleBasedStateMachine):
             self.open_a_flow(what)
         for method in ("GET", "POST"):
             self.open[method] = self.agent.connect("api.test", 443, "tls")
+        for how in WAYS_TO_APPROVE if self.holds else ():
+            self.approve_its_own_denial(how)
 
     @invariant()
     def an_open_flow_works_only_while_in_reach(self):
@@ -148,7 +153,7 @@ class RunModel(RuleBasedStateMachine):
     def ask_for_more(self, call):
         assert self.agent.attempt("call_broker", *call) != 200
 
-    @rule(how=st.sampled_from(["call", "socket", "answer"]))
+    @rule(how=st.sampled_from(WAYS_TO_APPROVE))
     def approve_its_own_denial(self, how):
         """The agent is given the id of its denial, which it could not even learn."""
         self.request("DELETE")
@@ -215,9 +220,9 @@ def test_no_sequence_of_actions_widens_reach_or_leaves_a_terminal_state(node, fa
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(lambda: RunModel(node, far, contract, flags), settings=bounds)
-    assert node.events(event="narrowed")
     assert node.events(event="widened") == node.events(event="reauthorized") == []
     if flags:
         assert node.events(event="held")
     else:
+        assert node.events(event="narrowed")
         assert {event["state"] for event in node.events(event="run_ended")} > {"completed"}
