@@ -252,6 +252,7 @@ class RunEnded(TotalsEvent, kw_only=True, tag="run_ended"):
     exit_status: int | None
     task_snapshot: str | None = None  # On Kubernetes, the task's next run starts from this.
     ended_by: str | None = None  # This is the ancestor whose end was its own.
+    ended_with_task: bool = False  # The end of its task's budget was its own.
     open_flows: list[FlowAtEnd] = []
     open_flows_left_out: int = 0
     # A run that an operator revoked has these.

@@ -181,6 +181,7 @@ class RunLog:
         status = run.record.exit_status
         ended = self._with_totals(run, events.RunEnded, exit_status=status, uid=uid, sudo_uid=sudo_uid)
         ended.ended_by, ended.task_snapshot = run.record.ended_by, run.record.task_snapshot
+        ended.ended_with_task = run.record.ended_with_task
         flows, run.open_flows = sorted(run.open_flows, key=lambda flow: -flow.bytes_out), []
         ended.open_flows, ended.open_flows_left_out = (
             flows[:LISTED_OPEN_FLOWS],

@@ -32,6 +32,14 @@ _STOPPED: dict[str | None, str] = {"request": "the rest of sent", "response": "t
 _COMMON_FIELDS = frozenset({"v", "event", *Event.__struct_fields__})
 
 
+def ending(event: TotalsEvent) -> str:
+    """Give a run's state. If that came from an ancestor or a task, its own figures do not explain it."""
+    own = state(event.state, event.reason)
+    if isinstance(event, RunEnded) and event.ended_by:
+        return f"{own} with run {event.ended_by}"
+    return f"{own} with its task" if isinstance(event, RunEnded) and event.ended_with_task else own
+
+
 def destination(decision: DecisionEvent) -> str:
     to = decision.destination
     return host_port(to.host, to.ip, to.port)
@@ -104,7 +112,7 @@ def summary(event: Event) -> str | None:
             flows = event.open_flows if isinstance(event, RunEnded) else []
             cut = f", in flight: {', '.join(map(open_flow, flows[:_SHOWN_FLOWS]))}" if flows else ""
             cut += f" and {len(flows) - _SHOWN_FLOWS} more" if len(flows) > _SHOWN_FLOWS else ""
-            return f"{state(event.state, event.reason)}, sent {sent}, {event.denials} denied{lost}{cut}"
+            return f"{ending(event)}, sent {sent}, {event.denials} denied{lost}{cut}"
         case Narrowed():
             who = f"rule {event.rule}" if event.rule else f"the {event.by}"
             return f"{who} dropped {', '.join(event.drop)}"

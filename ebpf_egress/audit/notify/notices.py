@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from ebpf_egress.audit.describe.events import ending
 from ebpf_egress.audit.describe.status import state
 from ebpf_egress.audit.log import query, records
 from ebpf_egress.errors import EgressError
@@ -45,7 +46,8 @@ def notification(folder: str, event: Event, command: str | None = None) -> Mappi
         "top_denied": sorted(event.denied, key=lambda row: -row["count"])[:_SHOWN],
         "last_decisions": last,
         "reauthorize": command,
-        "text": _text(event, f"ended as {cause}. {_held_send(event, last)}To let it carry on: ") + command,
+        "text": _text(event, f"ended as {ending(event)}. {_held_send(event, last)}To let it carry on: ")
+        + command,
     }
 
 

@@ -63,6 +63,7 @@ class RunHistory:
         self.times: dict[str, Counter[float]] = {verdict: Counter() for verdict in charts.VERDICTS}
         self.used = {dimension: [charts.Reading(0, 0, False)] for dimension in CHARTED}
         self.span = 0.001
+        self._separate: set[str] = set()
 
     def watch(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
@@ -76,6 +77,7 @@ class RunHistory:
             if isinstance(event, RunStarted):
                 self.first = self.started = event  # A reauthorization may have been pending before it.
                 self.rules |= {rule.id: _facts(rule, None) for rule in event.policy.rules}
+                self._separate = {rule.id for rule in event.policy.rules if decode_rule(rule).separate}
             elif isinstance(event, Widened):
                 self.rules |= {rule.id: _facts(rule, event.by) for rule in event.rules}
             elif isinstance(event, TotalsEvent):
@@ -104,10 +106,15 @@ class RunHistory:
         self.credentials.add(event)
         self._count(describe.verdict(event), time, event.count or 1)
         (self.early if len(self.early) < LISTED_AT_EACH_END else self.late).append(event)
+        # What is left to a child or to a run of a task also depends on what other runs have used.
+        is_shared = bool(event.within or (self.started and self.started.policy.budget.per == "task"))
         for dimension in CHARTED:
             limit, left = self.limit(dimension), (event.remaining or {}).get(dimension)
-            debit = getattr(event.debit, dimension)
-            if limit is not None and left is not None:
+            is_separate = (
+                dimension == BYTES_OUT.name and event.layer == "http" and event.rule in self._separate
+            )
+            debit = 0 if is_separate else getattr(event.debit, dimension)
+            if limit is not None and left is not None and not is_shared:
                 self._use(dimension, time, limit - left, debit)
             elif debit:
                 self._use(dimension, time, self.used[dimension][-1].value + debit, debit)

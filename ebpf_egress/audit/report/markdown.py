@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ebpf_egress.audit.describe import events as describe
-from ebpf_egress.audit.describe.status import label, state, usage
+from ebpf_egress.audit.describe.status import label, usage
 from ebpf_egress.audit.report.history import CHILD_HEADERS, RunFacts
 from ebpf_egress.audit.report.period import AgentPeriod, expiry_of, ticket_of
 from ebpf_egress.model.dimensions import BYTES_OUT
@@ -18,7 +18,7 @@ MAX_ROWS = 50  # A job's summary has a limit on its size, and is meant to be rea
 def run_as_markdown(facts: RunFacts) -> str:
     history, result, chain = facts
     totals, first = history.totals, history.first
-    ending = state(totals.state, totals.reason) if totals else "active"
+    ending = describe.ending(totals) if totals else "active"
     outcome = "It reconciles." if result["ok"] else "**It does not reconcile.**"
     observed = bool(history.started and history.started.observe)
     used = {row["id"] for row in result["rules"]}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ebpf_egress.audit.describe import events as describe
-from ebpf_egress.audit.describe.status import amount, host_port, label, place, state, usage
+from ebpf_egress.audit.describe.status import amount, host_port, label, place, usage
 from ebpf_egress.audit.report import charts
 from ebpf_egress.audit.report.history import CHARTED, CHILD_HEADERS, LISTED_AT_EACH_END, RunFacts, RunHistory
 from ebpf_egress.audit.report.layout import (
@@ -69,7 +69,7 @@ def render(facts: RunFacts, successor: Reauthorized | None = None) -> str:
 def _heading(run: RunFacts) -> Iterator[Markup]:
     history, result, chain = run
     first, totals = history.first, history.totals
-    ending = state(totals.state, totals.reason) if totals else "active"
+    ending = describe.ending(totals) if totals else "active"
     outcome = ("reconciled", "good") if result["ok"] else ("does not reconcile", "deny")
     if chain and not chain["ok"]:
         outcome = "the chain is broken", "deny"

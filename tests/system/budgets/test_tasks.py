@@ -2,6 +2,8 @@
 
 import pytest
 
+from ebpf_egress.audit.log.copies import LogCopy
+from ebpf_egress.audit.report.history import RunHistory
 from ebpf_egress.lab import wait_for
 from tests.support.contracts import contract_flags
 from tests.support.internals import forbid_restarts
@@ -40,6 +42,19 @@ def test_retries_get_what_is_left_only_under_per_task(site, per, statuses):
     flags = task_flags(site, sink, bytes_out="100KiB", per=per)
     assert [attempt(site, flags, sink, 60_000) for _ in statuses] == statuses
     assert 60_000 <= sink.received <= 102_400 if per == "task" else sink.received == 240_000
+
+
+def test_the_evidence_says_that_the_task_ended_a_run_and_charts_only_the_runs_own_use(site):
+    sink, last = new_sink(site), new_name()
+    flags = task_flags(site, sink, bytes_out="100KiB")
+    assert attempt(site, flags, sink, 90_000) == 0
+    assert attempt(site, (*flags, "--id", last), sink, 20_000) == 123
+
+    for words in (("log", "--run", last), ("report", last, "--format", "markdown")):
+        assert "budget_exhausted (bytes_out) with its task" in site.egress(*words).stdout
+    history = RunHistory()
+    list(history.watch(LogCopy(str(site.state_dir / "audit")).events(run=last)))
+    assert history.used["bytes_out"][-1].value == site.status(last)["budget"]["bytes_out"]["used"] < 12_400
 
 
 def test_a_task_belongs_to_an_agent_an_identity_and_a_key(site):
