@@ -51,9 +51,9 @@ def host_at(grants: Grants, address: str, port: int) -> str | None:
 
     That is the empty string if several names have the address.
     """
-    if grants.names_at(GrantTarget(address, port, socket.IPPROTO_TCP)):
-        return None
     hosts = grants.names_at(GrantTarget(address, 0, 0))
-    if len(hosts) == 1 and address != synthetic.unlisted_addresses(6 if ":" in address else 4)[-1]:
-        return hosts[0]
-    return "" if hosts else None
+    if address == synthetic.unlisted_addresses(6 if ":" in address else 4)[-1]:
+        return "" if hosts else None  # One name's approval does not list the port for the others.
+    if not hosts or grants.names_at(GrantTarget(address, port, socket.IPPROTO_TCP)):
+        return None
+    return hosts[0] if len(hosts) == 1 else ""

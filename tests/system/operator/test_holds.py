@@ -8,6 +8,7 @@ import pytest
 from ebpf_egress import client
 from ebpf_egress.errors import EgressError
 from ebpf_egress.lab import Lab, wait_for
+from ebpf_egress.policy.decide.synthetic import UNLISTED_ADDRESSES
 from ebpf_egress.runs.holds import MAX_PENDING
 from tests.support.agent import refused
 from tests.support.contracts import contract_flags
@@ -110,6 +111,21 @@ def test_a_connection_to_an_unlisted_port_or_host_is_held(site, kind):
     client.approve(denial["id"], **DANA, **site.options)
     assert agent.outcome() == "ok" == agent.echo(other, 5671, "again", "tls")
     assert reconciles(site, agent)
+
+
+def test_names_that_share_an_address_are_each_held_after_one_is_approved(site):
+    hosts = [new_name() for _ in range(UNLISTED_ADDRESSES + 1)]
+    origin = site.world.https(*hosts[-2:])
+    agent = Launched(site, "--allow", "listed.test", *HOLD)
+    *_, first, second = (agent.addresses(host) for host in hosts)
+    assert first == second
+
+    for host in hosts[-2:]:
+        agent.begin("request", "GET", f"https://{host}/")
+        client.approve(held(site, agent)["id"], **DANA, **site.options)
+        assert agent.outcome() == 200
+    assert agent.request("GET", f"https://{hosts[-2]}/") == 200
+    assert len(origin.requests) == 3
 
 
 def test_the_notification_has_no_link_and_its_command_needs_a_name(site):
