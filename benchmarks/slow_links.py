@@ -22,20 +22,19 @@ STALL = Path(__file__).parent / "harness/stall.py"
 SETTLED_SECONDS = 1
 # The streams may buffer 25 MiB and their growth 32 MiB more. The rest is for copies and the allocator.
 STALLED_MEGABYTES = 96
-MOST_ROUNDS = 3
+MOST_LONG_ROUNDS = 3
 
 
 def rows(plan: Plan) -> Iterator[Row]:
-    plan = Plan(min(plan.rounds, MOST_ROUNDS), plan.seconds)
     with Lab(broker_workers=1) as lab:
         serve(lab)
         # Otherwise each connection would start from what the one before it, of either kind, had learnt.
         for host in (lab, lab.world):
             host.sysctl("net.ipv4.tcp_no_metrics_save", 1)
         lab.start_daemon()
-        for rtt in (20, 100):
+        for rtt, rounds in (20, plan.rounds), (100, min(plan.rounds, MOST_LONG_ROUNDS)):
             with impaired(lab, rtt=rtt / 1000):
-                yield from _transfers(lab, plan, rtt)
+                yield from _transfers(lab, Plan(rounds, plan.seconds), rtt)
         with impaired(lab, rtt=0.1):
             added = memory_of_stalled_streams(lab)
         yield Row(

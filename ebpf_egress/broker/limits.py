@@ -16,7 +16,9 @@ INLINE_BODY_BYTES = 4 * KIB
 
 # These bound one connection.
 STREAMS = 100
+FRAMES_IN_A_TURN = 256
 BUFFER_BYTES = 256 * KIB
+FAST_UPLOAD_WINDOW_BYTES = MIB
 PIPE_BYTES = 512 * KIB
 RECEIVE_BYTES = 128 * KIB  # Linux doubles this, for its own overhead.
 GUEST_RECEIVE_BYTES = 48 * KIB

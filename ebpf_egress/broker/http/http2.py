@@ -9,6 +9,7 @@ from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
 from ebpf_egress.broker import limits
+from ebpf_egress.broker.http.frames import JoiningFrameBuffer
 from ebpf_egress.broker.http.h2_connection import GracefulH2Connection
 from ebpf_egress.broker.http.messages import Headers
 from ebpf_egress.broker.http.windows import ReceiveWindow, WindowBudget
@@ -18,8 +19,6 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 # The streams' windows bound the memory, so this one is renewed as bytes arrive, and stalls no stream.
 CONNECTION_WINDOW = 2 * (limits.STREAMS * limits.BUFFER_BYTES + limits.WINDOW_BYTES)
 DEFAULT_WINDOW = 65535
-# Small frames are costly to parse, so few bytes are parsed at a time.
-READ_QUANTUM = 32 * limits.KIB
 
 
 class Http2Stream:
@@ -88,7 +87,9 @@ class Http2Stream:
 
     def acknowledge(self, size: int) -> None:
         self._window.received(size)
-        if self.session.rtt and self.open and not self._paused:
+        if self.open and not self.session.h2.config.client_side:
+            self._window.grow_if_fast(size, monotonic())
+        elif self.session.rtt and self.open and not self._paused:
             self._window.grow(size, monotonic(), self.session.rtt)
         self._open_window()
 
@@ -173,6 +174,7 @@ class Http2Session:
         # finds a bad one that leaves only after its compression table has fallen out of step.
         config = H2Configuration(client_side, validate_inbound_headers=False, validate_outbound_headers=False)
         self.h2 = GracefulH2Connection(config)
+        self.h2.incoming_buffer = self._frames = JoiningFrameBuffer(server=not client_side)
         settings: dict[SettingCodes, int] = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
@@ -185,7 +187,6 @@ class Http2Session:
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(CONNECTION_WINDOW - DEFAULT_WINDOW)
         transport.handler = self
-        transport.read_quantum = READ_QUANTUM
         self.flush()
 
     def on_request(self, number: int, headers: Headers, ends: bool) -> None:
@@ -226,7 +227,8 @@ class Http2Session:
             self.transport.close()
             self._drop_streams(0, ErrorCodes.INTERNAL_ERROR)
             return
-        for event in _with_data_joined(happened):
+        self.transport.unread(self._frames.end_turn())
+        for event in happened:
             self._handle(event)
         self.flush()
         # Pings and refusals are answered outside flow control, so a side that never reads is not read.
@@ -299,20 +301,3 @@ class Http2Session:
             if number > above and stream.open:
                 stream.forget()
                 stream.on_reset(code)
-
-
-def _with_data_joined(happened: list[events.Event]) -> list[events.Event]:
-    """Join each run of DATA frames on one stream, since passing a piece on costs the same at any size."""
-    joined: list[events.Event] = []
-    for event in happened:
-        last = joined[-1] if joined else None
-        if (
-            isinstance(event, events.DataReceived)
-            and isinstance(last, events.DataReceived)
-            and last.stream_id == event.stream_id
-        ):
-            last.data += event.data
-            last.flow_controlled_length += event.flow_controlled_length
-        else:
-            joined.append(event)
-    return joined

@@ -77,8 +77,6 @@ class Transport(asyncio.Protocol):
     def __init__(self, scheduler: FairScheduler, handler: TransportHandler, first: bytes = b"") -> None:
         """`first` is what has been read from the socket already."""
         self.handler = handler
-        self.read_quantum = BUFFER_BYTES
-        """The handler is given at most this many of the socket's bytes at once."""
         self.error: ssl.SSLError | None = None
         self.errno: int | None = None
         """The socket failed with this error."""
@@ -90,6 +88,7 @@ class Transport(asyncio.Protocol):
         self._tcp: asyncio.Transport
         self._arrived: deque[bytes] = deque([first] if first else [])
         self._arrived_bytes = len(first)
+        self._unread = b""
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
         self._wanted_more = False
@@ -122,8 +121,12 @@ class Transport(asyncio.Protocol):
     def set_paused(self, paused: bool) -> None:
         """Stop or resume delivering. The socket is read a little further, so that its end is noticed."""
         self._paused = paused
-        if not paused and self._arrived:
+        if not paused and (self._arrived or self._unread):
             self._queue()
+
+    def unread(self, data: bytes) -> None:
+        """Take back the end of what the handler is being given. It gets that first in its next turn."""
+        self._unread = data
 
     @property
     def backlog(self) -> int:
@@ -239,17 +242,17 @@ class Transport(asyncio.Protocol):
 
     def _discard(self) -> None:
         self._arrived.clear()
-        self._arrived_bytes = 0
+        self._arrived_bytes, self._unread = 0, b""
         self._reported_end = True
 
     def _deliver(self) -> None:
         self._queued = False
         try:
-            if self._arrived:
+            if self._arrived or self._unread:
                 if self._paused and not self._gone:
                     return
                 self._deliver_data()
-                if self._arrived or self._at_end or self._gone:
+                if self._arrived or self._unread or self._at_end or self._gone:
                     self._queue()
             elif self._at_end and not self._reported_end:
                 self._reported_end = True
@@ -265,10 +268,14 @@ class Transport(asyncio.Protocol):
             raise
 
     def _deliver_data(self) -> None:
+        if data := self._unread:
+            self._unread = b""
+            self.handler.received(data)
+            return
         data = self._arrived.popleft()
-        if len(data) > self.read_quantum:
-            self._arrived.appendleft(data[self.read_quantum :])
-            data = data[: self.read_quantum]
+        if len(data) > BUFFER_BYTES:
+            self._arrived.appendleft(data[BUFFER_BYTES:])
+            data = data[:BUFFER_BYTES]
         self._arrived_bytes -= len(data)
         if self._reading_stopped and self._arrived_bytes <= self._read_ahead and self._socket:
             self._reading_stopped = False

@@ -6,7 +6,7 @@ from hyperframe.frame import DataFrame, HeadersFrame
 
 from tests.system.broker.helpers import WRITES, Client, Http2
 
-HOST = "strict.example.test"
+HOST, TINY = "strict.example.test", "tiny.example.test"
 PROTOCOL_ERROR = 1
 METHOD, SCHEME, AUTHORITY, PATH = HEAD = [
     (":method", "POST"),
@@ -53,7 +53,7 @@ def origin(site):
 
 @pytest.fixture(scope="module")
 def agent(site, origin):
-    agent = Client(site, [{"destination": f"https://{HOST}", **WRITES}])
+    agent = Client(site, [{"destination": [f"https://{HOST}", f"https://{TINY}"], **WRITES}])
     yield agent
     agent.close()
 
@@ -79,3 +79,14 @@ def test_a_malformed_request_gets_a_stream_error(agent, origin, case):
     assert client.answer(client.send("POST", f"https://{HOST}/echo", b"next")).body == b"next"
     assert {request.body for request in origin.requests} <= {b"next", b""}
     agent.decisions(logged + 1, reason="malformed-request")
+
+
+def test_a_body_in_thousands_of_tiny_frames_is_well_formed(agent, site):
+    origin, body = site.world.https(TINY), bytes(range(250)) * 20
+    client = Http2(agent.tls(TINY, alpn="h2"))
+    stream = client.send("POST", f"https://{TINY}/echo", end=False)
+    for byte in body:
+        client.h2.send_data(stream, bytes([byte]))
+    client.h2.end_stream(stream)
+    client.flush()
+    assert client.answer(stream).body == origin.requests[0].body == body
