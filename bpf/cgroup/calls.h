@@ -192,7 +192,7 @@ INLINE int on_own_name(sock_addr_ctx *ctx, bool ipv6)
 	if (swap16(sk->dst_port) != listener_port(sandbox, &flow->address, flow->protocol == IPPROTO_TCP))
 		return PERMIT;
 	struct address *source = (struct address *)find_network(flow, LIST_SOURCE, 0);
-	if (source && (ipv6 || is_ipv4(source)))
+	if (source && is_ipv4(source) == is_ipv4(&flow->address) && (ipv6 || is_ipv4(source)))
 		rewrite(ctx, ipv6, *source, swap16(ctx->user_port));
 	return PERMIT;
 }

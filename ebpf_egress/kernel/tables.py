@@ -170,9 +170,10 @@ def network_keys(sandbox: int, listed: int, port: int, network: IPv4Network | IP
     """Return the keys that stand for an address range. `listed` is a protocol's number or a NetworkList.
 
     IPv4 addresses are stored mapped into IPv6, so an IPv6 range that would include them is split around them.
+    That takes 96 keys, so for SOURCE the hook compares the IP versions instead.
     """
     parts: list[IPv4Network | IPv6Network] = [network]
-    if isinstance(network, IPv6Network) and network.supernet_of(_MAPPED):
+    if listed != NetworkList.SOURCE and isinstance(network, IPv6Network) and network.supernet_of(_MAPPED):
         parts = [*network.address_exclude(_MAPPED)]
     return [
         bytes(structs.CNetworkKey(_KEY_BITS - _host_bits(p), sandbox, port, listed, CAddress.of(str(p[0]))))
