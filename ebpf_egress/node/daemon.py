@@ -384,7 +384,7 @@ class Daemon:
                 return self._denials.pending(call)
             case control.ApproveCall():
                 run, added = await self._denials.approve(caller, call)
-                return self._status.widened(run, added, [])
+                return self._status.widened(run, added, [], brief=True)
             case control.RejectCall():
                 return status(self._denials.reject(caller, call))
             case control.ReconcileCall():

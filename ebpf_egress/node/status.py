@@ -25,10 +25,11 @@ class StatusCalls:
     def of(self, run: Run) -> RunStatus:
         return describe(run, self._ledger, detailed=True) | {"task_budget": self._families.task_status(run)}
 
-    def widened(self, run: Run, added: list[str], warnings: list[str]) -> WidenedStatus:
+    def widened(self, run: Run, added: list[str], warnings: list[str], brief: bool = False) -> WidenedStatus:
+        """A `brief` status lists no destinations or denials, since a held request waits while it is made."""
         grants, denied = suggestions.grants(run, added), suggestions.still_denied(run, added)
         return {
-            **self.of(run),
+            **(describe(run, self._ledger) if brief else self.of(run)),
             "added": added,
             "warnings": warnings,
             "grants": grants,
