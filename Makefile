@@ -27,9 +27,9 @@ help:
 demo: setup
 	$(SUDO) $(BIN)/ebpf-egress demo
 
-# Given ARGS, it runs just the tests that they select, all as root.
+# Given ARGS, it runs just the tests that they select, all as root. They often wait, so three workers fill two cores.
 test: lint setup-test $(if $(ARGS),,test-unit)
-	$(ROOT_PYTEST) -n 2 $(or $(ARGS),--ignore=tests/unit)
+	$(ROOT_PYTEST) -n 3 $(or $(ARGS),--ignore=tests/unit)
 
 test-unit: $(BIN)/.dev $(OBJECT)
 	$(BIN)/pytest -n 2 tests/unit $(ARGS)
