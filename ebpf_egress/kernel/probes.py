@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf
 from ebpf_egress.kernel.links import attachment
-from ebpf_egress.kernel.netlink import netlink
+from ebpf_egress.kernel.netlink import dump, netlink
 from ebpf_egress.kernel.programs import Programs
 from ebpf_egress.kernel.sockets import InetSocket, SocketTable
 
@@ -56,7 +56,7 @@ def occupied_links(ours: Programs) -> list[str] | None:
     if isinstance(attachment.for_this_kernel(ours), attachment.Tcx):
         return None
     with netlink() as route:
-        links = [link for link in route.get_links() if link.get(("linkinfo", "kind")) in ("veth", "tun")]
+        links = [link for link in dump(route.get_links) if link.get(("linkinfo", "kind")) in ("veth", "tun")]
         return [link.get("IFLA_IFNAME") for link in links if attachment.obstacle(route, link["index"])]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ebpf_egress.kernel.netlink import dump
 from ebpf_egress.lab import network, wait_for
 from tests.support.internals import kill_fd_store
 from tests.support.sandboxes import InContainer
@@ -43,7 +44,8 @@ def test_with_the_daemon_dead_direct_flows_carry_on_and_steered_ones_are_refused
     kill_fd_store(node)
     with node.netlink() as ip:
         wait_for(
-            lambda: not any(d.get("ifname").startswith("egress") for d in ip.get_links()), "its veth to go"
+            lambda: not any(d.get("ifname").startswith("egress") for d in dump(ip.get_links)),
+            "its veth to go",
         )
 
     assert exchange(direct) == echo(guest) == datagram(guest) == b"hello"
