@@ -104,7 +104,10 @@ CHOICES = RARE | {
     "payload_class": ["none", "identifier-only", "any", *CLASSES],
     "credential": ["own", "s", "t", {"own_sha256": sorted(MINE.digests())}],
     "networks": [["10.1.0.0/16"], ["10.0.0.0/8"]],
-    "budget": [{"bytes_out": 10}, {"bytes_out": 99}],
+    "budget": [
+        *({"bytes_out": size, "separate": apart} for size in (10, 99) for apart in (False, True)),
+        *({"requests": count} for count in (1, 5)),
+    ],
     "expires_at": ["2020-01-01T00:00:00Z", "2027-01-02T00:00:00Z", "2028-01-01T00:00:00Z"],
 }
 

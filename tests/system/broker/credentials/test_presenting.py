@@ -175,7 +175,7 @@ def test_several_go_in_headers_the_query_and_the_path_and_are_counted(site, vaul
     ]
     assert site.status(agent.id)["credentials"] == rows
     shown = [line.split() for line in site.egress("status", agent.id).stdout.splitlines()]
-    assert ["app", "user:alice", f"{host}:443", "2"] in shown
+    assert ["app", "user:alice", f"{host}:443", "bot", "2"] in shown
     site.egress("finish", agent.id, check=True)
     assert site.wait_event(run_id=agent.id, event="run_ended")["credentials"] == rows
     site.egress("report", agent.id, "-o", site.dir / "page.html", check=True)

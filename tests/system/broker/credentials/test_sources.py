@@ -3,7 +3,6 @@
 import base64
 import fcntl
 import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -16,9 +15,8 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from ebpf_egress.lab import Reply, wait_for
 from tests.system.broker.helpers import read_answer
 
-# A token lasts this many seconds, which stand for five minutes. OAUTH_EXPIRIES=12 makes an hour of them.
-LIFETIME = 4
-EXPIRIES = int(os.environ.get("OAUTH_EXPIRIES", 3))
+# A token lasts this many seconds, which stand for five minutes, so twelve of them make an hour.
+LIFETIME, EXPIRIES = 4, 12
 
 
 class OAuthServer:

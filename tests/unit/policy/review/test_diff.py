@@ -198,6 +198,8 @@ def test_a_diff_with_no_widening_never_admits_a_new_request(seed):
                     assert set(before.then_drop) <= set(after.then_drop), context
                     assert injected(after) in (None, injected(before)), context
                     assert (after.bytes_out or 1000) <= (before.bytes_out or 1000), context
+                    assert (after.requests or 1000) <= (before.requests or 1000), context
+                    assert after.separate <= before.separate, context
                 for rule in old.dropping_rules:
                     check_within(
                         new.narrowed(new.known_drops(rule.then_drop)),
