@@ -219,7 +219,16 @@ class Sandbox(Host):
         assert not self.send(200_000)
 
     def stop(self):
+        """The daemon takes up to half a second to notice, and until then could be given a reauthorization."""
         self.cni("DEL")
+        eventually(lambda: not self._is_awaited())
+
+    def _is_awaited(self):
+        status = self._lab.status()
+        ended = (run for run in status["runs"] if run["attached"] and run["state"] != "active")
+        return status["node"]["pid"] and any(
+            run["sandbox"]["pod_uid"] == self._metadata["uid"] for run in ended
+        )
 
     def cni(self, command):
         network = json.loads(min((self._lab.dir / "net.d").iterdir()).read_text())

@@ -107,7 +107,9 @@ def test_a_jobs_retry_waits_on_any_node_for_one_reauthorization(cluster, make_no
     assert two.start(unrelated).send(10)
 
     notifications = one.lab.dir / "notifications"
-    notice = json.loads(eventually(lambda: notifications.exists() and notifications.read_text()))
+    eventually(lambda: notifications.exists() and '"reauthorize":' in notifications.read_text())
+    notices = map(json.loads, notifications.read_text().splitlines())  # The alert at 80% may come first.
+    notice = next(notice for notice in notices if notice["event"] == "run_ended")
     (command,) = (value for value in notice.values() if str(value).startswith("kubectl "))
     assert command in eventually(lambda: namespace.events_of(first))[0]["message"]
     command = command.replace("WHO", "alice").replace('"TICKET"', '"OPS-7","maxBytes":"1MiB"')
