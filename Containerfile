@@ -7,8 +7,10 @@ RUN python3 -m venv /opt/ebpf-egress \
     && /opt/ebpf-egress/bin/pip install /src \
     && /opt/ebpf-egress/bin/pip uninstall -y pip setuptools
 COPY cni /src/cni
+COPY gate /src/gate
 # The CNI plugin runs on the node itself, which may have no Python, no shell and another libc.
 RUN cc -static -s -O2 -Wall -Werror -o /opt/ebpf-egress/bin/ebpf-egress-cni /src/cni/plugin.c
+RUN cc -static -s -O2 -Wall -Werror -o /opt/ebpf-egress/bin/ebpf-egress-gate /src/gate/gate.c
 
 FROM docker.io/library/debian:bookworm-slim
 RUN apt-get update \

@@ -3,8 +3,12 @@
  * It decides one thing by itself: a pod with none of our annotations is passed on untouched, whether or not
  * the node agent is up. Any other request goes to the agent's socket as a version, the CNI variables and the
  * network configuration, separated by NULs. The agent answers "ok", or a CNI error object.
+ * For an ADD it calls from inside the pod's network namespace, where the agent then finds the pod's links.
  */
+#define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -147,6 +151,8 @@ int main(void)
 	if (!result || *result != '{')
 		return fail(BAD_CONFIG, "ebpf-egress must follow the plugin that makes the interface", "no prevResult");
 	if (concerns_agent(root)) {
+		if (setns(open(variable("CNI_NETNS"), O_RDONLY), CLONE_NEWNET))
+			return fail(BAD_ENVIRONMENT, "cannot enter the network namespace in CNI_NETNS", strerror(errno));
 		if (!ask_agent(root))
 			return fail(TRY_AGAIN_LATER, "the ebpf-egress node agent is down or stalled; this pod must wait", strerror(errno));
 		if (strcmp(reply, "ok")) {

@@ -48,6 +48,12 @@ struct link_state {
 	u16 next_port;
 };
 
+/* A pod's addresses are known before it runs, so its sources are checked against these and not the node's routes. */
+#define MOST_GUEST_ADDRESSES 8
+struct guest_addresses {
+	struct address listed[MOST_GUEST_ADDRESSES]; /* A shorter list is filled up with its first address. */
+};
+
 /* A steered connection has a second entry, for replies, whose key is only its `steered_port`. */
 struct connection_key {
 	struct address guest, peer;
@@ -77,6 +83,7 @@ struct table_key {
 
 MAP(links, HASH, u32, struct link, 8192, BPF_F_NO_PREALLOC);
 MAP(link_states, HASH, u32, struct link_state, 8192, BPF_F_NO_PREALLOC);
+MAP(guest_addresses, HASH, u32, struct guest_addresses, 8192, BPF_F_NO_PREALLOC);
 MAP(steering, ARRAY, u32, u32, 1, 0); /* This holds the node's end of the veth to our listeners. */
 
 /* Each link has its own tables, so that a flood evicts only the flooder's own connections. There is one for TCP, one

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-2-Clause OR GPL-2.0-only */
-/* These functions ask the node's routing table whether an address can be the guest's. */
+/* These functions say whether an address can be the guest's, and where the node routes it. */
 #pragma once
 #include "tc/maps.h"
 
@@ -41,8 +41,16 @@ GLOBAL enum route_result look_up_route(skb_ctx *skb, const struct link *link, co
 }
 
 /* With another's address as the source, an allowed host's replies would carry data to that other. */
-INLINE bool may_be_guest(skb_ctx *skb, const struct link *link, const struct address *source)
+GLOBAL bool may_be_guest(skb_ctx *skb, const struct link *link, const struct address *source)
 {
+	u32 index = skb->ifindex;
+	const struct guest_addresses *own = bpf_map_lookup_elem(&guest_addresses, &index);
+	if (own && source) {
+		for (int i = 0; i < MOST_GUEST_ADDRESSES; i++)
+			if (same_address(&own->listed[i], source))
+				return true;
+		return false;
+	}
 	enum route_result place = look_up_route(skb, link, source, NULL);
 	return place == BEHIND_LINK || place == ROUTE_UNKNOWN;
 }

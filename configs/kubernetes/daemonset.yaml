@@ -16,17 +16,19 @@ spec:
       nodeSelector: {kubernetes.io/os: linux}
       tolerations: [{operator: Exists}]
       hostNetwork: true
-      hostPID: true # the daemon checks that a caller on its control socket is not inside a run
+      hostPID: true # the daemon finds a pod's network by a process, and checks that no caller is inside a run
       dnsPolicy: ClusterFirstWithHostNet # makes cluster DNS the resolver's upstream
       containers:
         # Enforces, and holds the credentials. It has no token for the API server.
         - name: daemon
           image: ebpf-egress
-          args: [daemon]
+          args: [daemon, --kubernetes]
           env: &env
             - {name: EBPF_EGRESS_CONFIG, value: /etc/ebpf-egress/settings/node.yaml}
             - name: EBPF_EGRESS_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_UID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
           securityContext:
             privileged: true # Kubernetes allows Bidirectional mounts to no other container
             readOnlyRootFilesystem: true
@@ -39,10 +41,10 @@ spec:
             - {name: state, mountPath: /var/lib/ebpf-egress, mountPropagation: Bidirectional}
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: scratch, mountPath: /tmp}
-        # Talks to the CNI plugin and the API server.
+        # Talks to pods' gates or the CNI plugin, and to the API server.
         - name: kubernetes
           image: ebpf-egress
-          args: [kubernetes, agent]
+          args: [kubernetes, agent, --pod-uid=$(POD_UID)]
           env: *env
           securityContext:
             allowPrivilegeEscalation: false
@@ -52,7 +54,7 @@ spec:
           resources:
             requests: {cpu: 10m, memory: 64Mi}
           readinessProbe:
-            exec: {command: [test, -S, /var/lib/ebpf-egress/kubernetes/cni.sock]}
+            exec: {command: [ebpf-egress, kubernetes, ready]}
             periodSeconds: 15
             timeoutSeconds: 10
           volumeMounts:
@@ -75,7 +77,7 @@ spec:
         - {name: pods, hostPath: {path: /var/lib/kubelet/pods}}
         - {name: cni-bin, hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}}
         - {name: cni-conf, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
-        # Where the runtime reads its network configuration. See "New nodes" in docs/kubernetes.md.
+        # Where the runtime reads its network configuration. See "The chained plugin" in docs/kubernetes.md.
         - {name: cni-chained, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
         - name: token
           projected:

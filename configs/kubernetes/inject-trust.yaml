@@ -1,5 +1,5 @@
-# Optional: gives every pod with a contract the CA volume and variables, so that its spec need not.
-# Needs MutatingAdmissionPolicy, which Kubernetes 1.34 has as a beta feature that is off by default.
+# Optional, for the chained plugin: gives every pod with a contract the CA volume and variables.
+# Kubernetes 1.34 and 1.35 have this kind as a beta that is off by default. From 1.36, change both v1beta1 to v1.
 apiVersion: admissionregistration.k8s.io/v1beta1
 kind: MutatingAdmissionPolicy
 metadata:

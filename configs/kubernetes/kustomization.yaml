@@ -1,3 +1,4 @@
+# This is the base of ../kubernetes-gate, which is the one to install. By itself it installs the chained CNI plugin.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: ebpf-egress

@@ -33,6 +33,33 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: a sandbox came back unenforced; see `ebpf-egress log --event alert`"
 
+      - alert: EgressPodNotEnforced
+        expr: increase(ebpf_egress_alerts_total{kind="pod-not-enforced"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}: a pod with a contract runs unenforced; see its EgressNotEnforced Event"
+
+      - alert: EgressNodeCannotEnforce
+        expr: ebpf_egress_health_check{check="kubernetes"} == 2
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}: pods with a contract cannot start; `ebpf-egress kubernetes ready` says why"
+
+      # This needs kube-state-metrics. It covers a node whose agent never started, and so was never scraped.
+      - alert: EgressNodeAgentNotReady
+        expr: kube_daemonset_status_number_unavailable{namespace="ebpf-egress", daemonset="node-agent"} > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} nodes cannot enforce; see `kubectl -n {{ $labels.namespace }} get pods -o wide`"
+
+      - alert: EgressBadContract
+        expr: increase(ebpf_egress_alerts_total{kind="bad-contract"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }}: a contract in the ConfigMap is invalid; see `ebpf-egress log --event alert`"
+
       - alert: EgressBudgetExhausted
         expr: increase(ebpf_egress_runs_ended_total{state="budget_exhausted"}[10m]) > 0
         labels: {severity: warning}
@@ -79,7 +106,7 @@ groups:
           summary: "{{ $labels.instance }}: runs have been under --observe for a week"
 
       - alert: EgressNodeUnhealthy
-        expr: ebpf_egress_health_check == 2
+        expr: ebpf_egress_health_check{check!="kubernetes"} == 2
         for: 1m
         labels: {severity: critical}
         annotations:

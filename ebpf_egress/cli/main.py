@@ -49,7 +49,7 @@ COMMANDS = {
     "doctor": ("install", "check that this node can enforce"),
     "uninstall": ("install", "remove everything that we put in the kernel"),
     "oci": ("oci", "the hook and runtime that container engines call"),
-    "kubernetes": ("kubernetes", "the node agent and CNI plugin for a cluster"),
+    "kubernetes": ("kubernetes", "run the node agent, patch manifests, or collect a cluster's logs"),
     "demo": ("demo", "watch an agent be enforced in a closed lab"),
 }
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ebpf_egress.model.control import RemoteAuthorization
     from ebpf_egress.model.flags import PolicyFlags
     from ebpf_egress.model.reconciliation import Reconciliation
-    from ebpf_egress.model.replies import LaunchReply, TrustReply, UninstallReply
+    from ebpf_egress.model.replies import LaunchReply, NetworkReply, TrustReply, UninstallReply
     from ebpf_egress.model.status import (
         Labels,
         NodeHealth,
@@ -54,13 +54,11 @@ def attach(
     authorization: RemoteAuthorization | None = None,
     hosts: str | None = None,
     cluster_task: ClusterTask | None = None,
+    network_of: int | None = None,
     start: bool = False,
     config: str | None = None,
 ) -> RunStatus:
-    """Start a run on a sandbox that exists.
-
-    `AttachCall` describes the arguments.
-    """
+    """Start a run on a sandbox that exists. `AttachCall` describes the arguments."""
     status: RunStatus = call(
         "attach",
         start=start,
@@ -77,6 +75,7 @@ def attach(
             approve_command=approve_command,
             hosts=hosts,
             cluster_task=cluster_task and _plain_task(cluster_task),
+            network_of=network_of,
         ),
     )
     return status
@@ -95,6 +94,12 @@ def _plain_task(task: ClusterTask) -> dict[str, object]:
     return {"snapshot": task.snapshot, "continues": task.continues}
 
 
+def network(pid: int) -> NetworkReply:
+    """Describe the links that lead out of a process's network namespace."""
+    reply: NetworkReply = call("network", pid=pid)
+    return reply
+
+
 def trust(*, within: str | None = None, config: str | None = None) -> TrustReply:
     """Give the files, variables and mounts that make a sandbox trust the node's CA."""
     reply: TrustReply = call("trust", config=config, **_given(within=within))
@@ -111,6 +116,17 @@ def examine(*, config: str | None = None) -> NodeHealth:
     """Have the daemon probe its upstream DNS servers, and then report its health."""
     health: NodeHealth = call("examine", config=config)
     return health
+
+
+def health() -> NodeHealth:
+    """Ask the daemon for the node's health as it last found it."""
+    found: NodeHealth = call("health")
+    return found
+
+
+def report_kubernetes(problems: list[str]) -> None:
+    """Tell the daemon what keeps the Kubernetes agent from starting pods' runs, if anything does."""
+    call("kubernetes_report", problems=problems)
 
 
 def run_status(run: str) -> RunStatus:

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf
@@ -17,6 +17,8 @@ FORMAT = "v1"
 # A release refuses to load beside a pinned map that it does not know. So these are pinned only while they
 # hold limits that the first release would ignore. At other times the `control` program keeps them alive.
 PINNED_WHILE_USED = ("lineages", "shares")
+# Each daemon makes these anew, and fills them from its records before it attaches its programs.
+NEVER_PINNED = ("guest_addresses",)
 # These only change what getsockname() shows. The first release lacks them, so they are never pinned, and a
 # cgroup without them has not been open.
 COSMETIC_SECTIONS = ("cgroup/getsockname4", "cgroup/getsockname6")
@@ -38,6 +40,7 @@ class Programs:
     signature: int  # This is the id of a map that all our hooks use, and no other program does.
     # This is the signature of earlier maps, whose pins were lost while their programs stayed attached.
     former_signature: int | None = None
+    unpinned: dict[str, int] = field(default_factory=dict)  # These are descriptors of the NEVER_PINNED maps.
 
     def ours_on(self, target: int, hook: int) -> int | None:
         """Open the program that this node has on a hook, whichever release loaded it."""
@@ -96,10 +99,12 @@ def load(root: str, path: str = OBJECT, event_buffer: int | None = None) -> Prog
             made = {
                 name: lib.bpf_map__fd(m)
                 for name, m in maps.items()
-                if name not in (*kept, *PINNED_WHILE_USED) and "." not in name
+                if name not in (*kept, *PINNED_WHILE_USED, *NEVER_PINNED) and "." not in name
             }
             _pin_maps(root, folder, made)
-            return Programs(folder, programs, libbpf.map_info(lib.bpf_map__fd(maps["sandboxes"])).id)
+            signature = libbpf.map_info(lib.bpf_map__fd(maps["sandboxes"])).id
+            unpinned = {name: os.dup(lib.bpf_map__fd(maps[name])) for name in NEVER_PINNED if name in maps}
+            return Programs(folder, programs, signature, unpinned=unpinned)
         finally:
             lib.bpf_object__close(handle)
 

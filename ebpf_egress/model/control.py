@@ -51,6 +51,13 @@ class AttachCall(Call, frozen=True, tag="attach"):
     cluster_task: ClusterTask | None = None
     approve_command: str | None = None  # It is as `reauthorize_command`, with {id} for the denial's.
     hosts: str = ""  # These lines are in the sandbox's own hosts file, which we may have no way to read.
+    network_of: int | None = None  # The sandbox is the links out of this process's network namespace.
+
+
+class NetworkCall(Call, frozen=True, tag="network"):
+    """This asks what an `attach` with `network_of` would find."""
+
+    pid: int
 
 
 class TrustCall(Call, frozen=True, tag="trust"):
@@ -64,6 +71,16 @@ class StatusCall(Call, frozen=True, tag="status"):
 
 class ExamineCall(Call, frozen=True, tag="examine"):
     """`doctor` asks for the node's health, with the upstream DNS servers probed first."""
+
+
+class HealthCall(Call, frozen=True, tag="health"):
+    """This asks for the node's health, and for none of its runs."""
+
+
+class KubernetesReportCall(Call, frozen=True, tag="kubernetes_report"):
+    """The Kubernetes agent says what keeps it from starting pods' runs, if anything does."""
+
+    problems: list[str]
 
 
 class WaitCall(Call, frozen=True, tag="wait"):
@@ -150,9 +167,12 @@ AnyCall = (
     LaunchCall
     | OpenCall
     | AttachCall
+    | NetworkCall
     | TrustCall
     | StatusCall
     | ExamineCall
+    | HealthCall
+    | KubernetesReportCall
     | WaitCall
     | FinishCall
     | RevokeCall

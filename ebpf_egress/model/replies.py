@@ -23,6 +23,15 @@ class LaunchReply(TrustReply):
     warnings: NotRequired[list[str]]
 
 
+class NetworkReply(TypedDict):
+    """This describes the links that lead out of a process's network namespace."""
+
+    links: list[str]
+    run: str | None  # This run is in force on them all.
+    switch: str | None  # They are ports of this bridge or switch, for which the node does not route.
+    tcx: bool  # Otherwise our programs are clsact filters.
+
+
 class UninstallReply(TypedDict):
     revoked: list[str]
     detached: list[str]

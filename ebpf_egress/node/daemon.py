@@ -35,6 +35,7 @@ from ebpf_egress.node.fd_store import FdStore
 from ebpf_egress.node.health.checks import node_checks
 from ebpf_egress.node.health.credentials import CredentialCheck
 from ebpf_egress.node.health.dns import DnsCheck
+from ebpf_egress.node.health.kubernetes import KubernetesCheck
 from ebpf_egress.node.health.monitor import HealthMonitor
 from ebpf_egress.node.health.reserve import DescriptorReserve
 from ebpf_egress.node.hosts_files import HostsFiles
@@ -89,6 +90,7 @@ class Daemon:
         stopping: asyncio.Event,
         fd_store: FdStore,
         reserve: DescriptorReserve,
+        for_kubernetes: bool,
     ) -> None:
         self._settings, self._autostarted, self._pin_root = settings, autostarted, pin_root
         self._store, self._addresses, self._stopping, self._reserve = store, addresses, stopping, reserve
@@ -167,6 +169,9 @@ class Daemon:
         if self._proxy:
             checks.append(self._proxy.check)
             self._observers.append(self._proxy.observe)
+        self._kubernetes = KubernetesCheck()
+        if for_kubernetes:
+            checks.append(self._kubernetes.check)
         self._health = HealthMonitor(settings.node_name, checks, dns, reserve, store, runs, journal, broker)
         self._status = StatusCalls(runs, ledger, self._health, self._denials.holds, families)
         self._control = ControlServer(self._perform, self._inside_run, reserve)
@@ -352,6 +357,8 @@ class Daemon:
                 routing = self._enforcer.routing
                 warnings = list(routing.warnings(run.policy.rules)) if routing else []
                 return {**status(run), "warnings": warnings} if warnings else status(run)
+            case control.NetworkCall():
+                return await self._starts.network(call.pid)
             case control.TrustCall():
                 return await self._starts.trust(call.within)
             case control.StatusCall():
@@ -361,6 +368,10 @@ class Daemon:
                 if self._proxy:
                     await self._proxy.probe_if_failing()
                 return await self._health.examine()
+            case control.HealthCall():
+                return await self._health.report()
+            case control.KubernetesReportCall():
+                self._kubernetes.note(caller.pid, call.problems)
             case control.WaitCall():
                 return status(await self._calls.wait(call))
             case control.FinishCall():

@@ -47,6 +47,8 @@ _ALERT_KINDS = (
     "health",
     "sandbox-not-enforced",
     "record-damaged",
+    "pod-not-enforced",
+    "bad-contract",
 )
 _LEVELS = {"ok": 0, "warn": 1, "fail": 2}
 _COUNTERS = {

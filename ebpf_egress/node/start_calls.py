@@ -1,4 +1,4 @@
-"""Answers the control calls that start a run, and the one that says how a sandbox can trust the CA."""
+"""Answers the control calls that start a run, and those that say what a new sandbox will need."""
 
 import asyncio
 import functools
@@ -8,10 +8,11 @@ from ebpf_egress.audit.log.writer import LogUnwritable
 from ebpf_egress.config.paths import SANDBOX_FILES
 from ebpf_egress.config.settings import Settings
 from ebpf_egress.errors import InvalidInput
+from ebpf_egress.kernel.links import attachment, devices
 from ebpf_egress.launcher import seccomp
 from ebpf_egress.model.control import AttachCall, LaunchCall, OpenCall
 from ebpf_egress.model.flags import PolicyFlags
-from ebpf_egress.model.replies import LaunchReply, TrustReply
+from ebpf_egress.model.replies import LaunchReply, NetworkReply, TrustReply
 from ebpf_egress.model.status import OnTerminal
 from ebpf_egress.model.worker import API_ADDRESS
 from ebpf_egress.node import run_requests
@@ -22,7 +23,7 @@ from ebpf_egress.policy.load.assemble import budget_from
 from ebpf_egress.resolver.system import parse_hosts
 from ebpf_egress.runs import admission, discovery, placement
 from ebpf_egress.runs.admission import RunRequest
-from ebpf_egress.runs.attach_points import NoSandbox, process_cgroup
+from ebpf_egress.runs.attach_points import NoSandbox, hooked_links, process_cgroup, same_place
 from ebpf_egress.runs.changes import RunChanges
 from ebpf_egress.runs.clock import Clock
 from ebpf_egress.runs.departures import Departures
@@ -123,7 +124,7 @@ class StartCalls:
             approve_command=call.approve_command,
         )
         async with self._attaching:
-            with await discovery.existing(call.cgroup, call.interface, call.pid, call.processes) as found:
+            with await _find(call) as found:
                 self._monitor.release_predecessors(self._enforcer.sandboxes, found.point)
                 if run := admission.repeated_attach(self._enforcer.sandboxes, found.point, request):
                     return run
@@ -139,6 +140,17 @@ class StartCalls:
                 self._departures.attached(run)
         await self._changes.carry_on(run)
         return run
+
+    async def network(self, pid: int) -> NetworkReply:
+        async with self._attaching:
+            point = (await discovery.network_of(pid, None)).point
+            links = hooked_links(point)
+            runs = (sandbox.run for sandbox in self._enforcer.sandboxes if same_place(point, sandbox.point))
+            run = next((run.id for run in runs if run.life.start_logged and run.life.keeps_sandbox), None)
+        switch = await asyncio.to_thread(devices.unrouted_switch, links)
+        return NetworkReply(
+            links=[link.name for link in links], run=run, switch=switch, tcx=attachment.has_tcx()
+        )
 
     async def trust(self, within: str | None = None) -> TrustReply:
         async with self._trusting:
@@ -169,3 +181,9 @@ class StartCalls:
         """Find the run that an earlier attempt of this call started, before its daemon died."""
         runs = (run for run in self._runs.open.values() if caller.call_id in run.record.calls)
         return next((run for run in runs if run.life.start_logged and run.life.keeps_sandbox), None)
+
+
+async def _find(call: AttachCall) -> discovery.FoundSandbox:
+    if call.network_of is not None:
+        return await discovery.network_of(call.network_of, call.processes)
+    return await discovery.existing(call.cgroup, call.interface, call.pid, call.processes)

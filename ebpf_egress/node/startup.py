@@ -25,7 +25,7 @@ from ebpf_egress.runs.store import Store
 MOST_FILES = 1 << 18
 
 
-def serve(settings: Settings, autostarted: bool) -> None:
+def serve(settings: Settings, autostarted: bool, for_kubernetes: bool = False) -> None:
     """An autostarted daemon exits when it is idle, and hands over to one that is started by hand."""
     if os.geteuid():
         raise CannotEnforce("the daemon needs root; use sudo")
@@ -51,12 +51,13 @@ def serve(settings: Settings, autostarted: bool) -> None:
             store = Store(os.path.join(settings.state_dir, paths.RUN_RECORDS))
             descriptors.require_room(store.count_open())  # The last daemon's listeners need that room.
             fd_store.inherit()
-            uvloop.run(_run(settings, autostarted, store, fd_store, starting, afterwards))
+            uvloop.run(_run(settings, autostarted, for_kubernetes, store, fd_store, starting, afterwards))
 
 
 async def _run(
     settings: Settings,
     autostarted: bool,
+    for_kubernetes: bool,
     store: Store,
     fd_store: FdStore,
     starting: contextlib.ExitStack,
@@ -68,7 +69,9 @@ async def _run(
     addresses = OwnAddresses()
     pin_root = mounts.pin_root(settings.state_dir)
     loaded, _ = await asyncio.gather(asyncio.to_thread(_load, pin_root, settings), addresses.refresh())
-    daemon = Daemon(settings, autostarted, pin_root, loaded, store, addresses, stopping, fd_store, reserve)
+    daemon = Daemon(
+        settings, autostarted, pin_root, loaded, store, addresses, stopping, fd_store, reserve, for_kubernetes
+    )
     await daemon.recover()
     afterwards.callback(fd_store.close)
     afterwards.callback(daemon.close)

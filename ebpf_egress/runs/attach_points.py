@@ -40,6 +40,7 @@ class AttachedCgroup(_AttachPoint, kw_only=True, tag="cgroup"):
 class AttachedInterface(_AttachPoint, kw_only=True, tag="interface"):
     links: list[Link]
     processes: CgroupId | None = None  # it has no hooks, and is only killed or frozen
+    addresses: list[str] = []  # a pod's; without them, the node's routes say what it may send from
 
 
 class AttachedContainer(_AttachPoint, kw_only=True, tag="container"):
@@ -63,6 +64,10 @@ def hooked_cgroup(point: AttachPoint) -> Cgroup | None:
 
 def hooked_links(point: AttachPoint) -> list[Link]:
     return point.links if isinstance(point, AttachedInterface | AttachedContainer) else []
+
+
+def own_addresses(point: AttachPoint) -> list[str]:
+    return point.addresses if isinstance(point, AttachedInterface) else []
 
 
 def process_cgroup(point: AttachPoint) -> Cgroup | None:

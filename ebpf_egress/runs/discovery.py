@@ -17,6 +17,8 @@ from ebpf_egress.runs.attach_points import (
     CgroupId,
 )
 
+_VETH_REMEDY = "give the pod a network whose plugin makes a veth (for Cilium, set bpf.datapathMode=veth)"
+
 
 class FoundSandbox:
     """It holds a descriptor for the sandbox's network namespace, which is closed unless it is taken."""
@@ -64,6 +66,25 @@ async def existing(
             container.links += await asyncio.to_thread(devices.peers_of, namespace)
         on_failure.pop_all()
     return sandbox
+
+
+async def network_of(pid: int, killable: str | None) -> FoundSandbox:
+    """Find every link that leads out of the network namespace of a pod's process, and the pod's addresses."""
+    try:
+        namespace = namespaces.open_of(pid)
+    except (FileNotFoundError, ProcessLookupError):
+        raise CannotEnforce(f"the daemon cannot see process {pid}; it needs hostPID") from None
+    if namespace is None:
+        raise CannotEnforce("the pod is in the node's own network namespace; turn off hostNetwork")
+    try:
+        links = await asyncio.to_thread(devices.peers_of, namespace, _VETH_REMEDY)
+        addresses = await asyncio.to_thread(devices.addresses_in, namespace)
+    finally:
+        os.close(namespace)
+    if not links:
+        raise CannotEnforce(f"the pod has no veth to this node; {_VETH_REMEDY}")
+    processes = _checked(killable) if killable else None
+    return FoundSandbox(AttachedInterface(links=links, processes=processes, addresses=addresses), None)
 
 
 def _checked(path: str) -> CgroupId:

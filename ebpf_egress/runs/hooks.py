@@ -23,6 +23,7 @@ from ebpf_egress.runs.attach_points import (
     NoSandbox,
     hooked_cgroup,
     hooked_links,
+    own_addresses,
 )
 from ebpf_egress.runs.sandbox import Sandbox
 
@@ -56,7 +57,7 @@ class Hooks:
 
     async def attach(self, point: AttachPoint) -> None:
         for link in hooked_links(point):
-            await self._in_thread(self._links.attach, link, point.number)
+            await self._in_thread(self._links.attach, link, point.number, own_addresses(point))
         if cgroup := hooked_cgroup(point):
             self._cgroups.attach(cgroup, point.number)
 
@@ -120,7 +121,7 @@ class Hooks:
         displaced = set()
         with Rollback() as undo:
             for point in points:
-                intact = [self._swap_link(link, point.number, undo) for link in hooked_links(point)]
+                intact = [self._swap_link(link, point, undo) for link in hooked_links(point)]
                 with contextlib.suppress(FileNotFoundError):
                     if cgroup := hooked_cgroup(point):
                         intact.append(self._cgroups.swap(cgroup, point.number, undo))
@@ -131,10 +132,10 @@ class Hooks:
         self._links.sweep([link for point in points for link in hooked_links(point)])
         return displaced
 
-    def _swap_link(self, link: Link, sandbox: int, undo: Rollback) -> bool:
+    def _swap_link(self, link: Link, point: AttachPoint, undo: Rollback) -> bool:
         """One link that has gone, or that another tool now holds, is no reason to refuse all the others."""
         try:
-            return self._links.swap(link, sandbox, undo)
+            return self._links.swap(link, point.number, own_addresses(point), undo)
         except OSError as error:
             if link.exists() and error.errno != errno.EBUSY:
                 raise

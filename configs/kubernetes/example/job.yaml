@@ -23,7 +23,7 @@ spec:
       containers:
         - name: agent
           image: localhost/report-writer:1
-          env:
+          env: # mutation or `ebpf-egress kubernetes patch` adds these three, beside the gate, if they are left out
             - {name: SSL_CERT_FILE, value: /run/ebpf-egress/bundle.pem}
           volumeMounts:
             - {name: ebpf-egress, mountPath: /run/ebpf-egress, readOnly: true}

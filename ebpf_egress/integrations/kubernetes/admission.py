@@ -1,25 +1,27 @@
-"""Starts and ends a pod's run, as the runtime sets up and tears down its network."""
+"""Starts and ends a pod's run, when its gate or the CNI plugin asks."""
 
 import time
 from dataclasses import dataclass, replace
 from typing import cast
-from urllib.parse import quote
 
 from ebpf_egress.client import calls
 from ebpf_egress.config.files import read_sources
 from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.integrations import annotations
-from ebpf_egress.integrations.kubernetes import objects, sandboxes, task_budgets, tasks
+from ebpf_egress.integrations.kubernetes import datapaths, objects, sandboxes, task_budgets, tasks
 from ebpf_egress.integrations.kubernetes.api import Api, Json
 from ebpf_egress.integrations.kubernetes.approvals import approve_command
+from ebpf_egress.integrations.kubernetes.cluster import Cluster
 from ebpf_egress.integrations.kubernetes.cni import CniRequest
 from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
 from ebpf_egress.integrations.kubernetes.objects import EgressRunStatus
 from ebpf_egress.integrations.kubernetes.pods import Pod, check_namespace
 from ebpf_egress.integrations.kubernetes.runs import RunTracker
+from ebpf_egress.integrations.kubernetes.sandboxes import SandboxRequest
 from ebpf_egress.integrations.placeholders import with_placeholders
 from ebpf_egress.model.dimensions import Unit
 from ebpf_egress.model.flags import PolicyFlags
+from ebpf_egress.model.replies import NetworkReply
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.policy.load.assemble import assemble, budget_from
 from ebpf_egress.policy.rules import Budget
@@ -30,24 +32,44 @@ class Admission:
     api: Api
     journal: PodRunJournal
     runs: RunTracker
+    cluster: Cluster
     node: str
     contracts_dir: str
     pods_dir: str
     cgroup_root: str
 
-    def handle(self, request: CniRequest) -> None:
+    def handle(self, call: CniRequest) -> None:
+        command, request = call
         with self.journal.holding(request.pod_uid):
             earlier = self.runs.latest(request.pod_uid)
             is_current = bool(earlier and earlier.container == request.container)
-            if earlier and not earlier.end and is_current == (request.command == "DEL"):
+            if is_current == (command == "DEL"):
                 # This sandbox is going, or a new one has taken its place with no DEL in between.
-                calls.finish(earlier.id)
-                earlier = self.runs.latest(request.pod_uid)
-            if request.command == "ADD" and not (earlier and not earlier.end and is_current):
-                self._add(request, earlier)
+                earlier = self._finish(earlier)
+            if command == "ADD" and not (earlier and not earlier.end and is_current):
+                self._add(request, self._pod(request), earlier, None)
 
-    def _add(self, request: CniRequest, earlier: PodRun | None) -> None:
+    def admit_gate(self, request: SandboxRequest) -> None:
+        """Return only if the gate's sandbox is enforced, or its pod has no contract."""
         pod = self._pod(request)
+        if not annotations.opts_in(pod.annotations):
+            return
+        with self.journal.holding(request.pod_uid):
+            network, earlier = calls.network(request.pid), self.runs.latest(request.pod_uid)
+            # The plugin may have been here first, and the kubelet may run a gate again in the same sandbox.
+            if not (earlier and earlier.id == network["run"]):
+                self._add(request, pod, self._finish(earlier), network)
+
+    def _finish(self, earlier: PodRun | None) -> PodRun | None:
+        if not earlier or earlier.end:
+            return earlier
+        calls.finish(earlier.id)
+        return self.runs.latest(earlier.pod_uid)
+
+    def _add(
+        self, request: SandboxRequest, pod: Pod, earlier: PodRun | None, network: NetworkReply | None
+    ) -> None:
+        """Only a gate gives `network`. The plugin's role has no right to read the CNI's configuration."""
         if not annotations.opts_in(pod.annotations):
             return
         flags = annotations.attach_flags(pod.annotations, self.contracts_dir)
@@ -59,6 +81,12 @@ class Admission:
         namespace = self.api.get(f"/api/v1/namespaces/{pod.namespace}", metadata_only=True)
         check_namespace(pod, namespace["metadata"].get("annotations", {}) if namespace else {})
         policy = assemble(flags, read_sources, time.time())
+        if network is None:
+            calls.network(request.pid)  # This refuses a layout with no veth, before a name is claimed.
+        else:
+            self.cluster.datapath().check_pod(network, policy.rules)
+            if network["switch"]:
+                datapaths.check_switch(network, self._spec(request))
         has_task = policy.budget.per == "task" and not flags.get("within")
         key = task_budgets.budget_key(pod, policy) if has_task else None
         with self.journal.holding_task(key):
@@ -66,7 +94,7 @@ class Admission:
 
     def _start(
         self,
-        request: CniRequest,
+        request: SandboxRequest,
         pod: Pod,
         flags: PolicyFlags,
         policy: Policy,
@@ -75,7 +103,7 @@ class Admission:
     ) -> None:
         """With `key`, the run draws on the budget of its task."""
         budget = policy.budget
-        hosts = self._host_aliases(pod) if any(rule.networks for rule in policy.rules) else None
+        hosts = _host_aliases(self._spec(request)) if any(rule.networks for rule in policy.rules) else None
         parent = turn = None
         if key:
             turn = task_budgets.next_turn(self.api, self.journal, self.node, pod, key)
@@ -86,9 +114,8 @@ class Admission:
             parent = self._reauthorized(earlier) if earlier else tasks.check_task(self.api, pod)
         authorization = objects.authorization(parent) if parent else None
         if authorization:
-            budget_from(
-                budget, authorization.budget or {}
-            )  # A bad limit must not use up the reauthorization.
+            # A bad limit must not use up the reauthorization.
+            budget_from(budget, authorization.budget or {})
         before = parent or (earlier.run if earlier else None)
         name = objects.next_name(before) if before else flags.get("id") or objects.first_name(pod)
         if not objects.NAME.fullmatch(name):
@@ -96,7 +123,6 @@ class Admission:
                 f'the run id "{name}" must be at most 63 lower-case letters, digits and hyphens'
             )
 
-        interface = sandboxes.host_interface(request.interfaces)
         only_isolates = flags.get("on_terminal", "isolate") == "isolate" and "kill_after" not in flags
         processes = None if only_isolates else sandboxes.cgroup_of(pod, self.cgroup_root)
         sandboxes.share_trust(pod, self.pods_dir, with_placeholders(calls.trust(), flags), name)
@@ -111,7 +137,7 @@ class Admission:
                 raise
         status = calls.attach(
             flags | {"id": name},
-            interface=interface,
+            network_of=request.pid,
             processes=processes,
             sandbox={"namespace": pod.namespace, "pod": pod.name, "pod_uid": pod.uid},
             reauthorize_command=objects.reauthorize_command(pod.namespace, "{run}"),
@@ -122,22 +148,22 @@ class Admission:
         )
         self.runs.note(status)
 
-    def _pod(self, request: CniRequest) -> Pod:
-        path = f"/api/v1/namespaces/{quote(request.namespace, '')}/pods/{quote(request.pod, '')}"
-        if not (found := self.api.get(path, metadata_only=True)):
+    def _pod(self, request: SandboxRequest) -> Pod:
+        if not (found := self.api.get(sandboxes.pod_path(request), metadata_only=True)):
             raise EgressError(f"the API server has no pod {request.namespace}/{request.pod}")
         pod = Pod.from_metadata(found["metadata"])
         if request.annotations is not None:
             pod = replace(pod, annotations=request.annotations)
-        if pod.uid != request.pod_uid and annotations.opts_in(pod.annotations):
+        # A gate's pod chooses the name that it gives, so it must not pass as one that has no contract.
+        if pod.uid != request.pod_uid and (not request.container or annotations.opts_in(pod.annotations)):
             raise EgressError(f"pod {pod.namespace}/{pod.name} has been replaced, or is a static pod")
         return pod
 
-    def _host_aliases(self, pod: Pod) -> str | None:
-        """Give the lines that the kubelet adds to the pod's hosts file. Only this needs the pod's spec."""
-        found = self.api.get(f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}")
-        aliases = found["spec"].get("hostAliases", []) if found else []
-        return "\n".join(" ".join([alias["ip"], *alias.get("hostnames", [])]) for alias in aliases) or None
+    def _spec(self, request: SandboxRequest) -> Json:
+        """Few pods need this, so the others are read without it."""
+        if not (found := self.api.get(sandboxes.pod_path(request))):
+            raise EgressError(f"pod {request.namespace}/{request.pod} has been deleted")
+        return dict(found["spec"])
 
     def _reauthorized(self, earlier: PodRun) -> Json:
         if not (run := self.api.get(objects.path_of(earlier.run))):
@@ -146,6 +172,12 @@ class Admission:
             )
         tasks.require_reauthorization(run)
         return run
+
+
+def _host_aliases(spec: Json) -> str | None:
+    """Give the lines that the kubelet adds to the pod's hosts file."""
+    aliases = spec.get("hostAliases", [])
+    return "\n".join(" ".join([alias["ip"], *alias.get("hostnames", [])]) for alias in aliases) or None
 
 
 def _may_continue(end: EgressRunStatus) -> bool:

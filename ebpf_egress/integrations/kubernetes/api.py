@@ -25,7 +25,7 @@ class ApiDown(EgressError):
 class ApiRefusal(EgressError):
     def __init__(self, code: int, status: Json) -> None:
         super().__init__(f"the API server refused: {status.get('message', code)}")
-        self.reason = status.get("reason")
+        self.code, self.reason = code, status.get("reason")
         details = status.get("details") or {}
         causes = [cause.get("reason") for cause in details.get("causes", [])]
         self.namespace_gone = "NamespaceTerminating" in causes or details.get("kind") == "namespaces"

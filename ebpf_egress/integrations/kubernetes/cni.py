@@ -5,17 +5,16 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ebpf_egress.errors import EgressError, InvalidInput
-from ebpf_egress.integrations.kubernetes.api import Json
-from ebpf_egress.text import printable
+from ebpf_egress.integrations.kubernetes import sandboxes
+from ebpf_egress.integrations.kubernetes.sandboxes import SandboxRequest
 
 PROTOCOL = "1"
 ANNOTATIONS = "io.kubernetes.cri.pod-annotations"
 MAX_REQUEST = 3 << 20
-MAX_MESSAGE = 4000
 BACKLOG = 256
 READ_SECONDS = 10
 BAD_CONFIG, TRY_AGAIN_LATER = 7, 11
@@ -23,18 +22,12 @@ BAD_CONFIG, TRY_AGAIN_LATER = 7, 11
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class CniRequest:
+class CniRequest(NamedTuple):
     command: str
-    container: str
-    namespace: str
-    pod: str
-    pod_uid: str
-    annotations: Mapping[str, str] | None  # This is None if the runtime does not pass them.
-    interfaces: list[Json]
+    sandbox: SandboxRequest
 
 
-def parse(data: bytes) -> CniRequest:
+def parse(data: bytes, pid: int) -> CniRequest:
     try:
         protocol, command, container, arguments, config, _ = data.decode().split("\0")
         if protocol != PROTOCOL:
@@ -43,9 +36,7 @@ def parse(data: bytes) -> CniRequest:
         pod = named["K8S_POD_NAMESPACE"], named["K8S_POD_NAME"], named["K8S_POD_UID"]
         network = json.loads(config)
         annotations = network.get("runtimeConfig", {}).get(ANNOTATIONS)
-        return CniRequest(
-            command, container, *pod, annotations, network.get("prevResult", {}).get("interfaces", [])
-        )
+        return CniRequest(command, SandboxRequest(*pod, pid, container, annotations))
     except KeyError as missing:
         raise InvalidInput(f"the container runtime did not pass {missing} in CNI_ARGS") from None
     except (ValueError, AttributeError) as error:
@@ -66,10 +57,10 @@ def answer_next(listener: socket.socket, handle: Callable[[CniRequest], None]) -
     with listener.accept()[0] as connection, connection.makefile("rb") as stream:
         connection.settimeout(READ_SECONDS)
         try:
-            handle(parse(stream.read(MAX_REQUEST)))
+            handle(parse(stream.read(MAX_REQUEST), sandboxes.peer_of(connection)))
             reply = "ok"
         except (EgressError, OSError) as error:
-            message = printable("; ".join(str(error).splitlines()))[:MAX_MESSAGE]
+            message = sandboxes.refusal(error)
             log.warning("refused a pod: %s", message)
             code = BAD_CONFIG if isinstance(error, InvalidInput) else TRY_AGAIN_LATER
             reply = json.dumps({"code": code, "msg": message})

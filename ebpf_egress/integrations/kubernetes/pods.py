@@ -9,6 +9,8 @@ from ebpf_egress.integrations.annotations import CONTRACT, PREFIX
 from ebpf_egress.integrations.kubernetes.api import Json
 
 JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+JOB_LABEL = "batch.kubernetes.io/controller-uid"
+GATE = "ebpf-egress-gate"  # The init container, its volume and its admission policy all have this name.
 
 
 @dataclass(frozen=True)
@@ -18,15 +20,16 @@ class Pod:
     uid: str
     annotations: Mapping[str, str]
     job: Json | None = None  # This refers to the Job that made it.
+    has_job_label: bool = False  # The pods of a Job with `manualSelector` lack it.
 
     @classmethod
     def from_metadata(cls, metadata: Json) -> "Pod":
         owners = metadata.get("ownerReferences", [])
         jobs = [o for o in owners if o["kind"] == "Job" and o["apiVersion"].startswith("batch/")]
         job = {key: jobs[0][key] for key in ("apiVersion", "kind", "name", "uid")} if jobs else None
-        return cls(
-            metadata["namespace"], metadata["name"], metadata["uid"], metadata.get("annotations", {}), job
-        )
+        labelled = job is not None and metadata.get("labels", {}).get(JOB_LABEL) == job["uid"]
+        annotations = metadata.get("annotations", {})
+        return cls(metadata["namespace"], metadata["name"], metadata["uid"], annotations, job, labelled)
 
     @property
     def contract(self) -> str:

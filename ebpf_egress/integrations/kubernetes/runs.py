@@ -43,9 +43,8 @@ class RunTracker:
         """Record a run's status, if it is the run of one of our pods."""
         progress, entry = objects.progress_of(status), self._journal.get(status["id"])
         if entry and "budget" in entry.run["spec"] and not progress.task:
-            progress = progress._replace(
-                state="active"
-            )  # Its end counts once it says what the task has left.
+            # Its end counts once it says what the task has left.
+            progress = progress._replace(state="active")
         self._note(status["id"], status["sandbox"], progress, time.time())
 
     def note_end(self, event: RunEnded) -> None:

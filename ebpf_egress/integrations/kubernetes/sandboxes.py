@@ -1,30 +1,50 @@
-"""Finds a pod's sandbox on the node: its interface, its cgroup and its CA volume."""
+"""Finds a pod's sandbox on the node: a process in it, its cgroup and its CA volume."""
 
 import glob
 import os
 import shlex
+import socket
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import quote
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.integrations.kubernetes import files
-from ebpf_egress.integrations.kubernetes.api import Json
 from ebpf_egress.integrations.kubernetes.pods import Pod
-from ebpf_egress.kernel.links import devices
 from ebpf_egress.model.replies import TrustReply
+from ebpf_egress.text import printable
 
-VOLUME = "volumes/kubernetes.io~empty-dir/ebpf-egress"
+EMPTY_DIRS = "volumes/kubernetes.io~empty-dir"
+TRUST_VOLUME = "ebpf-egress"
 MOUNT_POINT = "/run/ebpf-egress"
+MAX_MESSAGE = 4000
 
 
-def host_interface(interfaces: list[Json]) -> str:
-    """Find the node's end of the pod's one veth, among the interfaces that earlier plugins reported."""
-    inside = [link["name"] for link in interfaces if link.get("sandbox") and link["name"] != "lo"]
-    veths = [link["name"] for link in interfaces if not link.get("sandbox") and _is_veth(link["name"])]
-    if len(veths) != 1 or len(inside) > 1:
-        raise CannotEnforce(
-            "a pod with a contract needs exactly one interface, and that a veth; this CNI gave it "
-            f"{', '.join(inside) or 'none'}, with {', '.join(veths) or 'no veth'} on the node"
-        )
-    return str(veths[0])
+@dataclass(frozen=True)
+class SandboxRequest:
+    """A gate or the CNI plugin asks for a pod's sandbox to be enforced. `pid` is in its network namespace."""
+
+    namespace: str
+    pod: str
+    pod_uid: str
+    pid: int
+    container: str = ""  # The runtime names the sandbox, but only to the plugin.
+    annotations: Mapping[str, str] | None = None  # Only the plugin is passed these, and not by every runtime.
+
+
+def peer_of(connection: socket.socket) -> int:
+    """Give the pid at the other end, as the kernel states it."""
+    return int(struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+
+def pod_path(request: SandboxRequest) -> str:
+    return f"/api/v1/namespaces/{quote(request.namespace, '')}/pods/{quote(request.pod, '')}"
+
+
+def refusal(error: Exception) -> str:
+    """Give an error as one line for the pod's owner."""
+    return printable("; ".join(str(error).splitlines()))[:MAX_MESSAGE] or repr(error)
 
 
 def cgroup_of(pod: Pod, root: str) -> str:
@@ -38,7 +58,7 @@ def cgroup_of(pod: Pod, root: str) -> str:
 
 def share_trust(pod: Pod, pods_dir: str, trust: TrustReply, run_id: str) -> None:
     """Fill the pod's emptyDir named ebpf-egress, if it has one. Volumes are made before sandboxes."""
-    volume = os.path.join(pods_dir, pod.uid, VOLUME)
+    volume = os.path.join(pods_dir, pod.uid, EMPTY_DIRS, TRUST_VOLUME)
     if not os.path.isdir(volume):
         return
     for name, source in trust["files"].items():
@@ -48,11 +68,3 @@ def share_trust(pod: Pod, pods_dir: str, trust: TrustReply, run_id: str) -> None
     variables["EBPF_EGRESS_RUN_ID"] = run_id
     script = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
     files.replace(os.path.join(volume, "env"), script.encode())
-
-
-def _is_veth(name: str) -> bool:
-    try:
-        devices.find(name)
-    except CannotEnforce:
-        return False
-    return True

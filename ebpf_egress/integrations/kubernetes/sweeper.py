@@ -7,7 +7,7 @@ from ebpf_egress.integrations import annotations
 from ebpf_egress.integrations.kubernetes import objects, task_budgets
 from ebpf_egress.integrations.kubernetes.api import Api, selector
 from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
-from ebpf_egress.integrations.kubernetes.pods import Pod
+from ebpf_egress.integrations.kubernetes.pods import GATE, Pod
 from ebpf_egress.integrations.kubernetes.runs import RunTracker
 
 
@@ -33,6 +33,19 @@ class Sweeper:
             if entry.pod_uid not in present:
                 self._forget(entry)
 
+    def pods_without_gate(self) -> list[str]:
+        """Name the pods with a contract that only the plugin would hold, here or wherever they are to run."""
+        unfinished = ("status.phase!=Failed", "status.phase!=Succeeded")
+        found = []
+        for node in ("", self._node):  # In this order, a pod that is being scheduled is in one list or both.
+            for pod in self._api.list(
+                "/api/v1/pods", fieldSelector=selector({"spec.nodeName": node}, *unfinished)
+            ):
+                metadata, first = pod["metadata"], pod["spec"].get("initContainers", [{}])[0]
+                if annotations.opts_in(metadata.get("annotations", {})) and first.get("name") != GATE:
+                    found.append(f"{metadata['namespace']}/{metadata['name']}")
+        return found
+
     def _pods(self, *more: str) -> list[Pod]:
         fields = selector({"spec.nodeName": self._node}, *more)
         found = self._api.list("/api/v1/pods", metadata_only=True, fieldSelector=fields)
@@ -41,7 +54,7 @@ class Sweeper:
     def _alert(self, pod: Pod) -> None:
         message = (
             f"pod {pod.namespace}/{pod.name} names a contract but has no run, so it is not enforced: "
-            "it started without the CNI plugin, or uses the node's network; delete it"
+            "it started without the gate or the CNI plugin, or uses the node's network; delete it"
         )
         calls.alert("pod-not-enforced", message)
         reference = {"name": pod.name, "uid": pod.uid}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import namespaces
+from ebpf_egress.kernel.links.structs import MOST_GUEST_ADDRESSES
 from ebpf_egress.kernel.netlink import dump, netlink
 
 IFF_UP, IFF_LOOPBACK = 1, 8
@@ -70,7 +71,7 @@ def take_down(link: Link) -> None:
         route.link("set", index=link.index_, state="down")
 
 
-def peers_of(namespace: int) -> list[Link]:
+def peers_of(namespace: int, remedy: str = "use a bridge network") -> list[Link]:
     """Return the node's side of each link that leads out of a network namespace."""
     home = os.open(namespaces.OWN, os.O_RDONLY)
     try:
@@ -89,9 +90,31 @@ def peers_of(namespace: int) -> list[Link]:
         elif not device["flags"] & IFF_LOOPBACK and not _stays_inside(device, kind, leads_to):
             raise CannotEnforce(
                 f"the container's interface {name} ({kind or 'a physical one'}) is not a veth to this node, "
-                "so it cannot be enforced; use a bridge network"
+                f"so it cannot be enforced; {remedy}"
             )
     return links
+
+
+def addresses_in(namespace: int) -> list[str]:
+    """Return the addresses from which a network namespace can send beyond its own links."""
+    with netlink(namespace) as route:
+        entries = dump(route.get_addr, scope=0)
+    found = list(dict.fromkeys(entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS") for entry in entries))
+    if len(found) > MOST_GUEST_ADDRESSES:
+        raise CannotEnforce(f"the sandbox has {len(found)} addresses; the limit is {MOST_GUEST_ADDRESSES}")
+    return found
+
+
+def unrouted_switch(links: list[Link]) -> str | None:
+    """Name a bridge or switch that delivers these links' frames by MAC, without the node routing them."""
+    for link in links:
+        try:
+            routing = route_to(link)
+        except OSError as error:
+            raise CannotEnforce(f"cannot be first on {link.name}: {error.strerror}") from None
+        if not routing.device:
+            return socket.if_indextoname(routing.master)
+    return None
 
 
 def _stays_inside(device: Any, kind: str | None, leads_to: int | None) -> bool:

@@ -6,7 +6,7 @@ import errno
 import itertools
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import c_uint32
 
 from ebpf_egress.errors import CannotEnforce
@@ -18,6 +18,7 @@ from ebpf_egress.kernel.links.monitor import LinkMonitor
 from ebpf_egress.kernel.links.steering import Steering
 from ebpf_egress.kernel.programs import Programs
 from ebpf_egress.kernel.rollback import Rollback
+from ebpf_egress.kernel.structs import CAddress
 
 FIRST_CREDIT = 256
 LRU_HASH = 9
@@ -39,6 +40,8 @@ class LinkHooks:
         self._states = libbpf.pinned_map(folder, "link_states", c_uint32, structs.CLinkState)
         self._tables = libbpf.pinned_map(folder, "connections", structs.CTableKey, c_uint32)
         self._steering = libbpf.pinned_map(folder, "steering", c_uint32, c_uint32)
+        listed = programs.unpinned.get("guest_addresses")  # The setting `programs` may name an older object.
+        self._addresses = None if listed is None else libbpf.Map(listed, c_uint32, structs.CGuestAddresses)
 
     def start_steering(self) -> None:
         if self.steering is None:
@@ -47,8 +50,10 @@ class LinkHooks:
             self._steering.put(c_uint32(0), c_uint32(made.link))
             self.steering = made
 
-    def attach(self, link: Link, sandbox: int) -> None:
+    def attach(self, link: Link, sandbox: int, addresses: Sequence[str] = ()) -> None:
+        """With `addresses`, the guest may send from those alone, wherever the node routes them."""
         try:
+            self._list_addresses(link, addresses)
             self._add_to_maps(link, sandbox)
             self._put_first(link)
         except OSError as error:
@@ -65,12 +70,13 @@ class LinkHooks:
                 devices.take_down(link)
             raise
 
-    def swap(self, link: Link, sandbox: int, undo: Rollback) -> bool:
+    def swap(self, link: Link, sandbox: int, addresses: Sequence[str], undo: Rollback) -> bool:
         """Replace each hook in one step, and push onto `undo` what restores the old ones.
 
         Return False if one had not been first.
         """
         intact = True
+        self._list_addresses(link, addresses)
         if self._links.get(c_uint32(link.index_)) is None:  # The maps are new.
             self._add_to_maps(link, sandbox)
         elif self._tables.get(structs.CTableKey(link.index_, structs.DNS_TABLE)) is None:
@@ -152,6 +158,12 @@ class LinkHooks:
         self._states.put(c_uint32(link.index_), structs.CLinkState(credit=FIRST_CREDIT))
         self._links.put(c_uint32(link.index_), _entry(sandbox, routing))
 
+    def _list_addresses(self, link: Link, addresses: Sequence[str]) -> None:
+        if addresses and self._addresses:
+            filled = [*addresses, *[addresses[0]] * (structs.MOST_GUEST_ADDRESSES - len(addresses))]
+            listed = structs.CGuestAddresses(tuple(map(CAddress.of, filled)))
+            self._addresses.put(c_uint32(link.index_), listed)
+
     def _add_table(self, link: Link, protocol: int) -> None:
         with _closing(_new_table(structs.table_size(protocol))) as table:
             self._tables.put(structs.CTableKey(link.index_, protocol), c_uint32(table))
@@ -163,6 +175,8 @@ class LinkHooks:
         for protocol in structs.TABLE_ENTRIES:
             self._tables.discard(structs.CTableKey(index, protocol))
         self._states.discard(c_uint32(index))
+        if self._addresses:
+            self._addresses.discard(c_uint32(index))
 
     def _route_to(self, link: Link) -> Routing:
         self._routings[link.index_] = routing = devices.route_to(link)

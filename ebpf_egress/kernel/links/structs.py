@@ -13,6 +13,7 @@ DNS_TABLE = 256
 TABLE_ENTRIES = {socket.IPPROTO_TCP: 4096, socket.IPPROTO_UDP: 2048, DNS_TABLE: 4096}
 # Each CPU sets aside up to this many of an LRU map's free entries, and the map evicts rather than use them.
 LRU_ENTRIES_PER_CPU = 128
+MOST_GUEST_ADDRESSES = 8
 
 
 def table_size(protocol: int) -> int:
@@ -37,6 +38,10 @@ class CLinkState(ctypes.Structure):
         ("known", c_uint16),
         ("next_port", c_uint16),
     )
+
+
+class CGuestAddresses(ctypes.Structure):
+    _fields_ = (("listed", CAddress * MOST_GUEST_ADDRESSES),)
 
 
 class CConnectionKey(ctypes.Structure):

@@ -1,5 +1,5 @@
-"""These nodes have no kubelet. A test acts as the runtime: it makes a pod's network namespace, and calls the
-real CNI plugins that the node's configuration lists."""
+"""These nodes have no kubelet. A test acts as the runtime: it makes a pod's network namespace, calls the CNI
+plugins that the node's configuration lists, and runs the pod's gate."""
 
 import contextlib
 import itertools
@@ -8,13 +8,17 @@ import secrets
 import select
 import shutil
 import socket
+import sys
 
 from ebpf_egress.lab.host import Host
 from ebpf_egress.lab.origins import TcpOrigin
 from ebpf_egress.lab.world import DNS
+from tests.system.kubernetes import layouts
 from tests.system.kubernetes.control_plane import eventually
+from tests.system.kubernetes.layouts import GATEWAY
+from tests.system.link.helpers import BY_CLSACT
 
-PODS, GATEWAY = "198.51.100.128/25", "198.51.100.129"
+GATE = "ebpf-egress-gate"
 CONTRACT = f"""\
 version: 1
 agent: writer
@@ -37,7 +41,7 @@ with socket.create_connection((sys.argv[1], int(sys.argv[2])), 8) as sock:
 
 
 class Refused(Exception):
-    """A CNI plugin failed, so the pod would not start."""
+    """A CNI plugin failed, or the gate was told to wait, so the pod would not start."""
 
 
 class Namespace:
@@ -66,19 +70,19 @@ class Namespace:
             {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"template": template}}
         )
 
-    def pod(self, annotations=WRITER, job=None, **spec):
+    def pod(self, annotations=WRITER, job=None, labels=None, **spec):
         pod = self._pod(annotations, **spec)
         if job:
             name, uid = job["metadata"]["name"], job["metadata"]["uid"]
             owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid, "controller": True}
             pod["metadata"] |= {
                 "ownerReferences": [owner],
-                "labels": {"batch.kubernetes.io/controller-uid": uid},
+                "labels": labels or {"batch.kubernetes.io/controller-uid": uid},
             }
         return self.cluster.create(pod)
 
     def try_pod(self, annotations, **spec):
-        arguments = ("create", "--validate=false", "--dry-run=server", "-f-")
+        arguments = ("create", "--validate=false", "--dry-run=server", "-ojson", "-f-")
         return self.cluster.attempt(*arguments, input=self._pod(annotations, **spec))
 
     def set_phase(self, pod, phase):
@@ -120,69 +124,101 @@ def agent_token(cluster, node):
 
 
 class Node:
-    """`drop` is a sink that the contract allows. `api_reachable` opens and cuts the way to the API server."""
+    """`drop` is a sink that the contract allows. `api_reachable` opens and cuts the way to the API server.
+
+    With `cni_plugin="install"` the agent and the daemon get only the arguments that the release gave them.
+    """
 
     def __init__(
-        self, cluster, lab, name, plugin, *, network="bridge", status_interval=0.3, sweep_interval=300
+        self,
+        cluster,
+        lab,
+        name,
+        programs,
+        *,
+        network="bridge",
+        cni_plugin="none",
+        status_interval=0.3,
+        sweep_interval=300,
+        tcx=True,
+        contracts=None,
+        settings=None,
+        arguments=(),
     ):
-        self.lab, self.name, self._cluster = lab, name, cluster
+        self.lab, self.name, self.programs, self._cluster = lab, name, programs, cluster
         self.api_reachable = True
+        self.numbers = itertools.count(130)
         self.drop = lab.world.sink("drop.example.test", 9000)
         self.agent_log = lab.write("agent.log", "")
-        lab.configure(
-            upstream_dns=[DNS], notify=[{"exec": ["/usr/bin/tee", "-a", lab.dir / "notifications"]}]
-        )
+        notify = [{"exec": ["/usr/bin/tee", "-a", lab.dir / "notifications"]}]
+        lab.configure(upstream_dns=[DNS], notify=notify, **settings or {})
         lab.resolv_conf.write_text(
             "nameserver 10.96.0.10\nsearch svc.cluster.local cluster.local\noptions ndots:5\n"
         )
-        lab.write("contracts/writer.yaml", CONTRACT)
+        for file, text in {"writer.yaml": CONTRACT, **(contracts or {})}.items():
+            lab.write(f"contracts/{file}", text)
         lab.write("credentials/token", "s3cret\n", 0o600)
         lab.write("account/token", agent_token(cluster, name))
         lab.write("account/ca.crt", cluster.ca.read_text())
-        ipam = {
-            "type": "host-local",
-            "subnet": PODS,
-            "routes": [{"dst": "0.0.0.0/0"}],
-            "dataDir": f"{lab.dir}/ipam",
-        }
-        primary = {"cniVersion": "1.0.0", "name": "pods", "type": network, "isGateway": True, "ipam": ipam}
-        lab.write("net.d/10-pods.conf", json.dumps(primary))
+        lab.write("net.d/10-pods.conf", json.dumps(layouts.configuration(network, lab.dir / "ipam")))
         for folder in ("bin", "pods", "cgroups"):
             (lab.dir / folder).mkdir()
         relay = TcpOrigin(lab.listen("127.0.0.1", 6443), self._relay)
         lab.site.cleanup.callback(relay.close)
         self._arguments = [
-            "--server=https://127.0.0.1:6443", "--account-dir=account", f"--plugin={plugin}",
+            "--server=https://127.0.0.1:6443", "--account-dir=account",
+            f"--plugin={programs}/ebpf-egress-cni",
             "--cni-bin-dir=bin", "--cni-conf-dir=net.d", "--cni-chained-dir=net.d", "--pods-dir=pods",
             f"--cgroup-root={lab.site.cgroup}", f"--status-interval={status_interval}",
             f"--sweep-interval={sweep_interval}",
+            *([] if cni_plugin == "install" else [f"--cni-plugin={cni_plugin}"]), *arguments,
         ]  # fmt: skip
+        self._daemon_flags = [] if cni_plugin == "install" else ["--kubernetes"]
+        if not tcx:
+            lab.program = [sys.executable, "-c", BY_CLSACT]
         self._launch_agent()
-        lab.start_daemon()
+        self.start_daemon()
         self._await_agent()
 
-    def start_agent(self):
-        self._launch_agent()
+    def start_daemon(self):
+        self.lab.start_daemon(*self._daemon_flags)
+
+    def start_agent(self, *arguments):
+        self._launch_agent(*arguments)
         self._await_agent()
 
     def kill_agent(self):
         self._agent.kill()
         self._agent.wait()
 
+    def readiness(self):
+        """Run the DaemonSet's probe, and give what it says if it fails."""
+        probe = self.lab.egress("kubernetes", "ready")
+        assert bool(probe.returncode) == bool(probe.stderr), probe
+        return probe.stderr
+
+    def volume(self, pod, name):
+        path = self.lab.dir / "pods" / pod["metadata"]["uid"] / "volumes/kubernetes.io~empty-dir" / name
+        path.mkdir(parents=True, exist_ok=True)
+        path.chmod(0o777)
+        return path
+
     def start(self, pod):
-        """Set up a sandbox for the pod, or raise Refused and tear it down, as a runtime does."""
-        sandbox = Sandbox(self.lab, pod)
+        """Set up a sandbox for the pod and pass its gate, or raise Refused and tear the sandbox down."""
+        sandbox = Sandbox(self, pod)
         try:
             sandbox.cni("ADD")
+            if pod["spec"].get("initContainers", [{}])[0].get("name") == GATE:
+                sandbox.pass_gate()
         except Refused:
             sandbox.stop()
             raise
         return sandbox
 
-    def _launch_agent(self):
+    def _launch_agent(self, *more):
         self._starts = self.agent_log.read_text().count("serving node")
         with self.agent_log.open("a") as log:
-            self._agent = self.lab.egress_popen("kubernetes", "agent", *self._arguments, stderr=log)
+            self._agent = self.lab.egress_popen("kubernetes", "agent", *self._arguments, *more, stderr=log)
 
     def _await_agent(self):
         def serving():
@@ -202,14 +238,34 @@ class Node:
 
 
 class Sandbox(Host):
-    def __init__(self, lab, pod):
-        super().__init__(lab.site)
-        self._lab, self._metadata, self._id = lab, pod["metadata"], secrets.token_hex(32)
-        self.result = None
+    def __init__(self, node, pod):
+        super().__init__(node.lab.site)
+        self._node, self._lab, self._pod, self._metadata = node, node.lab, pod, pod["metadata"]
+        self._id, self.result = secrets.token_hex(32), None
+        self.network = layouts.PodNetwork(node.lab, self, next(node.numbers))
+        self.trust = node.volume(pod, "ebpf-egress")
+
+    @property
+    def addresses(self):
+        return [entry["address"].partition("/")[0] for entry in self.result["ips"]]
 
     @property
     def address(self):
-        return self.result["ips"][0]["address"].partition("/")[0]
+        return self.addresses[0]
+
+    def start_gate(self, **variables):
+        env = {"POD_NAMESPACE": self._metadata["namespace"], "POD_NAME": self._metadata["name"], **variables}
+        return self.popen(self._node.programs / GATE, cwd=self._node.volume(self._pod, GATE), env=env)
+
+    def pass_gate(self, **variables):
+        """Raise Refused with the first cause that the agent gives."""
+        gate = self.start_gate(**variables)
+        for line in gate.stderr:
+            if "no node agent has called" not in line:
+                gate.terminate()
+                assert gate.wait() != 0
+                raise Refused(line)
+        assert gate.wait() == 0
 
     def send(self, count, host="drop.example.test", port=9000):
         """Say whether a new process in the pod could send that many bytes."""
@@ -225,13 +281,14 @@ class Sandbox(Host):
 
     def _is_awaited(self):
         status = self._lab.status()
-        ended = (run for run in status["runs"] if run["attached"] and run["state"] != "active")
-        return status["node"]["pid"] and any(
-            run["sandbox"]["pod_uid"] == self._metadata["uid"] for run in ended
-        )
+        attached = (run["sandbox"]["pod_uid"] for run in status["runs"] if run["attached"])
+        return status["node"]["pid"] and self._metadata["uid"] in attached
 
     def cni(self, command):
-        network = json.loads(min((self._lab.dir / "net.d").iterdir()).read_text())
+        files = (
+            file for file in (self._lab.dir / "net.d").iterdir() if file.suffix in (".conf", ".conflist")
+        )
+        network = json.loads(min(files).read_text())
         pod = {key: self._metadata[key] for key in ("namespace", "name", "uid")}
         arguments = "IgnoreUnknown=1;" + ";".join(
             f"K8S_POD_{key.upper()}={value}" for key, value in pod.items()
@@ -244,7 +301,10 @@ class Sandbox(Host):
         }
         env |= {"CNI_ARGS": arguments, "CNI_PATH": f"{self._lab.dir}/bin:/usr/lib/cni"}
         offered = {"io.kubernetes.cri.pod-annotations": self._metadata.get("annotations", {})}
-        for plugin in network["plugins"][:: 1 if command == "ADD" else -1]:
+        for plugin in network.get("plugins", [network])[:: 1 if command == "ADD" else -1]:
+            if layout := layouts.IMITATED.get(plugin["type"]):
+                self.result = layout(self.network) if command == "ADD" else self.network.delete()
+                continue
             config = plugin | {"name": network["name"], "cniVersion": network["cniVersion"]}
             config["runtimeConfig"] = {key: offered[key] for key in plugin.get("capabilities", {})}
             config |= {"prevResult": self.result} if self.result else {}

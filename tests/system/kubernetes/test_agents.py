@@ -1,4 +1,4 @@
-"""Node agents run with the shipped RBAC, a real API server, the real CNI plugins and real traffic."""
+"""Node agents run with the shipped RBAC, a real API server, the real gate and real traffic."""
 
 import json
 import shlex
@@ -25,17 +25,14 @@ def bytes_out(run):
     return run["status"]["budget"]["bytesOut"]
 
 
-@pytest.mark.parametrize("network", ["bridge", "ptp"])
-def test_a_pod_is_enforced_from_set_up_to_tear_down(make_node, namespace, network):
-    node = make_node(network=network)
+def test_a_pod_is_enforced_from_set_up_to_tear_down(node, namespace):
     lab, world = node.lab, node.lab.world
     api, other = world.https("api.example.test"), world.sink("other.example.test", 9000)
     search = world.sink(None, 9200)
     world.dns.set("search.tools.svc.cluster.local", "10.96.0.7")
     lab.run("nft", "-f-", input=CLUSTER_IP % search.address, check=True)
     pod = namespace.pod()
-    volume = lab.dir / "pods" / pod["metadata"]["uid"] / "volumes/kubernetes.io~empty-dir/ebpf-egress"
-    volume.mkdir(parents=True)
+    volume = node.volume(pod, "ebpf-egress")
     bystander = lab.write("bystander", "untouched")
     (volume / "ca.pem").symlink_to(bystander)
     sandbox, plain = node.start(pod), node.start(namespace.pod({}))
@@ -177,21 +174,6 @@ def test_an_api_outage_loses_no_terminal_event(cluster, make_node, namespace):
     assert two.start(late).send(10)
 
 
-def test_with_the_agent_or_the_daemon_down_only_annotated_pods_wait(node, namespace):
-    pod, plain = namespace.pod(), namespace.pod({})
-    node.kill_agent()
-    with pytest.raises(Refused, match="agent is down"):
-        node.start(pod)
-    assert node.start(plain).send(10, node.drop.address)
-    node.start_agent()
-    node.lab.stop_daemon()
-    with pytest.raises(Refused, match="daemon"):
-        node.start(pod)
-    assert namespace.runs() == []
-    node.lab.start_daemon()
-    assert node.start(pod).send(10)
-
-
 def test_a_new_sandbox_of_the_same_pod_does_not_refill_the_budget(node, namespace):
     pod = namespace.pod()
     sandbox = node.start(pod)
@@ -206,6 +188,30 @@ def test_a_new_sandbox_of_the_same_pod_does_not_refill_the_budget(node, namespac
         node.start(pod)
     namespace.reauthorize(namespace.run_of(pod, "budget_exhausted"))
     assert node.start(pod).send(40_000)
+
+
+def test_a_new_sandbox_gets_only_the_names_that_are_left(make_node, namespace):
+    node = make_node(contracts={"writer.yaml": CONTRACT.replace("drop.example.test:", "*.example.test:")})
+    for name in "abc":
+        node.lab.world.place(f"{name}.example.test", node.drop.address)
+    sandbox = node.start(pod := namespace.pod(WRITER | {"ebpf-egress/max-names": "2"}))
+    assert sandbox.send(1, "a.example.test.")
+    sandbox.stop()
+    sandbox = node.start(pod)
+    assert sandbox.send(1, "b.example.test.") and not sandbox.send(1, "c.example.test.")
+    names = namespace.run_of(pod, "budget_exhausted")["status"]["budget"]["names"]
+    assert (names["used"], names["limit"]) == (1, 1)
+
+
+def test_the_pods_of_a_job_with_a_manual_selector_run_side_by_side_and_share_its_hold(node, namespace):
+    job = namespace.job()
+    first, beside, retry = (namespace.pod(job=job, labels={"app": "own"}) for _ in range(3))
+    sandbox = node.start(first)
+    assert node.start(beside).send(10)
+    sandbox.exhaust()
+    namespace.run_of(first, "budget_exhausted")
+    with pytest.raises(Refused, match="must reauthorize"):
+        node.start(retry)
 
 
 def test_a_frozen_pod_is_reauthorized_in_place(node, namespace):

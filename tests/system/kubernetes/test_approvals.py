@@ -30,9 +30,8 @@ def test_a_hold_is_approved_with_the_notifications_command_and_once_is_not_given
         "your own user name" in decide(hold["id"], "alice", decision="approve", by="bob", ticket="T").stderr
     )
     notices = node.lab.dir / "notifications"
-    command = json.loads(eventually(lambda: notices.exists() and notices.read_text()).splitlines()[0])[
-        "approve"
-    ]
+    eventually(lambda: notices.exists() and '"approve":' in notices.read_text())
+    command = next(n["approve"] for n in map(json.loads, notices.read_text().splitlines()) if "approve" in n)
     command = command.replace("WHO", "alice").replace('"TICKET"', '"OPS-1","once":true')
     namespace.cluster.kubectl(*shlex.split(command)[1:], user="alice")
 

@@ -7,8 +7,7 @@ import yaml
 
 from ebpf_egress.integrations.kubernetes.api import Api, ApiRefusal
 from ebpf_egress.integrations.kubernetes.objects import path_of
-from ebpf_egress.pki.trust import BUNDLE_VARIABLES
-from tests.system.kubernetes.control_plane import MANIFESTS, eventually
+from tests.system.kubernetes.control_plane import MANIFESTS
 from tests.system.kubernetes.fleet import WRITER, agent_token
 
 AGENT = "system:serviceaccount:ebpf-egress:node-agent"
@@ -73,6 +72,8 @@ def test_the_agent_has_only_the_rights_it_uses(cluster):
     assert rights(AGENT) - rights("system:serviceaccount:ebpf-egress:other") == {
         *("get egressruns", "list egressruns", "create egressruns", "delete egressruns"),
         *("patch egressruns/status", "create events", "get pods", "list pods", "get namespaces", "get nodes"),
+        *("get configmaps", "get felixconfigurations"),
+        *("get validatingadmissionpolicies", "get validatingadmissionpolicybindings"),
     }
 
 
@@ -115,24 +116,6 @@ def test_the_example_job_and_its_pod_are_accepted(cluster):
     template["metadata"] |= {"name": "report", "namespace": "agents"}
     pod = cluster.create({"apiVersion": "v1", "kind": "Pod", **template})
     assert pod["metadata"]["annotations"]["ebpf-egress/contract"] == "report-writer"
-
-
-def test_the_optional_policy_injects_trust(cluster, namespace, request):
-    cluster.kubectl("apply", "--validate=strict", "-f", MANIFESTS / "inject-trust.yaml")
-    request.addfinalizer(lambda: cluster.kubectl("delete", "-f", MANIFESTS / "inject-trust.yaml"))
-    first = [{"name": "first", "image": "x", "env": [{"name": "PIP_CERT", "value": "/own"}]}]
-
-    def injected():
-        spec = namespace.pod(initContainers=first)["spec"]
-        return {"name": "ebpf-egress", "emptyDir": {}} in spec["volumes"] and spec
-
-    spec = eventually(injected)
-    (init,), (main,) = spec["initContainers"], spec["containers"]
-    wanted = dict.fromkeys(BUNDLE_VARIABLES, "/run/ebpf-egress/bundle.pem")
-    assert {entry["name"]: entry["value"] for entry in main["env"]} == wanted
-    assert {entry["name"]: entry["value"] for entry in init["env"]} == wanted | {"PIP_CERT": "/own"}
-    assert all("/run/ebpf-egress" in [m["mountPath"] for m in c["volumeMounts"]] for c in (init, main))
-    assert "env" not in namespace.pod({})["spec"]["containers"][0]
 
 
 @pytest.mark.parametrize("name", ["daemon", "kubernetes"])

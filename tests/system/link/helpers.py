@@ -21,6 +21,13 @@ SIOCETHTOOL, ETHTOOL_STXCSUM = 0x8946, 0x17
 ECHO, ECHO6, PORT = "203.0.113.9", "2001:db8::9", 9000  # echoes TCP and UDP
 UNLISTED, UNLISTED6 = "203.0.113.7", "2001:db8::7"
 ECHOES = [f"{scheme}://{host}:{PORT}" for scheme in ("tcp", "udp") for host in (ECHO, f"[{ECHO6}]")]
+# This runs the daemon as it would on a kernel that has no tcx.
+BY_CLSACT = """
+import runpy
+from ebpf_egress.kernel.links import attachment
+attachment.has_tcx = lambda: False
+runpy.run_module("ebpf_egress", run_name="__main__")
+"""
 
 
 class Run:

@@ -14,18 +14,21 @@ from ebpf_egress.kernel.links import attachment
 from ebpf_egress.kernel.links.attachment import Side
 from ebpf_egress.lab import wait_for
 from tests.support.internals import out_of_descriptors
-from tests.system.link.helpers import ECHO, PORT, UNLISTED, Run, assert_refused, echo, exchange, resolve
+from tests.system.link.helpers import (
+    BY_CLSACT,
+    ECHO,
+    PORT,
+    UNLISTED,
+    Run,
+    assert_refused,
+    echo,
+    exchange,
+    resolve,
+)
 
 PASS, DROP = 0, 2  # either keeps the packet from the programs that come after
 SCHED_CLS, XDP = 3, 6
 XDP_PASS = 2
-# This runs the daemon as it would on a kernel that has no tcx.
-BY_CLSACT = """
-import runpy
-from ebpf_egress.kernel.links import attachment
-attachment.has_tcx = lambda: False
-runpy.run_module("ebpf_egress", run_name="__main__")
-"""
 
 
 @pytest.fixture(params=["clsact", "tcx"] if attachment.has_tcx() else ["clsact"])

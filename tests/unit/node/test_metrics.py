@@ -49,6 +49,7 @@ def test_each_example_rule_selects_a_series_that_exists_from_the_start():
     expressions = " ".join(rule["expr"] for rule in rules["groups"][0]["rules"])
     selectors = re.findall(r'(ebpf_egress_\w+)(?:\{(\w+)=~?"([^"]*)"\})?', expressions)
     series = {(s.name, *label) for s in samples(Metrics()) for label in [*s.labels.items(), ("", "")]}
-    series.add(("ebpf_egress_health_check", "check", "export"))  # NODE has made-up checks.
+    # NODE has made-up checks.
+    series |= {("ebpf_egress_health_check", "check", name) for name in ("export", "kubernetes")}
     assert len(selectors) > 5
     assert {(name, key, value) for name, key, values in selectors for value in values.split("|")} <= series

@@ -60,7 +60,7 @@ def test_names_stay_valid_and_distinct_down_a_chain(name):
 )
 def test_a_bad_request_is_named(fields, cause):
     with pytest.raises(InvalidInput, match=cause):
-        cni.parse("".join(f"{field}\0" for field in fields).encode())
+        cni.parse("".join(f"{field}\0" for field in fields).encode(), 1)
 
 
 def test_a_journal_of_a_later_release_is_refused_and_kept(tmp_path):

@@ -1,0 +1,1 @@
+../../../kubernetes/egressrun.yaml

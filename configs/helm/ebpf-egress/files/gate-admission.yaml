@@ -1,0 +1,1 @@
+../../../kubernetes-gate/admission.yaml

@@ -1,0 +1,1 @@
+- {op: replace, path: /apiVersion, value: admissionregistration.k8s.io/v1beta1}
