@@ -124,6 +124,22 @@ INLINE enum reason send_dhcp(skb_ctx *skb, const struct link_context *context, c
 	return !v4 || make_broadcast(skb, packet) ? ALLOWED : MALFORMED_PACKET;
 }
 
+/* A guest's kernel sends "port unreachable" when a DNS answer comes after its client has given up. */
+GLOBAL bool refuses_late_answer(skb_ctx *skb, const struct packet *packet)
+{
+	if (!packet)
+		return false;
+	bool v4 = is_ipv4(&packet->target);
+	u32 at = transport_at(packet), quoted = at + 8;
+	be16 kind = 0, source_port = 0;
+	u8 protocol = 0;
+	bpf_skb_load_bytes(skb, at, &kind, sizeof(kind));
+	bpf_skb_load_bytes(skb, quoted + (v4 ? 9 : 6), &protocol, 1);
+	bpf_skb_load_bytes(skb, quoted + ip_header_length(&packet->target), &source_port, sizeof(source_port));
+	return packet->protocol == (v4 ? IPPROTO_ICMP : IPPROTO_ICMPV6) && swap16(kind) == (v4 ? 0x0303 : 0x0104) &&
+	       protocol == IPPROTO_UDP && swap16(source_port) == DNS_PORT;
+}
+
 /* A guest may receive ICMP errors, such as "packet too big", and neighbour discovery. An echo request would be inbound
  * traffic.
  */

@@ -163,6 +163,8 @@ int from_guest(skb_ctx *skb)
 		reason = send_dhcp(skb, &context, &packet);
 		if (!reason && context.link->bridged)
 			return hand_to_router(skb, &context);
+	} else if (reason == PROTOCOL_NOT_ALLOWED && refuses_late_answer(skb, &packet)) {
+		return TC_DROP; /* It is no attempt of the guest's, so it is not logged. */
 	} else if (reason == PROTOCOL_NOT_ALLOWED && !v4 && packet.protocol == IPPROTO_ICMPV6) {
 		reason = send_discovery(skb, &context, &packet);
 	} else if (!v4 && packet.protocol == IPPROTO_HOPOPTS && is_link_scoped(&packet.target)) {

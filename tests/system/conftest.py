@@ -1,8 +1,16 @@
 """These fixtures serve every test that needs the kernel. `ebpf_egress.lab` describes what a lab offers."""
 
 import contextlib
+import signal
 
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hangup_is_not_inherited():
+    """Under `nohup` every command would ignore SIGHUP. A handler is not inherited, and shields us as well."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture

@@ -1,16 +1,23 @@
 """What is not debited keeps working, and is free only within its bounds."""
 
+import os
+import re
 import signal
+import socket
 import subprocess
 import time
+from pathlib import Path
 
+import dnslib
 import pytest
 
 from ebpf_egress.lab import wait_for
+from ebpf_egress.lab.host import family_of
 from ebpf_egress.lab.network import BRIDGE
+from ebpf_egress.lab.world import DNS
 from tests.system.link import frames
 from tests.system.link.frames import ACK, BROADCAST, SYN, arp, dhcp, icmpv6, tcp, udp
-from tests.system.link.helpers import ECHO, ECHO6, PORT, UNLISTED, Framer, Run, datagram, echo
+from tests.system.link.helpers import ECHO, ECHO6, PORT, UNLISTED, Framer, Run, assert_refused, datagram, echo
 
 pytestmark = pytest.mark.usefixtures("one_cpu")
 
@@ -188,3 +195,28 @@ def test_the_nodes_dhcp_server_cannot_be_made_to_answer_elsewhere(node, guest, p
     assert answered_elsewhere(b"C") == [True, True]
     Run.on(node, guest.interface)
     assert answered_elsewhere(b"E") == [False, False]
+
+
+@pytest.mark.parametrize("server", [DNS, "2001:db8::53"])
+def test_an_answer_that_comes_after_its_client_gave_up_is_no_denial(node, server):
+    guest = node.guest()
+    run = Run.on(node, guest.interface)
+    with guest.socket(family_of(server), socket.SOCK_DGRAM) as sock:
+        os.kill(node.daemon_pid(), signal.SIGSTOP)
+        sock.sendto(dnslib.DNSRecord.question("late.test").pack(), (server, 53))
+    os.kill(node.daemon_pid(), signal.SIGCONT)
+
+    def errors_sent():
+        with guest.entered():
+            table = Path("/proc/thread-self/net/snmp6").read_text()
+            names, values = (
+                row.split() for row in Path("/proc/thread-self/net/snmp").read_text().splitlines()[2:4]
+            )
+        return int(re.search(r"Icmp6OutDestUnreachs\s+(\d+)", table)[1]) + int(
+            values[names.index("OutDestUnreachs")]
+        )
+
+    wait_for(errors_sent, "the guest to say that the port is closed")
+    assert_refused(guest)
+    node.wait_event(run_id=run.id, decision="deny", ip=UNLISTED)
+    assert not node.events(reason="protocol-not-allowed")

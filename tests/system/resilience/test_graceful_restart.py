@@ -126,7 +126,8 @@ def test_restarts_under_a_stream_and_steady_requests_lose_no_event_and_fail_no_r
     assert [event["path"] for event in agent.events(layer="http", host="web.test")] == paths
     flows = Counter(e["destination"]["host"] for e in agent.events(decision="allow") if e["layer"] != "dns")
     assert flows == {"llm.test": 1, "chat.test": 1, "tunnel.test": 1, "web.test": len(paths)}
-    assert [event for event in agent.events(decision="deny") if event["layer"] != "dns"] == []
+    denials = [event for event in agent.events(decision="deny") if event["layer"] != "dns"]
+    assert not denials, str(denials)
     assert lab.wait_event(event="reconciled", run_id=agent.id)["findings"] == []
     assert chain_verifies(lab)
     assert "Traceback" not in lab.daemon_log.read_text()
