@@ -1,10 +1,10 @@
 FROM docker.io/library/debian:bookworm-slim AS build
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev python3-venv
-COPY pyproject.toml README.md LICENSE /src/
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev python3-dev python3-venv
+COPY pyproject.toml hatch_build.py README.md LICENSE /src/
 COPY bpf /src/bpf
 COPY ebpf_egress /src/ebpf_egress
 RUN python3 -m venv /opt/ebpf-egress \
-    && /opt/ebpf-egress/bin/pip install /src \
+    && EBPF_EGRESS_MYPYC=1 /opt/ebpf-egress/bin/pip install /src \
     && /opt/ebpf-egress/bin/pip uninstall -y pip setuptools
 COPY cni /src/cni
 COPY gate /src/gate

@@ -22,6 +22,7 @@ help:
 	@echo "make test        run the linters, the unit tests, then the system tests on the real kernel"
 	@echo "make test-unit   run only the unit tests, which need no root"
 	@echo "make lint        run ruff, mypy and import-linter"
+	@echo "make wheel       build a wheel for this platform, with its hot modules compiled"
 	@echo "make bench       measure the cost of enforcement beside its peers"
 
 demo: setup
@@ -43,7 +44,7 @@ lint: $(BIN)/.dev
 
 bench: setup $(BIN)/.dev
 	scripts/setup-packages.sh scripts/packages/bench-*.txt
-	$(SUDO) $(BIN)/python -m benchmarks $(ARGS)
+	$(SUDO) env PYTHONPATH=$(abspath $(PACKAGE)) $(BIN)/python -m benchmarks $(ARGS)
 
 # Rewrite the tables and the plot in docs/performance.md from the last `make bench`.
 bench-docs: $(BIN)/.dev

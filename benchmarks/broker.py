@@ -1,8 +1,8 @@
 """Measure inspected requests and spliced tunnels, beside other proxies with one worker each.
 
 Every proxy verifies the origin, speaks TLS on both sides, logs each request and caches nothing. The peers
-are reverse proxies for the one origin, which spares them the work of interception. The broker keeps its
-verdict on a read that is repeated, so small requests are measured for one URL and for ever new ones.
+are reverse proxies for the one origin, which spares them the work of interception. No two small
+requests have the same path.
 """
 
 import socket
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks.harness import Plan, Row
 from benchmarks.harness.load import ROOMY, enforced_cgroup, wrk
+from benchmarks.harness.processes import memory_bytes
 from benchmarks.harness.servers import LARGE, SMALL, haproxy, nginx, sni_proxy
 from ebpf_egress.lab import Lab
 from ebpf_egress.lab.origins import AcceptedConnection
@@ -22,6 +23,10 @@ HOST = "origin.example.test"
 PROXY = "proxy.example.test"
 MITMPROXY = Path(__file__).parents[1] / ".cache/mitmproxy"
 GIGABYTE = 10**9
+REQUESTS = (
+    ("Inspected requests, each URL new", "distinct", {"Squid": 1.5, "HAProxy": 0.6, "mitmproxy": 15}),
+    ("Inspected requests, each on a new TLS connection", "closing", {"Squid": 1.5, "HAProxy": 0.8}),
+)
 
 
 def rows(plan: Plan) -> Iterator[Row]:
@@ -45,25 +50,18 @@ def inspected(plan: Plan) -> Iterator[Row]:
             "HAProxy": inspecting_haproxy(lab, origin),
         }
 
-        def requests(url: str, cgroup: Path | None = None, distinct: bool = False) -> float:
-            return wrk(lab, url + SMALL, plan.seconds, distinct=distinct, cgroup=cgroup).requests_per_second
+        def requests(urls: str, url: str, cgroup: Path | None = None) -> float:
+            return wrk(lab, url + SMALL, plan.seconds, urls=urls, cgroup=cgroup).requests_per_second
 
         def download(url: str, cgroup: Path | None = None) -> float:
             return wrk(lab, url + LARGE, plan.seconds, 1, cgroup=cgroup).megabytes_per_second
 
         ours = f"https://{HOST}", cgroup
-        found = plan.interleave(
-            ours=partial(requests, *ours), **{n: partial(requests, u) for n, u in peers.items()}
-        )
-        for peer, target in (("Squid", 1.5), ("mitmproxy", 15), ("HAProxy", None)):
-            yield Row(
-                "Inspected requests, one worker", "requests/s", found["ours"], peer, found[peer], target
-            )
-        found = plan.interleave(
-            ours=partial(requests, *ours, distinct=True),
-            Squid=partial(requests, peers["Squid"], distinct=True),
-        )
-        yield Row("Inspected requests, each URL new", "requests/s", found["ours"], "Squid", found["Squid"])
+        for work, urls, targets in REQUESTS:
+            loads = {peer: partial(requests, urls, peers[peer]) for peer in targets}
+            found = plan.interleave(ours=partial(requests, urls, *ours), **loads)
+            for peer, target in targets.items():
+                yield Row(work, "requests/s", found["ours"], peer, found[peer], target)
         found = plan.interleave(ours=partial(download, *ours), Squid=partial(download, peers["Squid"]))
         yield Row("Inspected bulk download", "MB/s", found["ours"], "Squid", found["Squid"], at_least=1.5)
 
@@ -116,10 +114,10 @@ def memory() -> Iterator[Row]:
 
         def added(*words: str) -> float:
             Path(f"/proc/{worker}/clear_refs").write_text("5")  # Forget the peak so far.
-            before = _status(worker, "VmRSS")
+            before = memory_bytes(worker)
             if int(curl(*words)) != GIGABYTE and sink.connections[-1].received < GIGABYTE:
                 raise RuntimeError("the gigabyte did not arrive")
-            return (_status(worker, "VmHWM") - before) / 1e6
+            return (memory_bytes(worker, "VmHWM") - before) / 1e6
 
         lab.egress("ca", check=True)
         curl(f"https://{HOST}/")
@@ -195,7 +193,3 @@ def _swallow(sock: socket.socket, connection: AcceptedConnection) -> None:
     while connection.received < GIGABYTE and (piece := sock.recv(1 << 18)):
         connection.note(piece)
     sock.sendall(b"HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
-
-
-def _status(pid: int, field: str) -> int:
-    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024

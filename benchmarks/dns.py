@@ -30,7 +30,7 @@ def rows(plan: Plan) -> Iterator[Row]:
         # A name may be sent again while its first answer is on the way, but no more than that.
         if len(lab.world.dns.queries) > 10 * NAMES:
             raise RuntimeError("the answers did not come from the caches")
-        yield Row("Cached lookups", "queries/s", found["ours"], "dnsmasq", found["peer"], at_least=0.5)
+        yield Row("Cached lookups", "queries/s", found["ours"], "dnsmasq", found["peer"], at_least=1)
 
 
 def dnsperf(lab: Lab, server: str, queries: Path, seconds: float, **options: Any) -> float:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ebpf_egress
 from benchmarks.harness import Plan, Row, load
-from benchmarks.harness.traffic import POLICY, Traffic
+from benchmarks.harness.traffic import POLICY, SLICES, Traffic
 from benchmarks.harness.visitor import Visitor
 from ebpf_egress.lab import Lab
 
@@ -24,7 +24,7 @@ def rows(plan: Plan) -> Iterator[Row]:
         chain = [_open(lab, *POLICY)]
         while len(chain) < DEPTH:
             chain.append(_open(lab, "--within", chain[-1]))
-        yield from _traffic(lab, Plan(3 * plan.rounds, plan.seconds).sliced(5), chain[-1])
+        yield from _traffic(lab, plan.sliced(SLICES), chain[-1])
         if not lab.status(chain[0])["budget"]["bytes_out"]["used"]:
             raise RuntimeError("the child's traffic was not charged to its ancestors")
         yield _start(lab, plan.sliced(10), chain[-1])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.harness import Plan, Row
-from benchmarks.harness.traffic import Traffic
+from benchmarks.harness.traffic import SLICES, Traffic
 from ebpf_egress.lab import Lab
 
 LOADS = (
@@ -15,7 +15,7 @@ LOADS = (
 
 
 def rows(plan: Plan) -> Iterator[Row]:
-    plan = plan.sliced(5)
+    plan = plan.sliced(SLICES)
     with Lab() as lab:
         lab.start_daemon()
         traffic = Traffic(lab)

@@ -4,21 +4,21 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.harness import Plan, Row, load, servers
-from benchmarks.harness.traffic import Traffic
+from benchmarks.harness.traffic import SLICES, Traffic
 from ebpf_egress.lab import Lab
 
 LOADS = (
-    ("Bulk TCP upload", "upload", "Gbit/s", 0.97),
-    ("Bulk TCP download", "download", "Gbit/s", 0.97),
-    ("Bulk TLS upload on a tunnel", "tls-upload", "Gbit/s", 0.97),
-    ("New connections", "connections", "/s", 0.90),
+    ("Bulk TCP upload", "upload", "Gbit/s", 0.98),
+    ("Bulk TCP download", "download", "Gbit/s", 0.98),
+    ("Bulk TLS upload on a tunnel", "tls-upload", "Gbit/s", 0.98),
+    ("New connections", "connections", "/s", 0.93),
 )
 
 
 def rows(plan: Plan) -> Iterator[Row]:
     with Lab() as lab:
         lab.start_daemon()
-        yield from _beside_unenforced(lab, Plan(3 * plan.rounds, plan.seconds).sliced(5))
+        yield from _beside_unenforced(lab, Plan(2 * plan.rounds, plan.seconds).sliced(SLICES))
         yield _small_requests(lab, plan)
         for run in lab.status()["runs"]:
             if run["denials"] or not run["budget"]["bytes_out"]["used"]:
@@ -31,9 +31,16 @@ def _beside_unenforced(lab: Lab, plan: Plan) -> Iterator[Row]:
         measure = partial(traffic.measure, mode, plan.seconds)
         found = plan.interleave(ours=partial(measure, cgroup=traffic.enforced_cgroup()), bare=measure)
         yield Row(work, unit, found["ours"], "unenforced", found["bare"], at_least=target)
-    measure = partial(traffic.measure, "upload", plan.seconds)
-    found = plan.interleave(one=partial(measure, cgroup=lab.cgroup()), other=measure)
-    yield Row("Control: bulk TCP upload with no hook", "Gbit/s", found["one"], "unenforced", found["other"])
+    for work, mode, unit, _ in (LOADS[0], LOADS[-1]):
+        measure = partial(traffic.measure, mode, plan.seconds)
+        found = plan.interleave(one=partial(measure, cgroup=lab.cgroup()), other=measure)
+        yield Row(
+            f"Control: {work[0].lower()}{work[1:]} with no hook",
+            unit,
+            found["one"],
+            "unenforced",
+            found["other"],
+        )
 
 
 def _small_requests(lab: Lab, plan: Plan) -> Row:

@@ -11,6 +11,7 @@ from pathlib import Path
 import ebpf_egress
 from benchmarks.harness import Plan, Row
 from benchmarks.harness.load import ROOMY, enforced_cgroup, wrk
+from benchmarks.harness.processes import cpu_seconds
 from benchmarks.harness.servers import SMALL, nginx
 from ebpf_egress.lab import Lab
 
@@ -23,10 +24,12 @@ FlowAccounting._put_on_record = lambda self, size: True
 
 def rows(plan: Plan) -> Iterator[Row]:
     with Lab(broker_workers=1) as ours, Lab(broker_workers=1) as peer:
-        copy = shutil.copytree(Path(ebpf_egress.__file__).parent, peer.dir / "without/ebpf_egress")
+        source_folder = Path(ebpf_egress.__file__).parent
+        copy = shutil.copytree(source_folder, peer.dir / "without/ebpf_egress")
         with (copy / "broker/accounting.py").open("a") as source:
             source.write(WITHOUT)
-        peer.program = ["env", f"PYTHONPATH={copy.parent}", *peer.program]
+        # A compiled method cannot be replaced, so both nodes run the source.
+        ours.env["PYTHONPATH"], peer.env["PYTHONPATH"] = str(source_folder.parent), str(copy.parent)
         cpu: dict[str, list[float]] = {"ours": [], "peer": []}
         labs = {"ours": ours, "peer": peer}
         loads = {
@@ -52,10 +55,7 @@ def start(lab: Lab) -> tuple[Path, int]:
 
 
 def requests(lab: Lab, cgroup: Path, worker: int, seconds: float, cpu: list[float]) -> float:
-    def nanoseconds() -> int:
-        return int(Path(f"/proc/{worker}/schedstat").read_text().split()[0])
-
-    seconds, before = max(1, round(seconds)), nanoseconds()
+    seconds, before = max(1, round(seconds)), cpu_seconds(worker)
     rate = wrk(lab, f"https://{HOST}{SMALL}", seconds, cgroup=cgroup).requests_per_second
-    cpu.append((nanoseconds() - before) / 1000 / (rate * seconds))
+    cpu.append((cpu_seconds(worker) - before) * 1e6 / (rate * seconds))
     return rate

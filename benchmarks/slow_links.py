@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.harness import Plan, Row
 from benchmarks.harness.load import ROOMY, enforced_cgroup
+from benchmarks.harness.processes import memory_bytes
 from benchmarks.harness.servers import nginx
 from ebpf_egress.lab import Lab
 from ebpf_egress.lab.impairment import impaired
@@ -58,7 +59,7 @@ def memory_of_stalled_streams(lab: Lab) -> float:
     [worker] = lab.status()["node"]["broker_pids"]
 
     def peak() -> int:
-        return int(Path(f"/proc/{worker}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        return memory_bytes(worker, "VmHWM")
 
     Path(f"/proc/{worker}/clear_refs").write_text("5")  # Forget the peak so far.
     before, latest = peak(), 0

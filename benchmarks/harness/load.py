@@ -25,13 +25,13 @@ def enforced_cgroup(lab: Lab, *policy: str | Path) -> Path:
 
 
 def wrk(
-    host: Host, url: str, seconds: float, connections: int = 16, *, distinct: bool = False, **options: Any
+    host: Host, url: str, seconds: float, connections: int = 16, *, urls: str = "same", **options: Any
 ) -> Served:
-    """Send keep-alive GETs from one thread. Options are those of `Host.run`. wrk counts whole seconds."""
+    """Send GETs from one thread, for whole seconds. wrk.lua explains `urls`. Options are `Host.run`'s."""
     script = host.site.folder / "wrk.lua"
     script.write_bytes((HERE / "wrk.lua").read_bytes())
     flags = ("-t1", f"-c{connections}", f"-d{max(1, round(seconds))}", "--timeout", "20", "-s", script)
-    output = host.run("wrk", *flags, url, "distinct" if distinct else "same", check=True, **options).stdout
+    output = host.run("wrk", *flags, url, urls, check=True, **options).stdout
     found = json.loads(output.splitlines()[-1])
     if found["errors"] or not found["requests"]:
         raise RuntimeError(f"not every request to {url} succeeded:\n{output}")

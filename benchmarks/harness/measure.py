@@ -1,5 +1,6 @@
 """Contenders are measured in interleaved rounds, which give the rows of the results."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ class Plan:
 
     rounds: int
     seconds: float
+    warm_up: bool = True
 
     def sliced(self, slices: int) -> "Plan":
         """Split the time into more, shorter rounds, for ratios close to 1 that drift would hide."""
@@ -23,10 +25,10 @@ class Plan:
         Every other round goes backwards, so that drift in the machine favours nobody.
         """
         found: dict[str, list[float]] = {name: [] for name in contenders}
-        for number in range(self.rounds + 1):
+        for number in range(self.rounds + self.warm_up):
             for name in list(contenders)[:: -1 if number % 2 else 1]:
                 found[name].append(contenders[name]())
-        return {name: figures[1:] for name, figures in found.items()}
+        return {name: figures[self.warm_up :] for name, figures in found.items()}
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,17 @@ class Row:
     def figure(self) -> float:
         """The target bounds this figure. Ratios are taken within a round, where the noise is shared."""
         return median(self.ratios or self.ours)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Give a 95% confidence interval of `figure`, from the order of the rounds alone.
+
+        Under nine rounds it is their whole range, which for five or fewer has less confidence than that.
+        """
+        ordered = sorted(self.ratios or self.ours)
+        tails = itertools.accumulate(math.comb(len(ordered), below) for below in range(len(ordered)))
+        outside = max(sum(40 * tail <= 2 ** len(ordered) for tail in tails) - 1, 0)
+        return ordered[outside], ordered[-1 - outside]
 
     @property
     def met(self) -> bool | None:

@@ -12,6 +12,21 @@ from benchmarks.harness.results import HEADINGS, LATEST, Results, cells
 
 DOCS = Path(__file__).parents[2] / "docs"
 START, END = "<!-- results: written by `make bench-docs` -->", "<!-- end of results -->"
+# The page leads with the rows whose work, a slash and peer start so.
+LEADING = (
+    "`git clone`",
+    "`pip install`",
+    "`npm install`",
+    "A streamed conversation",
+    "`run -- true`",
+    "A run's first inspected request, sent at once",
+    "Inspected requests, each URL new/Squid",
+    "Bulk TCP upload/",
+    "New connections/",
+    "Cached lookups",
+    "Idle CPU",
+    "Locked map memory, idle/",
+)
 MET, MISSED = "#1f6f8b", "#c8501e"
 
 
@@ -31,7 +46,7 @@ def plot(rows: list[Row], path: Path) -> None:
         power = 1 if row.at_least else -1
         colour = MET if row.met else MISSED
         axes.plot(
-            [min(row.ratios) ** power, max(row.ratios) ** power], [place] * 2, color=colour, alpha=0.4, lw=3
+            [max(end, 0.01) ** power for end in row.interval], [place] * 2, color=colour, alpha=0.4, lw=3
         )
         axes.plot(row.figure**power, place, "o", color=colour)
         axes.plot((row.at_least or row.at_most or 1) ** power, place, "k|", markersize=13)
@@ -43,7 +58,7 @@ def plot(rows: list[Row], path: Path) -> None:
     axes.grid(axis="x", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     keys = [
-        Line2D([], [], color=MET, marker="o", label="median and range: met"),
+        Line2D([], [], color=MET, marker="o", label="median and interval: met"),
         Line2D([], [], color=MISSED, marker="o", label="missed"),
         Line2D([], [], color="k", marker="|", markersize=13, linestyle="", label="target"),
     ]
@@ -63,14 +78,17 @@ def main() -> None:
     described = re.findall(r"^\| `(\w+)` \|", after, re.MULTILINE)  # The table of methods sets the order.
     names = dict.fromkeys([*described, *results.benchmarks])
     rows = [row for name in names for row in results.benchmarks.get(name, ())]
-    compared = [row for row in rows if row.beside]
-    plot([row for row in compared if row.met is not None], DOCS / "performance.png")
+    leading = [row for start in LEADING for row in rows if f"{row.work}/{row.beside}".startswith(start)]
+    rest = [row for row in rows if row not in leading]
+    plot([row for row in leading if row.beside and row.met is not None], DOCS / "performance.png")
     parts = (
         START,
         f"Measured on {results.machine}.",
+        table(leading),
         "![Each ratio beside its target](performance.png)",
-        table(compared),
-        table([row for row in rows if not row.beside]),
+        "### Other figures",
+        table([row for row in rest if row.beside]),
+        table([row for row in rest if not row.beside]),
         END,
     )
     page.write_text(before + "\n\n".join(parts) + after)

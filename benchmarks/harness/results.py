@@ -45,14 +45,16 @@ def this_machine() -> str:
 
 
 def cells(row: Row) -> tuple[str, ...]:
-    """Cells show medians. The spread is the range of the ratio, or of our figure if there is no peer."""
+    """Cells show medians. The interval is that of the ratio, or of our figure if there is no peer."""
     ours = f"{number(median(row.ours))} {row.unit}"
     beside = ratio = target = ""
+    low, high = row.interval
     if row.beside:
         beside = f"{row.beside}: {number(median(row.theirs))}"
-        ratio = f"{row.figure:.2f}x ({min(row.ratios):.2f} to {max(row.ratios):.2f})"
+        digits = 3 if len(row.ratios) >= 100 else 2
+        ratio = f"{row.figure:.{digits}f}x ({low:.{digits}f} to {high:.{digits}f})"
     elif len(row.ours) > 1:
-        ours += f" ({number(min(row.ours))} to {number(max(row.ours))})"
+        ours += f" ({number(low)} to {number(high)})"
     if row.met is not None:
         bound = f"≥ {row.at_least:g}" if row.at_least is not None else f"≤ {row.at_most:g}"
         target = f"{bound}{'x' if row.beside else ' ' + row.unit}, {'met' if row.met else 'missed'}"

@@ -38,6 +38,7 @@ def nginx(lab: Lab, name: str, *, http2: bool = False, directives: str = "") -> 
                 ssl_certificate {issued.certificate};
                 ssl_certificate_key {issued.key};
                 root {lab.dir}/www;
+                location {SMALL}/ {{ try_files {SMALL} =404; }}
                 {directives}
             }}
         }}
@@ -49,7 +50,7 @@ def nginx(lab: Lab, name: str, *, http2: bool = False, directives: str = "") -> 
 
 def haproxy(lab: Lab, sections: str, port: int, host: Host | None = None) -> subprocess.Popen[str]:
     """Start HAProxy on the node, or `host`, with these sections after our `global` and `defaults`."""
-    head = "global\n nbthread 1\n maxconn 400\ndefaults\n"
+    head = "global\n nbthread 1\n maxconn 1100\ndefaults\n"
     timeouts = "".join(f" timeout {kind} 30s\n" for kind in ("connect", "client", "server"))
     config = lab.write(f"haproxy-{port}.cfg", f"{head}{timeouts}{sections}\n")
     return (host or lab).serve("haproxy", "-db", "-f", config, port=port)

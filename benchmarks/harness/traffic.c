@@ -1,10 +1,11 @@
-/* TCP and TLS load, and its server. A client prints one figure, or exits 1 at the first thing that fails.
+/* TCP and TLS load, and its server. A client prints figures, or exits 1 at the first thing that fails.
  *
  *   traffic serve ADDRESS PORT [PEM]
- *   traffic upload|download|tls-upload NAME PORT SECONDS     Gbit/s on one connection
- *   traffic connections NAME PORT SECONDS                    connections a second, eight at a time
- *   traffic connect-cost NAME PORT SECONDS                   microseconds in connect(), one at a time
+ *   traffic upload|download|tls-upload NAME PORT     Gbit/s on one connection
+ *   traffic connections NAME PORT                    connections a second, eight at a time
+ *   traffic connect-cost NAME PORT                   microseconds in connect(), one at a time
  *
+ * A client makes its load once for each line of its input, which says for how many seconds.
  * A connection's first byte says what it is for. An upload is answered with the count of bytes received.
  */
 #define _GNU_SOURCE
@@ -15,6 +16,7 @@
 #include <signal.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -181,9 +183,24 @@ static void listen_and_serve(const char *pem)
 	in_threads(serve);
 }
 
+static int measure(const char *mode, const char *name, double seconds)
+{
+	double started = now(), spent = 0;
+	deadline = started + seconds;
+	alarm(seconds + PATIENCE);
+	if (!strcmp(mode, "connect-cost")) {
+		uintptr_t count = (uintptr_t)ping(&spent);
+		return dprintf(1, "%f\n", spent / count * 1e6) < 0;
+	}
+	double done = !strcmp(mode, "connections") ? in_threads(ping) :
+		      !strcmp(mode, "download")	   ? download() * 8e-9 :
+						     upload(name) * 8e-9;
+	return dprintf(1, "%f\n", done / (now() - started)) < 0;
+}
+
 int main(int argc, char **argv)
 {
-	if (argc < 4 || (argc < 5 && strcmp(argv[1], "serve")))
+	if (argc < 4)
 		errx(2, "usage: see the top of traffic.c");
 	const char *mode = argv[1], *name = argv[2];
 	if (getaddrinfo(name, argv[3], &(struct addrinfo){ .ai_socktype = SOCK_STREAM }, &peer))
@@ -194,17 +211,13 @@ int main(int argc, char **argv)
 	if (!strcmp(mode, "tls-upload"))
 		context = SSL_CTX_new(TLS_client_method());
 
-	double started = now(), spent = 0;
-	deadline = started + atof(argv[4]);
-	alarm(atof(argv[4]) + PATIENCE);
-	if (!strcmp(mode, "connect-cost")) {
-		uintptr_t count = (uintptr_t)ping(&spent);
-		printf("%f\n", spent / count * 1e6);
-		return 0;
+	/* Each load has a process of its own, so that no lucky place in memory favours one client throughout. */
+	for (double seconds; scanf("%lf", &seconds) == 1;) {
+		int status;
+		if (!fork())
+			_exit(measure(mode, name, seconds));
+		if (wait(&status) < 0 || status)
+			return 1;
 	}
-	double done = !strcmp(mode, "connections") ? in_threads(ping) :
-		      !strcmp(mode, "download")	   ? download() * 8e-9 :
-						     upload(name) * 8e-9;
-	printf("%f\n", done / (now() - started));
 	return 0;
 }

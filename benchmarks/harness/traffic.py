@@ -1,8 +1,8 @@
 """`traffic.c` makes plain and TLS load, with client and server each on a core of its own."""
 
 import os
+import subprocess
 from pathlib import Path
-from typing import Any
 
 from benchmarks.harness import load
 from ebpf_egress.lab import Host, Lab
@@ -10,11 +10,14 @@ from ebpf_egress.lab import Host, Lab
 NAME = "load.example.test"
 PLAIN_PORT, TLS_PORT = 9000, 443
 POLICY = ("--allow", f"tcp://{NAME}:{PLAIN_PORT}", "--allow", NAME, *load.ROOMY)
+# The machine's speed wanders within a second, so contenders take this many turns in each.
+SLICES = 50
 
 
 class Traffic:
     def __init__(self, lab: Lab) -> None:
         self._lab = lab
+        self._clients: dict[tuple[str, Host | None, Path | None], subprocess.Popen[str]] = {}
         self._program = load.compile_c(lab, load.HERE / "traffic.c", "-pthread", "-lssl", "-lcrypto")
         self.address = lab.world.place(NAME)
         # Or each round would be slowed by the sockets that the last one left in TIME-WAIT.
@@ -31,17 +34,16 @@ class Traffic:
         self._lab.egress("attach", "--interface", guest.interface, *POLICY, check=True)
         return guest
 
-    def measure(self, mode: str, seconds: float, host: Host | None = None, **options: Any) -> float:
-        """Run a client on the node or `host`. The modes are in `traffic.c`; options are `Host.run`'s."""
-        port = TLS_PORT if mode == "tls-upload" else PLAIN_PORT
-        client = (
-            "taskset",
-            "-c",
-            min(os.sched_getaffinity(0)),
-            self._program,
-            mode,
-            NAME,
-            port,
-            str(seconds),
-        )
-        return float((host or self._lab).run(*client, check=True, **options).stdout)
+    def measure(
+        self, mode: str, seconds: float, host: Host | None = None, cgroup: Path | None = None
+    ) -> float:
+        """Make a load from the node or `host`. The modes are in `traffic.c`. Each client is started once."""
+        if (mode, host, cgroup) not in self._clients:
+            port = TLS_PORT if mode == "tls-upload" else PLAIN_PORT
+            words = "taskset", "-c", min(os.sched_getaffinity(0)), self._program, mode, NAME, port
+            self._clients[mode, host, cgroup] = (host or self._lab).popen(*words, cgroup=cgroup)
+        client = self._clients[mode, host, cgroup]
+        print(seconds, file=client.stdin, flush=True)
+        if not (client.stdout and (figure := client.stdout.readline())):
+            raise RuntimeError(f"the {mode} load failed: {client.communicate()[1]}")
+        return float(figure)

@@ -6,10 +6,14 @@ function done(summary)
         e.connect + e.read + e.write + e.status + e.timeout))
 end
 
--- With the argument "distinct", no two requests are the same, so no verdict or response can be reused.
+-- With the argument "distinct", no two requests have the same path.
+-- With "closing", each has a new connection too.
 function init(args)
-    if args[1] == "distinct" then
-        local before, after = wrk.format(nil, wrk.path .. "?n=@"):match("(.*)@(.*)")
+    if args[1] == "closing" then
+        wrk.headers["Connection"] = "close"
+    end
+    if args[1] ~= "same" then
+        local before, after = wrk.format(nil, wrk.path .. "/@"):match("(.*)@(.*)")
         local count = 0
         request = function()
             count = count + 1

@@ -119,13 +119,18 @@ def recover(folder: str, log_folder: str, log: Callable[[list[BrokerEvent], int]
         for name in os.listdir(folder):
             if name.endswith(_SUFFIX):
                 with open(path := os.path.join(folder, name), "rb") as file:
-                    try:
-                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    except BlockingIOError:
-                        continue
-                    if not log(*_unlogged(file.fileno(), log_folder)):
-                        return
-                    os.unlink(path)
+                    if _is_abandoned(file.fileno()):
+                        if not log(*_unlogged(file.fileno(), log_folder)):
+                            return
+                        os.unlink(path)
+
+
+def _is_abandoned(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _unlogged(file: int, log_folder: str) -> tuple[list[BrokerEvent], int]:

@@ -1,6 +1,7 @@
 """Debits the bytes of one request or tunnel, and logs its events."""
 
 from time import time
+from typing import Final
 
 from ebpf_egress.audit.decisions import FREE, decision_event
 from ebpf_egress.audit.log.records import timestamp
@@ -26,7 +27,7 @@ from ebpf_egress.policy.matchers.secrets import redacted
 _SEARCHED_PATH_BYTES = 2 * LOGGED_PATH_BYTES
 # A request that is logged later than this after it left is given that time, and not the time of logging.
 _PROMPT_SECONDS = 0.05
-_UNJUDGED = refused(Reason.MALFORMED_REQUEST)
+_UNJUDGED: Final = refused(Reason.MALFORMED_REQUEST)
 
 
 class FlowAccounting:
@@ -48,13 +49,17 @@ class FlowAccounting:
 
     path: str | None = None
     _remaining: Remaining | None = None
-    _bytes_out = _destinations = 0  # These have been debited since the flow's last event.
+    _bytes_out = 0  # These have been debited since the flow's last event.
+    _destinations = 0
     _slot = 0  # This in-flight record holds them until the next event is in the log.
     _recorded: DecisionEvent | None = None
     _recorded_decision: Decision | None = None
-    _flow = _part = _total = 0
+    _flow = 0
+    _part = 0
+    _total = 0
     _began = 0.0
-    _logged = _counted = False
+    _logged = False
+    _counted = False
 
     def __init__(
         self,

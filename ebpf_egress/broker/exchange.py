@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from enum import Enum, auto
 from functools import partial
+from typing import Final
 
 from ebpf_egress.broker import limits
 from ebpf_egress.broker.accounting import FlowAccounting
@@ -45,7 +46,10 @@ class ExchangeStage(Enum):
 
 
 # Reading a member from its class is slow, and this is the hot path.
-HOLDING, WAITING, RELAYING, OVER = ExchangeStage
+HOLDING: Final = ExchangeStage.HOLDING
+WAITING: Final = ExchangeStage.WAITING
+RELAYING: Final = ExchangeStage.RELAYING
+OVER: Final = ExchangeStage.OVER
 
 
 class Exchange:
@@ -61,9 +65,15 @@ class Exchange:
     _hold: FlowHold | None = None
     _unsent_end: Headers | None = None
     """The request ended with these trailers while it was paused."""
-    _paused = _upstream_congested = False
-    _body_bytes = _interims = 0
-    _responding = _responded = _downloads = _retried = _downstream_congested = False
+    _paused = False
+    _upstream_congested = False
+    _body_bytes = 0
+    _interims = 0
+    _responding = False
+    _responded = False
+    _downloads = False
+    _retried = False
+    _downstream_congested = False
 
     def __init__(
         self,
@@ -553,7 +563,7 @@ class Exchange:
             self._downstream.send_body(event)
 
     def _send_refusal(self, reason: Reason) -> None:
-        self._connection.refused_at = self._run.tick
+        self._connection.refused_at = float(self._run.tick)
         decision = self._accounting.decision
         detail = EXPLANATIONS.get(self._accounting.held) or decision.detail
         reply = refusal(reason, self._run.view.id, detail if decision.reason is reason else None)

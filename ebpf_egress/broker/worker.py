@@ -147,6 +147,7 @@ class BrokerWorker:
             ),
             daemon_up=self._daemon_up,
         )
+        asyncio.get_running_loop().call_soon(self._context.tls.warm_up)
 
     def _accept(self, number: int, destination: OriginalDestination) -> None:
         sock, run = self._channel.take_socket(), self._runs.get(number)

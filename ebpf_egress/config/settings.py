@@ -57,6 +57,7 @@ class Settings:
     splice_tunnels: bool = False
     grant_quota: int = 8192
     event_buffer: int | None = None
+    small_tables: bool = False
     programs: str | None = None
 
     @property
@@ -105,6 +106,7 @@ def _read(file: str, node: document.YamlNode, problems: list[Problem]) -> dict[s
         "log_max_size": scalars.limit(_log_size),
         "audit_stdout": _switch,
         "splice_tunnels": _switch,
+        "small_tables": _switch,
         "broker_workers": _count_up_to(64),
         "grant_quota": _count_up_to(1 << 18),
         "event_buffer": _ring_size,

@@ -1,4 +1,4 @@
-"""inotify says which cgroups have been made, even those that are removed again before anybody looks."""
+"""inotify says which cgroups have been made or removed, even if that is undone before anybody looks."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,7 @@ import os
 import struct
 from collections.abc import Iterable
 
-IN_CREATE, IN_Q_OVERFLOW = 0x100, 0x4000
+IN_CREATE, IN_DELETE, IN_Q_OVERFLOW = 0x100, 0x200, 0x4000
 _EVENT = struct.Struct("iIII")  # These are the watch, the mask, a cookie and the length of the name.
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -16,8 +16,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class CgroupMonitor:
     """It watches every folder above a cgroup, since those may be removed and made again too."""
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self, root: str, event: int = IN_CREATE) -> None:
+        self._root, self._event = root, event
         self._fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._folders: dict[int, str] = {}
         self.complete = self._fd >= 0  # It is False while the kernel's limits leave a folder unwatched.
@@ -32,7 +32,7 @@ class CgroupMonitor:
             _libc.inotify_rm_watch(self._fd, watch)
 
     def drain(self) -> set[str]:
-        """Give the cgroups that were made in the watched folders since the last call."""
+        """Give the cgroups that had the event in the watched folders since the last call."""
         made = set()
         with contextlib.suppress(BlockingIOError):
             while self._fd >= 0:
@@ -42,7 +42,7 @@ class CgroupMonitor:
                     at += _EVENT.size + length
                     if mask & IN_Q_OVERFLOW:
                         self.complete = False
-                    elif mask & IN_CREATE and watch in self._folders:
+                    elif mask & self._event and watch in self._folders:
                         name = os.fsdecode(data[at - length : at].rstrip(b"\0"))
                         made.add(f"{self._folders[watch]}/{name}")
         return made
@@ -54,7 +54,7 @@ class CgroupMonitor:
                 folders.add(path)
         added = {}
         for folder in sorted(folders):  # A parent comes first, so that it reports a child that is missing.
-            if (watch := _libc.inotify_add_watch(self._fd, os.fsencode(folder), IN_CREATE)) >= 0:
+            if (watch := _libc.inotify_add_watch(self._fd, os.fsencode(folder), self._event)) >= 0:
                 added[watch] = folder
             elif ctypes.get_errno() != errno.ENOENT:
                 self.complete = False

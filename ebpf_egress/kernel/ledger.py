@@ -236,6 +236,14 @@ class Ledger:
         held = self._held(run)
         return None if held is None else read_entry(held)
 
+    def changed(self) -> set[int]:
+        """Give the runs whose ledgers have changed in any way since the last call."""
+        return self._changes.since_last_call()
+
+    @functools.cached_property
+    def _changes(self) -> libbpf.MapChanges:
+        return libbpf.MapChanges(self._ledgers.fd)
+
     def runs(self) -> set[int]:
         return {key.value for key in self._ledgers}
 

@@ -42,6 +42,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_obj_get": (c_int, c_char_p),
     "bpf_obj_get_info_by_fd": (c_int, c_int, c_void_p, c_void_p),
     "bpf_map_lookup_elem_flags": (c_int, c_int, c_void_p, c_void_p, c_uint64),
+    "bpf_map_lookup_batch": (c_int, c_int, *[c_void_p] * 6),
     "bpf_map_update_elem": (c_int, c_int, c_void_p, c_void_p, c_uint64),
     "bpf_map_delete_elem": (c_int, c_int, c_void_p),
     "bpf_map_get_next_key": (c_int, c_int, c_void_p, c_void_p),
@@ -198,6 +199,37 @@ class Map(Generic[K, V]):
         return [(key, value) for key in self if (value := self.get(key)) is not None]
 
 
+class MapChanges:
+    """This finds which entries of a hash map with 32-bit keys have changed, in one system call."""
+
+    def __init__(self, fd: int) -> None:
+        info = map_info(fd)
+        self._fd, self._size = fd, int(info.value_size)
+        self._keys = (c_uint32 * info.max_entries)()
+        self._values = ctypes.create_string_buffer(info.max_entries * self._size)
+        self._last = b"", b""
+        self._entries: dict[int, bytes] = {}
+
+    def since_last_call(self) -> set[int]:
+        """Give the keys that were added, removed or changed."""
+        count, position, size = c_uint32(len(self._keys)), c_uint32(), self._size
+        buffers = ctypes.byref(position), self._keys, self._values, ctypes.byref(count)
+        if (result := library().bpf_map_lookup_batch(self._fd, None, *buffers, None)) != -errno.ENOENT:
+            checked(result)
+        read = (
+            ctypes.string_at(self._keys, 4 * count.value),
+            ctypes.string_at(self._values, size * count.value),
+        )
+        if read == self._last:
+            return set()
+        keys, values = self._last = read
+        before, places = self._entries, range(0, len(values), size)
+        self._entries = {
+            key: values[at : at + size] for key, at in zip(memoryview(keys).cast("I"), places, strict=True)
+        }
+        return {key for key, value in self._entries.items() if before.pop(key, None) != value} | before.keys()
+
+
 def pinned_map(folder: str, name: str, key: type[K], value: type[V]) -> Map[K, V]:
     return Map(open_pin(f"{folder}/{name}"), key, value)
 
@@ -227,6 +259,7 @@ class ProgramRunner:
         self._run = library().bpf_prog_test_run_opts
 
     def __call__(self) -> int:
-        checked(self._run(self._fd, self._reference))
+        if error := self._run(self._fd, self._reference):
+            checked(error)
         result: int = self._options.result
         return result

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ebpf_egress.errors import CannotEnforce
 from ebpf_egress.kernel import libbpf
@@ -22,6 +24,16 @@ NEVER_PINNED = ("guest_addresses",)
 # These only change what getsockname() shows. The first release lacks them, so they are never pinned, and a
 # cgroup without them has not been open.
 COSMETIC_SECTIONS = ("cgroup/getsockname4", "cgroup/getsockname6")
+# A hash map locks 16 bytes for each entry that it could hold, however few it does.
+SMALL_TABLES = {
+    "grants": 1 << 17,
+    "names": 1 << 16,
+    "tallies": 1 << 16,
+    "rules": 1 << 15,
+    "tickets": 1 << 14,
+    "ticket_stubs": 1 << 14,
+    "events": 4 << 20,
+}
 LOG_LINES = 12
 _WARNING = 0
 
@@ -64,49 +76,72 @@ class Programs:
             os.rename(staged, f"{self.folder}/programs/{name}")
 
 
+class Verified(NamedTuple):
+    """The kernel has accepted these programs, and nothing of them is pinned yet."""
+
+    programs: Programs
+    new_maps: dict[str, int]
+
+    def pin_maps(self) -> Programs:
+        _pin_maps(os.path.dirname(self.programs.folder), self.programs.folder, self.new_maps)
+        for fd in self.new_maps.values():
+            os.close(fd)
+        return self.programs
+
+
 def load(root: str, path: str = OBJECT, event_buffer: int | None = None) -> Programs:
     """Load the object at `path`, keeping the maps pinned under `root` and making those that are missing."""
-    lib = libbpf.library()
-    folder = f"{root}/{FORMAT}"
-    os.makedirs(root, mode=0o700, exist_ok=True)
-    if others := set(os.listdir(root)) - {FORMAT, "staged"}:
-        raise CannotEnforce(
-            f"{root} holds maps of format {min(others)}, and this release reads {FORMAT}; "
-            "nothing was changed: start the release that made them"
-        )
-    fresh = not os.path.isdir(folder)
+    return verify(root, path, event_buffer).pin_maps()
 
+
+def verify(root: str, path: str, event_buffer: int | None, small_tables: bool = False) -> Verified:
+    """Do the slow part of `load`. It seldom needs the GIL, so another thread can work meanwhile."""
+    with contextlib.suppress(FileNotFoundError):
+        if others := set(os.listdir(root)) - {FORMAT, "staged"}:
+            raise CannotEnforce(
+                f"{root} holds maps of format {min(others)}, and this release reads {FORMAT}; "
+                "nothing was changed: start the release that made them"
+            )
+    attempt = functools.partial(_verify, f"{root}/{FORMAT}", path, event_buffer, small_tables)
+    libbpf.library().libbpf_set_print(libbpf.PRINTER())
+    with contextlib.suppress(OSError):  # Hearing libbpf's many messages is slow, so only a retry does.
+        return attempt()
     with _explained(path):
-        handle = lib.bpf_object__open_file(os.fsencode(path), None)
-        if not handle:
-            libbpf.checked(-ctypes.get_errno())
-        try:
-            maps = {lib.bpf_map__name(m).decode(): m for m in _each(lib.bpf_object__next_map, handle)}
-            kept = [name for name in maps if _reuse(name, maps[name], folder)]
-            if event_buffer and "events" in maps and fresh:
-                libbpf.checked(lib.bpf_map__set_max_entries(maps["events"], event_buffer))
-            libbpf.checked(lib.bpf_object__load(handle))
+        return attempt()
 
-            programs = {
-                lib.bpf_program__name(p).decode(): Program(
-                    os.dup(lib.bpf_program__fd(p)),
-                    lib.bpf_program__section_name(p).decode(),
-                    lib.bpf_program__expected_attach_type(p),
-                )
-                for p in _each(lib.bpf_object__next_program, handle)
-            }
-            _require_all(path, folder, {*maps, *(f"programs/{name}" for name in programs)})
-            made = {
-                name: lib.bpf_map__fd(m)
-                for name, m in maps.items()
-                if name not in (*kept, *PINNED_WHILE_USED, *NEVER_PINNED) and "." not in name
-            }
-            _pin_maps(root, folder, made)
-            signature = libbpf.map_info(lib.bpf_map__fd(maps["sandboxes"])).id
-            unpinned = {name: os.dup(lib.bpf_map__fd(maps[name])) for name in NEVER_PINNED if name in maps}
-            return Programs(folder, programs, signature, unpinned=unpinned)
-        finally:
-            lib.bpf_object__close(handle)
+
+def _verify(folder: str, path: str, event_buffer: int | None, small_tables: bool) -> Verified:
+    lib = libbpf.library()
+    if not (handle := lib.bpf_object__open_file(os.fsencode(path), None)):
+        libbpf.checked(-ctypes.get_errno())
+    try:
+        maps = {lib.bpf_map__name(m).decode(): m for m in _each(lib.bpf_object__next_map, handle)}
+        made = {name: m for name, m in maps.items() if not _reuse(name, m, folder)}
+        sizes = (SMALL_TABLES if small_tables else {}) | ({"events": event_buffer} if event_buffer else {})
+        for name in sizes.keys() & made.keys():
+            libbpf.checked(lib.bpf_map__set_max_entries(made[name], sizes[name]))
+        libbpf.checked(lib.bpf_object__load(handle))
+
+        loaded = {lib.bpf_program__name(p).decode(): p for p in _each(lib.bpf_object__next_program, handle)}
+        _require_all(path, folder, {*maps, *(f"programs/{name}" for name in loaded)})
+        programs = {
+            name: Program(
+                os.dup(lib.bpf_program__fd(p)),
+                lib.bpf_program__section_name(p).decode(),
+                lib.bpf_program__expected_attach_type(p),
+            )
+            for name, p in loaded.items()
+        }
+        kept = {
+            name: os.dup(lib.bpf_map__fd(m))
+            for name, m in made.items()
+            if name not in PINNED_WHILE_USED and "." not in name
+        }
+        unpinned = {name: kept.pop(name) for name in NEVER_PINNED if name in kept}
+        signature = libbpf.map_info(lib.bpf_map__fd(maps["sandboxes"])).id
+        return Verified(Programs(folder, programs, signature, unpinned=unpinned), kept)
+    finally:
+        lib.bpf_object__close(handle)
 
 
 def _each(following: Callable[[int, int | None], int | None], handle: int) -> Iterator[int]:
@@ -170,6 +205,7 @@ def _pin_maps(root: str, folder: str, maps: dict[str, int]) -> None:
     """Pin new maps. A node's first set is renamed into place, so it appears whole or not at all."""
     target = folder
     if not os.path.isdir(folder):
+        os.makedirs(root, mode=0o700, exist_ok=True)
         target = f"{root}/staged"
         shutil.rmtree(target, ignore_errors=True)
         os.makedirs(f"{target}/programs")

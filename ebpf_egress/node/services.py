@@ -42,6 +42,7 @@ from ebpf_egress.runs.credential_use import masked_alert
 from ebpf_egress.runs.decisions import true_destination
 from ebpf_egress.runs.failures import count_failure
 from ebpf_egress.runs.hooks import Hooks
+from ebpf_egress.runs.lifecycle import Phase
 from ebpf_egress.runs.run import Run
 from ebpf_egress.runs.sandbox import Sandbox
 from ebpf_egress.runs.table import RunTable
@@ -132,6 +133,9 @@ class SandboxServices:
         if not sandbox.cgroup and (steering := self._hooks.steering_namespace):
             listeners.store_steering(self.store, steering)
         listeners.store_listeners(self.store, sandbox.number, namespace, sockets)
+        rules = sandbox.run.policy.rules if sandbox.run.life.phase is Phase.STARTING else ()
+        if any(rule.inspects(to) for rule in rules for to in rule.destinations):
+            self.broker.expect(sandbox.run.number)
 
     def close(self, sandbox: Sandbox) -> None:
         listeners.drop_listeners(self.store, sandbox.number)

@@ -1,6 +1,7 @@
 """Passes connections and policies to the broker's workers, and the workers from one daemon to the next."""
 
 import asyncio
+import contextlib
 import socket
 import time
 from collections.abc import Coroutine, Iterator, Sequence
@@ -108,7 +109,7 @@ class _WorkerAssignment:
 
 
 class BrokerPool:
-    """A run's new connections all go to one worker. Workers start on first need.
+    """A run's new connections all go to one worker. Workers start when a run may need one.
 
     After a restart, the last daemon's workers drain: they serve the connections that they have, and exit.
     """
@@ -120,6 +121,7 @@ class BrokerPool:
         self._host, self._size, self._settings = host, max(1, size), settings
         self._workers: dict[WorkerProcess, dict[int, _WorkerAssignment]] = {}  # The oldest comes first.
         self._runs: dict[int, _WorkerAssignment] = {}  # These take the new connections.
+        self._expected: set[int] = set()  # These have inspected rules, whether or not they have connected.
         self._cookies: dict[int, CookieDigests] = {}  # Only a run that has met a restart has any.
         self._resuming: list[asyncio.Future[None]] = []
         self._health = WorkerHealth()
@@ -138,6 +140,14 @@ class BrokerPool:
     def problem(self) -> str | None:
         """This says why inspected requests fail, if workers cannot start or keep dying."""
         return self._health.problem(time.monotonic())
+
+    def expect(self, run: int) -> None:
+        """Start the worker that a new run would get, so that it is ready by the run's first request."""
+        self._expected.add(run)
+        current = sum(not worker.draining for worker in self._workers)
+        if current < self._size and current < len(self._expected.union(self._runs)):
+            with contextlib.suppress(OSError):  # Its first connection tries again, and reports the failure.
+                self._add(spawn_worker())
 
     def hand_over(self, sock: socket.socket, view: RunView, destination: OriginalDestination) -> None:
         """Give a steered connection to the run's worker. The socket is no longer the caller's."""
@@ -174,6 +184,7 @@ class BrokerPool:
     async def end(self, run: int) -> None:
         """Reset the run's connections and forget it. Return once its last event is recorded."""
         self._runs.pop(run, None)
+        self._expected.discard(run)
         self._cookies.pop(run, None)
         self._successors = {old: new for old, new in self._successors.items() if new != run}
         calls = []
@@ -262,6 +273,7 @@ class BrokerPool:
             runs[new], assignment.revision = runs.pop(old), view.revision
             assignment.worker.channel.send(UpdateRun(view))
             self._successors = {k: new if v == old else v for k, v in self._successors.items()} | {old: new}
+        self._expected.discard(old)
         if old in self._runs:
             self._runs[new] = self._runs.pop(old)
         if old in self._cookies:

@@ -1,7 +1,6 @@
 """The closed set of capabilities, and which of them a request or a response needs."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 
 READ = "read-only-fetch"
 FORM = "form-submission"
@@ -75,7 +74,6 @@ def needed_by_request(
     return frozenset(needed)
 
 
-@lru_cache(maxsize=32)
 def needed_by_response(content_type: str | None, content_disposition: str | None = None) -> frozenset[str]:
     # RFC 6266: a disposition that the client does not know is an attachment.
     disposition = media_type(content_disposition)

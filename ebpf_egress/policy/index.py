@@ -10,6 +10,7 @@ from ebpf_egress.model.ports import shared_ports
 from ebpf_egress.policy import names
 from ebpf_egress.policy.destinations import Destination
 from ebpf_egress.policy.paths import Segments
+from ebpf_egress.policy.payloads import BODYLESS, PayloadClass
 from ebpf_egress.policy.rules import Rule
 
 T = TypeVar("T")
@@ -130,6 +131,19 @@ class PathTree:
                 found += node.entries
         return found, (depth, level[0].example)
 
+    def depth_of(self, segments: list[str]) -> int:
+        """Count the first segments of a path that the start of some entry's prefix may match."""
+        level, depth = [self], 0
+        for segment in segments:
+            below: list[PathTree] = []
+            for node in level:
+                if node.children and segment:
+                    below += filter(None, (node.children.get(segment.lower()), node.children.get("*")))
+            if not below:
+                break
+            level, depth = below, depth + 1
+        return depth
+
     def touching(self, prefix: Segments) -> Iterator[IndexEntry]:
         """Yield the entries whose prefix agrees with this one as far as both go."""
         pending, prefix = [(self, 0)], _keys(prefix)
@@ -143,12 +157,30 @@ class PathTree:
 class HostEntries:
     """The entries for one host pattern."""
 
-    __slots__ = ("entries", "ports", "ranges")
+    __slots__ = ("bodyless", "entries", "excepting", "ports", "ranges", "reads_whole_url")
 
     def __init__(self) -> None:
         self.entries: list[IndexEntry] = []
         self.ports: dict[int, dict[str, PathTree]] = {}
         self.ranges: dict[range, dict[str, PathTree]] = {}
+        # These say what the rules ask of a URL, beyond a prefix.
+        self.excepting: list[Destination] = []
+        self.bodyless: dict[str, PayloadClass] = {}
+        self.reads_whole_url = False
+
+    def add(self, entry: IndexEntry) -> None:
+        _, rule, destination = entry
+        self.entries.append(entry)
+        if destination.more_ports:
+            schemes = self.ranges.setdefault(destination.ports, {})
+        else:
+            schemes = self.ports.setdefault(destination.port, {})
+        schemes.setdefault(destination.scheme, PathTree(entry)).add(entry)
+        if destination.excepted:
+            self.excepting.append(destination)
+        if rule.payload.name in BODYLESS:
+            self.bodyless[rule.payload.name] = rule.payload
+        self.reads_whole_url |= bool(rule.operations or (rule.credential and rule.credential.signs))
 
     def trees_at(self, port: int) -> Collection[PathTree]:
         if not self.ranges:
@@ -171,14 +203,7 @@ class RuleIndex:
         )
         hosts: dict[str, HostEntries] = {}
         for entry in self.entries:
-            destination = entry.destination
-            group = hosts.setdefault(destination.host, HostEntries())
-            group.entries.append(entry)
-            if destination.more_ports:
-                schemes = group.ranges.setdefault(destination.ports, {})
-            else:
-                schemes = group.ports.setdefault(destination.port, {})
-            schemes.setdefault(destination.scheme, PathTree(entry)).add(entry)
+            hosts.setdefault(entry.destination.host, HostEntries()).add(entry)
         self._hosts = hosts
         self.matching_hosts = HostTable(hosts).matching
 

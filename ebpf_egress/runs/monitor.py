@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 
 from ebpf_egress.errors import CannotEnforce
@@ -14,6 +15,7 @@ from ebpf_egress.runs.departures import Departures
 from ebpf_egress.runs.hooks import Hooks
 from ebpf_egress.runs.lifecycle import ReleaseRequested
 from ebpf_egress.runs.manager import RunManager
+from ebpf_egress.runs.resting import RestingSandboxes
 from ebpf_egress.runs.run_log import RunLog
 from ebpf_egress.runs.sandbox import Sandbox
 from ebpf_egress.text import duration
@@ -36,20 +38,21 @@ class SandboxMonitor:
     ) -> None:
         self._manager, self._changes, self._log = manager, changes, log
         self._ledger, self._hooks, self._background = ledger, hooks, background
-        self._departures = departures
+        self._departures, self._resting = departures, RestingSandboxes(ledger)
 
     async def look_at(self, sandboxes: list[Sandbox], can_open_files: bool) -> None:
         """A daemon that has no descriptor left can read the ledgers, but cannot look at the sandboxes."""
-        gone = []
+        gone, sandboxes = [], self._resting.awake(sandboxes)
         for count, sandbox in enumerate(sandboxes, 1):
             try:
-                if _settled(sandbox):
-                    self._look_at_run(sandbox)
+                due = self._look_at_run(sandbox) if _settled(sandbox) else 0.0
                 if _settled(sandbox) and can_open_files:
                     if self._is_gone(sandbox.point):
                         gone.append(sandbox)
                     elif self._hooks.has_new_devices(sandbox):
                         self._background.start(self._hook_new_links(sandbox))
+                    else:
+                        self._resting.rest(sandbox, due)
             except Exception:  # One run's failure is no reason to miss the others.
                 logger.exception("cannot watch run %s", sandbox.run.id)
             if not count % SANDBOXES_AT_A_TIME:
@@ -79,13 +82,16 @@ class SandboxMonitor:
             if sandbox.run.active:
                 self._background.start(self._changes.put_in_force(sandbox.run))
 
-    def _look_at_run(self, sandbox: Sandbox) -> None:
-        run = sandbox.run
+    def _look_at_run(self, sandbox: Sandbox) -> float:
+        """Give the time on the boot clock at which time alone next gives cause to look."""
+        run, due = sandbox.run, 0.0
         if entry := self._ledger.read(run.number):
             run.tally_entries = entry.tally_count
             if entry.state != "active" or entry.is_due(boot_ns()):
                 self._manager.check(run)
             self._log.watch(run, entry)
+            expiry = math.inf if run.next_expiry is None else run.next_expiry - run.record.clock_offset
+            due = min(self._log.next_watch(run, entry), expiry, (entry.deadline or math.inf) / 1e9)
         if run.active and run.next_expiry is not None and run.now() >= run.next_expiry:
             self._background.start(self._changes.put_in_force(run))
         if not run.active and run.record.on_terminal == "kill":
@@ -95,6 +101,7 @@ class SandboxMonitor:
             message = f"nobody reauthorized run {run.id} within {duration(grace)}, so its sandbox is killed"
             self._log.alert_once(run, "kill-after", message)
             sandbox.processes.kill()
+        return due
 
     def _is_gone(self, point: AttachPoint) -> bool:
         return self._hooks.is_gone(point) or (

@@ -16,6 +16,7 @@ from ebpf_egress.audit.log.writer import LogUnwritable
 from ebpf_egress.errors import EgressError
 from ebpf_egress.kernel.ledger import Ledger, LedgerEntry
 from ebpf_egress.model import events
+from ebpf_egress.model.dimensions import WINDOW
 from ebpf_egress.model.reconciliation import Reconciliation
 from ebpf_egress.model.status import BudgetUsage, Totals
 from ebpf_egress.policy.effective import Policy
@@ -158,6 +159,15 @@ class RunLog:
         if uptime() - when >= SUMMARY_SECONDS and figures != told:
             run.summarised = (uptime(), figures[0], figures[1])
             self._journal.emit(self._with_totals(run, events.Summary))
+
+    def next_watch(self, run: Run, entry: LedgerEntry) -> float:
+        """Give the time on the boot clock at which `watch` may next log something, if nothing changes."""
+        times, window = [run.expiries_due[1] - run.record.clock_offset], run.policy.budget.limit(WINDOW)
+        if entry.deadline and window and WINDOW.name not in run.record.alerted:
+            times.append(entry.deadline / 1e9 - (1 - ALERT_SHARE) * window)
+        if (summary := run.summarised[0] + SUMMARY_SECONDS) > uptime():
+            times.append(summary)
+        return min(times)
 
     def end(self, run: Run, done: Callable[[], None], logged_before: bool) -> None:
         """Log a run's end and notify of it. `done` is called once it is in the log, which may be later."""

@@ -12,8 +12,11 @@ def full_name(connection: DownstreamConnection, host: str) -> str:
 
     A host that a rule names or that is denied is never short for another. Under `**`, only one label is.
     """
+    names = connection.destination.names
+    if len(names) == 1 and names[0] == host:
+        return host
     prefix = f"{host}."
-    full = next((name for name in connection.destination.names if name.startswith(prefix)), None)
+    full = next((name for name in names if name.startswith(prefix)), None)
     if full is None or is_address(host):
         return host
     decision = name_decision(connection.run.policy, host, connection.run.now())

@@ -100,9 +100,13 @@ class RequestHead:
     def copy(self) -> "RequestHead":
         """Return a shallow copy. Replace its `headers` rather than changing the list, which is shared."""
         # copy.copy() is several times slower, and this runs for each request that gets a credential.
-        new = RequestHead.__new__(RequestHead)
-        new.scheme, new.host, new.port, new.authority = self.scheme, self.host, self.port, self.authority
-        new.method, new.target, new.headers, new.fields = self.method, self.target, self.headers, self.fields
+        new = RequestHead(self.scheme, self.port, self.method, self.target, [])
+        new.host, new.authority, new.headers, new.fields = (
+            self.host,
+            self.authority,
+            self.headers,
+            self.fields,
+        )
         new.length, new.states_length, new.payload_class = self.length, self.states_length, self.payload_class
         new.http2, new.websocket = self.http2, self.websocket
         new.client_certificate = self.client_certificate

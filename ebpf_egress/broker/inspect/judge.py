@@ -5,6 +5,7 @@ body must be seen first, and hands that body to the matchers of each rule that w
 """
 
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from ebpf_egress.broker import limits
@@ -23,6 +24,7 @@ from ebpf_egress.policy.capabilities import (
     needed_by_response,
 )
 from ebpf_egress.policy.credentials import presented_in
+from ebpf_egress.policy.decide.urls import UrlMatcher
 from ebpf_egress.policy.decide.verdict import (
     Decision,
     allowed_instead,
@@ -42,6 +44,7 @@ from ebpf_egress.policy.request import RequestFacts
 from ebpf_egress.policy.rules import Rule
 
 _ENFORCED_IN_OBSERVE_MODE = (Reason.HOST_DENIED, Reason.ADDRESS_GUARD)
+_PATH_FIELD = RequestFacts._fields.index("path")  # The query follows it.
 
 
 class BufferMode(IntEnum):
@@ -62,32 +65,65 @@ class Verdict(NamedTuple):
     redaction: Redaction | None = None
 
 
+class _LikeRequests:
+    """These requests have no body, and differ only in their paths and queries."""
+
+    def __init__(self, facts: RequestFacts, urls: UrlMatcher) -> None:
+        self.urls = urls
+        self.verdicts: dict[object, Verdict] = {}
+        fields: tuple[object, ...] = facts
+        self._before, self._after = fields[:_PATH_FIELD], fields[_PATH_FIELD + 2 :]
+
+    def facts_at(self, target: bytes) -> RequestFacts:
+        path, _, query = target.decode("ascii", "surrogateescape").partition("?")
+        return tuple.__new__(RequestFacts, (*self._before, path, query, *self._after))
+
+
 class Judge:
     """Judges the requests of one run under one revision of its policy."""
 
     def __init__(self, policy: Policy, observe: bool) -> None:
         self.policy = policy
         self._observe = observe
-        self._repeated: dict[tuple[object, ...], Verdict] = {}
+        self._repeated: dict[object, _LikeRequests] = {}
+        self._kept = 0
 
     def passes(self, decision: Decision) -> bool:
         """Say whether the request may go on: it is allowed, or observe mode lets its denial pass."""
         return decision.allowed or (self._observe and decision.reason not in _ENFORCED_IN_OBSERVE_MODE)
 
     def head(self, request: RequestHead, foreign_cookies: list[str], now: float) -> Verdict:
-        """Judge a head. A repeated request with no body, as in polling, keeps its verdict until expiry."""
-        if request.length != 0 or request.websocket or request.payload_class is not None or foreign_cookies:
+        """Judge a head. With no body, its verdict is kept for others with these headers and a like URL."""
+        has_more = request.length != 0 or request.websocket or request.payload_class is not None
+        if has_more or foreign_cookies or len(request.headers) > limits.REPEATED_HEADERS:
             return self._head(request, foreign_cookies, now)
-        key = (request.scheme, request.host, request.port, request.method, request.target, *request.headers)
-        verdict = self._repeated.get(key)
-        if verdict and verdict.decision.rule and verdict.decision.rule.live(now):
-            return verdict
+        like = self._like(request)
+        facts = like.facts_at(request.target)
+        signature = like.urls.signature(facts.path or "", facts)
+        key = request.target if signature is None else tuple(signature)
+        verdict = like.verdicts.get(key)
+        if verdict and (rule := verdict.decision.rule) and rule.live(now):
+            return verdict if signature is None else Verdict(verdict.decision, facts, verdict.buffering)
         verdict = self._head(request, foreign_cookies, now)
-        if verdict.decision.allowed and len(request.headers) <= limits.REPEATED_HEADERS:
-            if len(self._repeated) >= limits.REPEATED_VERDICTS:
-                self._repeated.clear()
-            self._repeated[key] = verdict
+        if verdict.decision.allowed and not verdict.decision.passed_over:  # That rule might expire first.
+            if self._kept >= limits.REPEATED_VERDICTS:
+                self._forget()
+            like.verdicts[key] = verdict
+            self._kept += 1
         return verdict
+
+    def _like(self, request: RequestHead) -> _LikeRequests:
+        key = (request.scheme, request.host, request.port, request.method, tuple(request.headers))
+        if (like := self._repeated.get(key)) is None:
+            if len(self._repeated) >= limits.REPEATED_VERDICTS:
+                self._forget()
+            urls = UrlMatcher(self.policy.index, request.host, request.port)
+            like = self._repeated[key] = _LikeRequests(_facts(request, []), urls)
+        return like
+
+    def _forget(self) -> None:
+        self._repeated.clear()
+        self._kept = 0
 
     def _head(self, request: RequestHead, foreign_cookies: list[str], now: float) -> Verdict:
         facts = _facts(request, foreign_cookies)
@@ -215,8 +251,10 @@ class Judge:
 
     def response(self, verdict: Verdict, response: ResponseHead, now: float) -> Decision | None:
         """Judge a response that is a file transfer. Return None for any other."""
-        kind, disposition = response.fields.get(b"content-type"), response.fields.get(b"content-disposition")
-        if response.bodyless or not needed_by_response(_text(kind), _text(disposition)):
+        fields = response.fields
+        if response.bodyless or not _is_download(
+            fields.get(b"content-type"), fields.get(b"content-disposition")
+        ):
             return None
         rule = verdict.decision.rule
         if rule is None or DOWNLOAD in rule.capabilities:
@@ -338,6 +376,11 @@ def _can_replace(other: Rule, rule: Rule) -> bool:
     injected = [r.credential if r.credential and r.credential.name else None for r in (rule, other)]
     reaches = set(rule.networks) <= set(other.networks) and set(other.then_drop) <= set(rule.then_drop)
     return other.payload.name in ("any", rule.payload.name) and injected[0] == injected[1] and reaches
+
+
+@lru_cache(maxsize=32)
+def _is_download(content_type: bytes | None, disposition: bytes | None) -> bool:
+    return bool(needed_by_response(_text(content_type), _text(disposition)))
 
 
 def _text(value: bytes | None) -> str | None:

@@ -1,5 +1,6 @@
 """Makes and caches a worker's TLS contexts, for both downstream and upstream connections."""
 
+import contextlib
 import os
 import ssl
 import time
@@ -8,6 +9,7 @@ from collections import OrderedDict
 from ebpf_egress.broker import limits
 from ebpf_egress.config.roots import system_context
 from ebpf_egress.config.secret_formats import load_certificate
+from ebpf_egress.errors import EgressError
 from ebpf_egress.pki.authority import CertificateAuthority
 from ebpf_egress.pki.files import CERTIFICATE_FILE, FileVersion, file_version
 
@@ -27,6 +29,14 @@ class TlsContexts:
         self._authority: CertificateAuthority | None = None
         self._leaves: OrderedDict[str, tuple[float, ssl.SSLContext]] = OrderedDict()
         self._verifying: dict[tuple[bool, bytes | None], ssl.SSLContext] = {}
+
+    def warm_up(self) -> None:
+        """Read the roots and the CA before the first connection needs them. That one reports any fault."""
+        with contextlib.suppress(OSError, EgressError):
+            for http2 in (False, True):
+                self.client_context(http2)
+            if os.path.exists(self._certificate):
+                self.server_context("localhost")
 
     def server_context(self, host: str) -> ssl.SSLContext:
         """Return a context that presents a certificate for `host`, signed by the node's CA."""

@@ -30,9 +30,8 @@ class UpstreamHttp1:
         self._reader = http1.ResponseReader()
         self._request: RequestHead
         self._listener: ResponseListener | None = None
-        self._used = self._unanswered = self._sending = self._in_body = self._answered = self._upgraded = (
-            False
-        )
+        self._used = self._unanswered = self._sending = False
+        self._in_body = self._answered = self._upgraded = False
         transport.handler = self
 
     def send(self, listener: ResponseListener, request: RequestHead, head: bytes) -> "UpstreamHttp1":

@@ -71,9 +71,7 @@ def assert_other_pods_start(testbed, job):
 
 def test_on_a_node_where_the_agent_has_not_started_yet_a_job_waits(testbed):
     testbed.install(**NO_NODE)
-    testbed.guest.check(
-        "rm -rf /sys/fs/bpf/ebpf-egress*; umount -q /var/lib/ebpf-egress/bpf; rm -r /var/lib/ebpf-egress"
-    )
+    testbed.guest.check("umount -q /var/lib/ebpf-egress/bpf || true; rm -r /var/lib/ebpf-egress")
     testbed.start_job("early")
     assert_other_pods_start(testbed, "early-plain")
     eventually(lambda: SILENCE in testbed.output("early", GATE))

@@ -5,10 +5,11 @@ from random import Random
 
 import pytest
 
+from ebpf_egress.broker.http.messages import RequestHead
 from ebpf_egress.broker.inspect.judge import BufferMode, Judge
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.policy.capabilities import READ_METHODS
-from tests.support.policies import NOW, ask, policy
+from tests.support.policies import DAY, NOW, ask, policy
 from tests.support.random_policies import BODIES, CLASSES, HOSTS, PATHS, some_contract, valid
 from tests.support.transcripts import read_requests
 
@@ -152,3 +153,46 @@ def test_explain_and_the_judge_agree_on_generated_heads(seed):
             seen[agreed(rules, line, *headers, body=b"x" * size)[0]] += 1
     for reason in ("allowed", "method-not-allowed", "path-ambiguous", "payload-not-allowed"):
         assert seen[reason] > 5, "the cases must exercise each outcome"
+
+
+def head_of(host, target, headers=()):
+    request = RequestHead("https", 443, "GET", target.encode(), [(b"Host", host.encode()), *headers])
+    request.settle_host(None)
+    return request
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_kept_verdict_is_the_one_that_a_new_judge_gives(seed):
+    random, kept = Random(seed), 0
+    words = [
+        "p",
+        "p",
+        "P",
+        "q",
+        "q",
+        "r",
+        "q.json",
+        "q.",
+        "x" * 300,
+        "",
+        ".",
+        "..",
+        "%51",
+        "p%2Fr",
+        "a;b",
+        "*",
+    ]
+    for _ in range(120):
+        rules = valid(some_contract(random))
+        judge, hosts = Judge(rules, observe=False), [h for h in HOSTS if rules.index.for_host(h)] or HOSTS
+        host, headers = random.choice(hosts), random.choice([(), (), [(b"X-Original-URL", b"/admin")]])
+        seen = []
+        for step in range(60):
+            path = "/" + "/".join(random.choices(words, k=random.randrange(4)))
+            request = head_of(host, path + random.choice(["", "", "?a=1", "?" + "x" * 600]), headers)
+            now = NOW + step * DAY / 20
+            verdict = judge.head(request, [], now)
+            assert verdict == Judge(rules, observe=False).head(request, [], now), request.target
+            kept += any(old.decision is verdict.decision and old.facts != verdict.facts for old in seen)
+            seen.append(verdict)
+    assert kept > 100, "verdicts must be kept across URLs"

@@ -77,7 +77,7 @@ def test_the_upstream_ca_file(tmp_path, content, expected):
 def test_the_daemon_checks_them_without_the_x509_library(tmp_path):
     write_ca(tmp_path, -1)
     script = """if True:
-        import sys, ebpf_egress.node.startup
+        import sys, ebpf_egress.node.process
         from ebpf_egress.node.health.certificates import CertificateChecks
         print(len(list(CertificateChecks(sys.argv[1], None).node_ca())), "cryptography" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "1 False\n"
