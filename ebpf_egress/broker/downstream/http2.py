@@ -15,6 +15,7 @@ from ebpf_egress.broker.http.messages import (
     TARGET,
     TOKEN,
     Headers,
+    MalformedRequest,
     Refused,
     RequestHead,
     ResponseHead,
@@ -26,13 +27,6 @@ from ebpf_egress.model.reasons import Reason
 _PSEUDO = (b":method", b":scheme", b":authority", b":path")
 _CONNECTION_SPECIFIC = (b"connection", b"proxy-connection", b"keep-alive", b"transfer-encoding", b"upgrade")
 _WRONG_LENGTH = "the request's body does not match its Content-Length"
-
-
-class MalformedRequest(Refused):
-    """The request breaks a rule of HTTP/2, so it gets a stream error and no reply (RFC 9113, 8.1.1)."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(Reason.MALFORMED_REQUEST, cause)
 
 
 def check_fields(fields: Headers) -> Headers:

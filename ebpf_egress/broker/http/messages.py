@@ -43,6 +43,13 @@ class Refused(Exception):
         self.cause = cause
 
 
+class MalformedRequest(Refused):
+    """The request breaks a rule of HTTP/2, so it gets a stream error and no reply (RFC 9113, 8.1.1)."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(Reason.MALFORMED_REQUEST, cause)
+
+
 class RequestHead:
     """This is a request's head. `headers` holds the end-to-end ones, without Host or any framing."""
 

@@ -1,6 +1,9 @@
 """The platform wheel builds, and its compiled modules pass the broker's tests."""
 
+import importlib
+import inspect
 import os
+import pkgutil
 import runpy
 import sys
 import tomllib
@@ -8,16 +11,13 @@ import zipfile
 
 import pytest
 
+import ebpf_egress
 from tests.support.paths import REPOSITORY
 from tests.system.packaging.helpers import call, copy_checkout
 
 HOOK = runpy.run_path(str(REPOSITORY / "hatch_build.py"))
 # `make test-compiled` runs many more.
-TESTS = (
-    "tests/unit/broker/http",
-    "tests/unit/broker/inspect",
-    "tests/system/broker/test_unusual_requests.py",
-)
+TESTS = ("tests/unit/broker", "tests/system/broker/test_unusual_requests.py")
 
 
 @pytest.mark.timeout(900)
@@ -37,6 +37,20 @@ def test_the_platform_wheel_has_every_hot_module_and_passes_tests(tmp_path):
     assert all(file.startswith(str(unpacked)) and file.endswith(".so") for file in files), files
     options = "-p", "no:cacheprovider", "-o", f"pythonpath={unpacked} ."
     call(sys.executable, "-P", "-m", "pytest", *options, *TESTS, cwd=REPOSITORY, env=env)
+
+
+def test_no_other_module_subclasses_a_class_of_a_hot_module():
+    """mypyc allows such a class to be defined, and fails only when one is made."""
+    hot = {f"ebpf_egress.{name.replace('/', '.')}" for name in HOOK["HOT_MODULES"]}
+    names = {module.name for module in pkgutil.walk_packages(ebpf_egress.__path__, "ebpf_egress.")}
+    subclasses = [
+        cls
+        for name in names - hot - {"ebpf_egress.__main__"}
+        for _, cls in inspect.getmembers(importlib.import_module(name), inspect.isclass)
+        if cls.__module__ == name and any(base.__module__ in hot for base in cls.__mro__)
+    ]
+    assert hot <= names
+    assert subclasses == []
 
 
 def test_the_build_uses_the_mypy_that_checks_the_source():
