@@ -44,7 +44,7 @@ lint: $(BIN)/.dev
 
 bench: setup $(BIN)/.dev
 	scripts/setup-packages.sh scripts/packages/bench-*.txt
-	$(SUDO) env PYTHONPATH=$(abspath $(PACKAGE)) $(BIN)/python -m benchmarks $(ARGS)
+	$(SUDO) env PYTHONPATH=$(abspath $(PACKAGE)):$(CURDIR) $(BIN)/python -P -m benchmarks $(ARGS)
 
 # Rewrite the tables and the plot in docs/performance.md from the last `make bench`.
 bench-docs: $(BIN)/.dev

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.harness import Plan, Row
 from benchmarks.harness.load import ROOMY, enforced_cgroup, wrk
 from benchmarks.harness.processes import memory_bytes
-from benchmarks.harness.servers import LARGE, SMALL, haproxy, nginx, sni_proxy
+from benchmarks.harness.servers import LARGE, SMALL, haproxy, nginx, sni_proxy, use_openssl_defaults
 from ebpf_egress.lab import Lab
 from ebpf_egress.lab.origins import AcceptedConnection
 
@@ -37,6 +37,7 @@ def rows(plan: Plan) -> Iterator[Row]:
 
 def inspected(plan: Plan) -> Iterator[Row]:
     with Lab(broker_workers=1) as lab:
+        use_openssl_defaults(lab)
         origin = nginx(lab, HOST)
         lab.world.dns.set(PROXY, lab.address)
         lab.start_daemon()
@@ -59,9 +60,11 @@ def inspected(plan: Plan) -> Iterator[Row]:
         ours = f"https://{HOST}", cgroup
         for work, urls, targets in REQUESTS:
             loads = {peer: partial(requests, urls, peers[peer]) for peer in targets}
-            found = plan.interleave(ours=partial(requests, urls, *ours), **loads)
+            direct = partial(requests, urls, f"https://{HOST}")
+            found = plan.interleave(ours=partial(requests, urls, *ours), direct=direct, **loads)
             for peer, target in targets.items():
                 yield Row(work, "requests/s", found["ours"], peer, found[peer], target)
+            yield Row(work, "requests/s", found["ours"], "no proxy", found["direct"])
         found = plan.interleave(ours=partial(download, *ours), Squid=partial(download, peers["Squid"]))
         yield Row("Inspected bulk download", "MB/s", found["ours"], "Squid", found["Squid"], at_least=1.5)
 
@@ -154,7 +157,9 @@ def squid(lab: Lab, origin: str, port: int = 8441) -> str:
 def mitmproxy(lab: Lab, port: int = 8442) -> str:
     if not (MITMPROXY / "bin/mitmdump").exists():
         subprocess.run([sys.executable, "-m", "venv", MITMPROXY], check=True)
-        subprocess.run([MITMPROXY / "bin/pip", "install", "--quiet", "mitmproxy"], check=True)
+        subprocess.run(
+            [MITMPROXY / "bin/python", "-I", "-m", "pip", "install", "-q", "mitmproxy"], check=True
+        )
     mode = f"reverse:https://{HOST}@{lab.address}:{port}"
     options = (
         "--set",
@@ -172,6 +177,7 @@ def inspecting_haproxy(lab: Lab, origin: str, port: int = 8444) -> str:
             mode http
             log stdout format raw local0
             option httplog
+            http-reuse always
             bind {lab.address}:{port} ssl crt {lab.ca.issue(PROXY).both}
             http-request deny unless METH_GET {{ path_beg {SMALL} {LARGE} }}
             server origin {origin}:443 ssl verify required ca-file {lab.ca.path} verifyhost {HOST}

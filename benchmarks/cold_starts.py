@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import Plan, Row
-from benchmarks.harness.servers import SMALL, nginx
+from benchmarks.harness.servers import SMALL, nginx, use_openssl_defaults
 from benchmarks.harness.visitor import Visitor
 from ebpf_egress.lab import Lab, wait_for
 
@@ -17,6 +17,7 @@ CURL = f"curl -fsS -o /dev/null -w '%{{time_total}} ' https://{HOST}{SMALL}"
 def rows(plan: Plan) -> Iterator[Row]:
     program = str(Path(sys.executable).with_name("ebpf-egress"))
     with Lab() as lab:
+        use_openssl_defaults(lab)
         nginx(lab, HOST)
         visitor = Visitor(lab)
 

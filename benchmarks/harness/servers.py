@@ -1,5 +1,6 @@
 """Start real servers in the lab, each with one worker."""
 
+import os
 import subprocess
 
 from ebpf_egress.lab import Host, Lab
@@ -8,6 +9,11 @@ SMALL = "/small"
 LARGE = "/large"
 SMALL_BYTES = 1024
 LARGE_BYTES = 64 << 20
+
+
+def use_openssl_defaults(lab: Lab) -> None:
+    """Call this before starting anything. A machine's openssl.cnf may prefer a curve that hides all else."""
+    lab.env["OPENSSL_CONF"] = lab.world.env["OPENSSL_CONF"] = os.devnull
 
 
 def nginx(lab: Lab, name: str, *, http2: bool = False, directives: str = "") -> str:
