@@ -19,12 +19,12 @@ MYPYC_REQUIREMENTS = ["mypy==2.5.0", "setuptools"]
 # A class in one of these can have subclasses only in these, and takes no weak reference or new attribute.
 HOT_MODULES = """
     audit/decisions audit/in_flight
-    broker/accounting broker/exchange broker/in_flight broker/run
+    broker/accounting broker/connection broker/exchange broker/in_flight broker/run
     broker/downstream/http1 broker/downstream/routing broker/downstream/short_names
     broker/http/http1 broker/http/lenient broker/http/messages broker/inspect/body broker/inspect/judge
     broker/transport/scheduler broker/transport/tcp
     broker/upstream/forwarded broker/upstream/http1 broker/upstream/pool
-    kernel/orig_dst policy/decide/urls policy/index
+    kernel/control kernel/orig_dst policy/decide/urls policy/index
 """.split()  # noqa: SIM905
 # The result must not depend on which of our dependencies the builder has installed.
 _SETUP = """

@@ -1,14 +1,12 @@
 """The kernel keeps each run's budget in a ledger, which user space changes only by the control program."""
 
-import ctypes
 import functools
-import struct
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ctypes import c_uint32
 from typing import NamedTuple
 
 from ebpf_egress.kernel import libbpf, structs
+from ebpf_egress.kernel.control import REASONS, ControlProgram, Debit
 from ebpf_egress.kernel.events import KernelDecision
 from ebpf_egress.kernel.optional_map import OptionalMap
 from ebpf_egress.kernel.shares import UNUSED, ShareEntry, ShareUse, at_most, new_share
@@ -27,13 +25,6 @@ from ebpf_egress.model.events import Remaining
 from ebpf_egress.model.reasons import Reason
 from ebpf_egress.model.status import State
 
-REQUEST_AT = 16  # This is as in bpf/lib/control.h.
-# These repeat the layout of CControlRequest, since packing is several times faster than setting its fields.
-REQUEST = struct.Struct("=IIQ II16sHH4x Q4xI4xI 24x")
-OUTCOME = struct.Struct("=48x Q8xI4x QQQ")
-
-_REASONS = {int(reason): reason for reason in Reason}
-_NO_ADDRESS = bytes(16)
 _STATES: dict[int, State] = {
     CRunState.ACTIVE: "active",
     CRunState.COMPLETED: "completed",
@@ -59,20 +50,6 @@ DIMENSION_FIELDS = {
     NAMES.name: LedgerFields("names_used", "names_limit", NO_COUNT_LIMIT),
     WINDOW.name: LedgerFields(None, "deadline", NEVER),
 }
-
-
-def boot_ns() -> int:
-    """Read the clock that the hooks use. It keeps running while the node is suspended."""
-    return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-
-
-class Debit(NamedTuple):
-    """This is the kernel's answer to a debit, with what it charged."""
-
-    reason: Reason
-    bytes_out: int
-    destinations: int
-    remaining: Remaining
 
 
 class ExhaustingDebit(NamedTuple):
@@ -119,7 +96,7 @@ def read_entry(held: structs.CLedger) -> LedgerEntry:
         refused = ExhaustingDebit(to, held.refused_bytes, destinations, held.refused_rule)
     return LedgerEntry(
         _STATES[held.state],
-        _REASONS[held.reason],
+        REASONS[held.reason],
         {name: getattr(held, field.used) for name, field in DIMENSION_FIELDS.items() if field.used},
         None if held.deadline == NEVER else held.deadline,
         held.ended_at if held.state else None,
@@ -157,14 +134,6 @@ def _limit(held: structs.CLedger, dimension: str) -> int | None:
     return None if limit == field.unlimited else limit
 
 
-def _remaining(bytes_left: int, destinations_left: int, deadline: int) -> Remaining:
-    return {
-        "bytes_out": None if bytes_left == NO_LIMIT else bytes_left,
-        "destinations": None if destinations_left == NO_LIMIT else destinations_left,
-        "window": None if deadline == NEVER else max(deadline - boot_ns(), 0) // 1_000_000_000,
-    }
-
-
 class Ledger:
     """This reads and changes the ledgers, rules and tallies of all runs. A run is given by its number.
 
@@ -194,9 +163,8 @@ class Ledger:
         self._lineages.open()
 
     @functools.cached_property
-    def _control(self) -> libbpf.ProgramRunner:
-        size = REQUEST_AT + ctypes.sizeof(structs.CControlRequest)
-        return libbpf.ProgramRunner(f"{self._folder}/programs/control", size)
+    def _control(self) -> ControlProgram:
+        return ControlProgram(self._folder)
 
     def create(self, run: int, limits: Mapping[str, int | None], ancestors: Sequence[int] = ()) -> None:
         """Make a run's ledger from a limit for each dimension, by name. None is unlimited.
@@ -259,17 +227,15 @@ class Ledger:
         requests: int = 0,
     ) -> Debit:
         """Debit bytes before they leave. The destination is a name's number, or else an address."""
-        packed = _NO_ADDRESS if name or address is None else structs.pack_address(address)
-        return self._debit(run, name, packed, port, CTallyKind.DESTINATION, bytes_out, rule, requests)
+        return self._control.debit(run, name, address, port, bytes_out, rule, requests)
 
     def debit_lookup(self, run: int, name: int, length: int) -> Debit:
         """Debit the lookup of a name. Only the run's first lookup of it costs anything."""
-        return self._debit(run, name, _NO_ADDRESS, 0, CTallyKind.LOOKUP, length, 0, 0)
+        return self._control.debit_lookup(run, name, length)
 
     def remaining(self, run: int) -> Remaining:
         """Return the least that a run or an ancestor has left now. A run with no ledger has nothing left."""
-        self._operate(COperation.READ_LEFT, run)
-        return _remaining(*OUTCOME.unpack_from(self._control.packet, REQUEST_AT)[2:])
+        return self._control.remaining(run)
 
     def remaining_at(self, event: KernelDecision) -> Remaining:
         """Return what was left of the run's budget when a hook made this decision.
@@ -284,11 +250,11 @@ class Ledger:
         """End a run in this state. One that has ended keeps its state, and one past its deadline expires."""
         if state == "active":
             raise ValueError('a run cannot end as "active"')
-        self._operate(COperation.END, run, state=_STATE_NUMBERS[state])
+        self._control.operate(COperation.END, run, state=_STATE_NUMBERS[state])
 
     def expire_if_due(self, run: int) -> None:
         """End a run as expired if it is active and its deadline has passed."""
-        self._operate(COperation.END, run, state=CRunState.ACTIVE)
+        self._control.operate(COperation.END, run, state=CRunState.ACTIVE)
 
     def add_rule(self, run: int, rule: int, expires: int | None, share: int | None, used: int = 0) -> None:
         """Enter a rule's expiry on the boot clock and its own limit of bytes, unless it is there already."""
@@ -321,7 +287,7 @@ class Ledger:
         return found
 
     def drop_rule(self, run: int, rule: int) -> None:
-        self._operate(COperation.SET_EXPIRY, run, rule=rule)
+        self._control.operate(COperation.SET_EXPIRY, run, rule=rule)
 
     def tallies(self, entry: LedgerEntry) -> Iterator[Tally]:
         """Yield the tallies that a run had when `entry` was read, newest first."""
@@ -363,21 +329,3 @@ class Ledger:
         while key.kind != CTallyKind.NONE and (tally := self._tallies.get(key)) is not None:
             yield key, tally
             key = tally.older
-
-    def _operate(self, operation: COperation, run: int, state: int = 0, rule: int = 0) -> None:
-        REQUEST.pack_into(
-            self._control.packet, REQUEST_AT, operation, state, 0, run, 0, b"", 0, 0, 0, rule, 0
-        )
-        self._control()
-
-    def _debit(
-        self, run: int, name: int, address: bytes, port: int, kind: int, count: int, rule: int, requests: int
-    ) -> Debit:
-        packet, count = self._control.packet, min(count, NO_LIMIT)
-        REQUEST.pack_into(packet, REQUEST_AT, 0, 0, 0, run, name, address, port, kind, count, rule, requests)
-        reason = self._control()
-        charged, first, bytes_left, destinations_left, deadline = OUTCOME.unpack_from(packet, REQUEST_AT)
-        destinations = first if kind == CTallyKind.DESTINATION else 0
-        return Debit(
-            _REASONS[reason], charged, destinations, _remaining(bytes_left, destinations_left, deadline)
-        )

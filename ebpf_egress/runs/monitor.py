@@ -6,7 +6,8 @@ import math
 import time
 
 from ebpf_egress.errors import CannotEnforce
-from ebpf_egress.kernel.ledger import Ledger, boot_ns
+from ebpf_egress.kernel.control import boot_ns
+from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.runs import processes
 from ebpf_egress.runs.attach_points import AttachPoint, LaunchedCgroup, hooked_cgroup, hooked_links
 from ebpf_egress.runs.background import Background

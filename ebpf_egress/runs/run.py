@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Literal, TypeVar
 
-from ebpf_egress.kernel.ledger import boot_ns
+from ebpf_egress.kernel.control import boot_ns
 from ebpf_egress.model.events import Event, FlowAtEnd
 from ebpf_egress.policy.effective import Policy
 from ebpf_egress.runs.accounts import Account

@@ -1,7 +1,8 @@
 """Describes a run, as `status --json` prints it."""
 
 from ebpf_egress.audit.log.records import timestamp
-from ebpf_egress.kernel.ledger import Ledger, boot_ns
+from ebpf_egress.kernel.control import boot_ns
+from ebpf_egress.kernel.ledger import Ledger
 from ebpf_egress.model.dimensions import END_REASONS, WINDOW
 from ebpf_egress.model.status import DenialTotal, RunStatus, State
 from ebpf_egress.runs import totals

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from ebpf_egress.kernel.ledger import Ledger, LedgerEntry, boot_ns
+from ebpf_egress.kernel.control import boot_ns
+from ebpf_egress.kernel.ledger import Ledger, LedgerEntry
 from ebpf_egress.kernel.shares import UNUSED, ShareUse
 from ebpf_egress.kernel.tables import MapContents, Tables
 from ebpf_egress.kernel.tallies import Tally, TallyKey

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ebpf_egress.kernel.ledger import ExhaustingDebit, Ledger, LedgerEntry, boot_ns
+from ebpf_egress.kernel.control import boot_ns
+from ebpf_egress.kernel.ledger import ExhaustingDebit, Ledger, LedgerEntry
 from ebpf_egress.kernel.tallies import Tally, TallyKey
 from ebpf_egress.model.dimensions import DIMENSIONS, Unit
 from ebpf_egress.model.events import EventDestination

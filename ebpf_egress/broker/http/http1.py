@@ -14,7 +14,7 @@ from ebpf_egress.broker.http.messages import (
     ResponseHead,
     tokens,
 )
-from ebpf_egress.broker.limits import HEAD_BYTES
+from ebpf_egress.broker.limits import HEAD_BYTES, REPEATED_HEAD_BYTES
 
 BLANK_LINE = b"\r\n\r\n"
 _REQUEST_LINE = re.compile(rb"(%b) (%b) (HTTP/1\.[01])\r\n" % (METHOD.pattern, TARGET.pattern))
@@ -57,7 +57,6 @@ class _MessageReader:
     def _take_head(self, end: int) -> bytes:
         head, self.buffer = self.buffer[:end], self.buffer[end:]
         self._searched = 0
-        self._headers = []
         return head
 
     def _new_chunks(self) -> "_ChunkedDecoder | LenientChunks":
@@ -124,6 +123,8 @@ class RequestReader(_MessageReader):
         self._scheme = scheme
         self._port = port
         self._parser = HttpRequestParser(self)
+        # A client repeats its version and headers from one URL to the next. These bytes gave `_headers`.
+        self._last_parsed = b""
 
     def on_headers_complete(self) -> None:
         self.keep_alive = self._parser.should_keep_alive()
@@ -145,13 +146,9 @@ class RequestReader(_MessageReader):
         if not line:
             raise Refused(cause="the request line is not METHOD TARGET HTTP/1.1")
         method, target, version = line.groups()
-        try:
-            # llhttp knows only a list of methods, and refuses the UTF-8 that curl leaves in a query.
-            self._parser.feed_data(b"GET / " + head[line.start(3) :])
-        except HttpParserUpgrade:
-            pass
-        except HttpParserError as error:
-            raise Refused(cause=f"the request's head: {error}") from None
+        after_target = head[line.start(3) :]
+        if after_target != self._last_parsed:
+            self._parse(after_target)
         self.is_http10 = version == b"HTTP/1.0"
         request = RequestHead(self._scheme, self._port, method.decode(), target, self._headers)
         fields = request.fields
@@ -169,8 +166,20 @@ class RequestReader(_MessageReader):
             request.websocket = asked and b"websocket" in tokens(fields[b"upgrade"])
         if request.length != 0:
             self._parser = HttpRequestParser(self)
+        elif self.keep_alive and b"upgrade" not in fields and len(after_target) <= REPEATED_HEAD_BYTES:
+            self._last_parsed = after_target
         self._expect_body(request.length)
         return request
+
+    def _parse(self, after_target: bytes) -> None:
+        self._headers, self._last_parsed = [], b""
+        try:
+            # llhttp knows only a list of methods, and refuses the UTF-8 that curl leaves in a query.
+            self._parser.feed_data(b"GET / " + after_target)
+        except HttpParserUpgrade:
+            pass
+        except HttpParserError as error:
+            raise Refused(cause=f"the request's head: {error}") from None
 
 
 class ResponseReader(_MessageReader):

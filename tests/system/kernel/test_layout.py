@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from ebpf_egress.kernel import cgroups, ledger, orig_dst, programs, structs, tables
+from ebpf_egress.kernel import cgroups, control, orig_dst, programs, structs, tables
 from ebpf_egress.kernel.links import structs as link_structs
 from ebpf_egress.model.dimensions import TERMINAL_REASONS
 from ebpf_egress.model.reasons import Reason
@@ -112,13 +112,13 @@ def test_a_packed_request_is_the_kernels(types):
     order += [f"debit.to.{name}" for name in ("run", "name", "address", "port", "kind")]
     values = widest(types, "control_request", [*order, "debit.bytes", "debit.rule", "debit.requests"])
     values["debit.to.address"] = values["debit.to.address"].to_bytes(16, "little")
-    assert ledger.REQUEST.pack(*values.values()) == filled(types, "control_request", values)
+    assert control.REQUEST.pack(*values.values()) == filled(types, "control_request", values)
 
 
 def test_a_debits_outcome_is_read_from_where_the_kernel_puts_it(types):
     names = ("debit.bytes", "debit.first", "bytes_left", "destinations_left", "deadline")
     values = widest(types, "control_request", names)
-    assert ledger.OUTCOME.unpack(filled(types, "control_request", values)) == tuple(values.values())
+    assert control.OUTCOME.unpack(filled(types, "control_request", values)) == tuple(values.values())
 
 
 def test_a_packed_orig_dst_key_is_the_kernels(types):
@@ -130,7 +130,7 @@ def test_a_packed_orig_dst_key_is_the_kernels(types):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("REQUEST_AT", ledger.REQUEST_AT),
+        ("REQUEST_AT", control.REQUEST_AT),
         ("FIRST_CLASS", structs.FIRST_CLASS),
         ("MOST_ANCESTORS", structs.MOST_ANCESTORS),
         ("CGROUP_DEPTH", cgroups.DEPTH_LIMIT),

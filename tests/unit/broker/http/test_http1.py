@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from tests.support.transcripts import read_requests, read_responses
@@ -90,3 +92,27 @@ def test_responses_are_framed_by_status_method_and_headers(step):
     assert not refused
     [(_, body, _)], _ = read_responses(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n", step, "HEAD")
     assert body == b""
+
+
+def test_a_request_is_read_the_same_whatever_came_before_it():
+    def seen(found):
+        return [(head.method, head.target, head.headers, head.fields, body) for head, body, _ in found]
+
+    requests = [
+        NEXT,
+        NEXT.replace(b"GET /next", b"DELETE /other"),
+        POST + b"Connection: X-Hop\r\nX-Hop: 1\r\nAuthorization: a\r\n\r\n",
+        POST + b"Connection: X-Hop\r\nX-Hop: 1\r\nAuthorization: b\r\n\r\n",
+        *(stream for stream, *_ in CORRECT.values()),
+    ]
+    for first, second in itertools.product(requests, repeat=2):
+        order = [first, first, second, second, first]
+        together, refused = read_requests(b"".join(order))
+        assert not refused
+        assert seen(together) == [seen(read_requests(one)[0])[0] for one in order]
+
+
+@pytest.mark.parametrize("case", AMBIGUOUS)
+def test_ambiguous_framing_is_refused_after_repeated_heads(case):
+    found, refused = read_requests((POST + b"\r\n") * 2 + AMBIGUOUS[case])
+    assert (len(found), refused) == (2, True)
