@@ -17,9 +17,10 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 MYPYC_REQUIREMENTS = ["mypy==2.5.0", "setuptools"]
 # A class in one of these can have subclasses only in these, and takes no weak reference or new attribute.
+# A generator expression in one is built whole, so write a loop where a caller may stop early.
 HOT_MODULES = """
     audit/decisions audit/in_flight
-    broker/accounting broker/connection broker/exchange broker/in_flight broker/run
+    broker/accounting broker/exchange broker/in_flight broker/run
     broker/downstream/http1 broker/downstream/routing broker/downstream/short_names
     broker/http/http1 broker/http/lenient broker/http/messages broker/inspect/body broker/inspect/judge
     broker/transport/scheduler broker/transport/tcp

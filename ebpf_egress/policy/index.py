@@ -214,8 +214,9 @@ class RuleIndex:
         for group in self.matching_hosts(destination.host):
             for tree in group.trees_at(destination.port):
                 if tree.example.destination.carries(destination.scheme):
-                    entries, _ = tree.walk(destination.path or ())
-                    yield from (entry for entry in entries if entry.destination.covers(destination))
+                    for entry in tree.walk(destination.path or ())[0]:
+                        if entry.destination.covers(destination):
+                            yield entry
 
     def overlapping(self, destination: Destination) -> Iterator[IndexEntry]:
         host = destination.host
@@ -232,8 +233,9 @@ class RuleIndex:
             hosts = self.matching_hosts(host)
         for group in hosts:
             for tree in group.trees_within(destination.ports):
-                entries = tree.touching(destination.path or ())
-                yield from (entry for entry in entries if entry.destination.overlaps(destination))
+                for entry in tree.touching(destination.path or ()):
+                    if entry.destination.overlaps(destination):
+                        yield entry
 
     @cached_property
     def _addresses(self) -> list[tuple[int, int, int, str]]:

@@ -30,7 +30,9 @@ def inspect(policy, line, body=b"", kind="application/json", *, headers=(), obse
     sent += [("Content-Type", kind), ("Content-Length", str(len(body)))] if body else []
     request = RequestHead("https", 443, method, target.encode(), [(n.encode(), v.encode()) for n, v in sent])
     request.settle_host(None)
-    run = SimpleNamespace(judge=Judge(policy, observe), credentials={}, cookies=CookieJar())
+    run = SimpleNamespace(
+        judge=Judge(policy, observe), credentials=SimpleNamespace(values=list), cookies=CookieJar()
+    )
     run.now, run.reserve = lambda: NOW, lambda size: True
     inspector = BodyInspector(run, request)
     verdict = inspector.judge_head()

@@ -17,7 +17,13 @@ from tests.system.packaging.helpers import call, copy_checkout
 
 HOOK = runpy.run_path(str(REPOSITORY / "hatch_build.py"))
 # `make test-compiled` runs many more.
-TESTS = ("tests/unit/broker", "tests/system/broker/test_unusual_requests.py")
+TESTS = (
+    "tests/unit/broker",
+    "tests/unit/policy/matchers",
+    "tests/unit/policy/review/test_traps.py",
+    "tests/system/broker/test_unusual_requests.py",
+    "tests/system/broker/test_clients.py::test_curl_moves_a_large_file_both_ways_by_http2",
+)
 
 
 @pytest.mark.timeout(900)

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 
 from ebpf_egress.broker.credentials.store import CredentialStore
@@ -28,8 +30,8 @@ def test_the_secret_goes_into_a_copy_that_differs_only_in_its_headers(tmp_path, 
     request = RequestHead("https", 443, "GET", b"/a", SENT)
     outbound = inject(tmp_path, stated, request)
     assert (outbound.headers, request.headers) == (KINDS[stated], SENT)
-    for name in set(RequestHead.__slots__) - {"headers"}:
-        assert getattr(outbound, name) == getattr(request, name)
+    for name, value in inspect.getmembers(request, lambda value: not callable(value)):
+        assert name == "headers" or getattr(outbound, name) == value
 
 
 @pytest.mark.parametrize(
