@@ -54,7 +54,8 @@ def _mount_bpffs(path: str) -> None:
 
 
 def remove_pins(root: str) -> None:
-    shutil.rmtree(root)
+    if os.path.exists(root):  # It is made only once the programs have been loaded.
+        shutil.rmtree(root)
     parent = os.path.dirname(root)
     if parent != SYSTEM_BPFFS and not ctypes.CDLL(None).umount2(os.fsencode(parent), MNT_DETACH):
         os.rmdir(parent)
