@@ -17,6 +17,7 @@ LOADS = (
 
 def rows(plan: Plan) -> Iterator[Row]:
     with Lab() as lab:
+        servers.use_openssl_defaults(lab)
         lab.start_daemon()
         yield from _beside_unenforced(lab, Plan(2 * plan.rounds, plan.seconds).sliced(SLICES))
         yield _small_requests(lab, plan)
@@ -27,13 +28,18 @@ def rows(plan: Plan) -> Iterator[Row]:
 
 def _beside_unenforced(lab: Lab, plan: Plan) -> Iterator[Row]:
     traffic = Traffic(lab)
+    plain = lab.cgroup()  # A sandbox is in a cgroup anyway, and the kernel's accounting for one has a cost.
     for work, mode, unit, target in LOADS:
         measure = partial(traffic.measure, mode, plan.seconds)
-        found = plan.interleave(ours=partial(measure, cgroup=traffic.enforced_cgroup()), bare=measure)
+        found = plan.interleave(
+            ours=partial(measure, cgroup=traffic.enforced_cgroup()), bare=partial(measure, cgroup=plain)
+        )
         yield Row(work, unit, found["ours"], "unenforced", found["bare"], at_least=target)
     for work, mode, unit, _ in (LOADS[0], LOADS[-1]):
         measure = partial(traffic.measure, mode, plan.seconds)
-        found = plan.interleave(one=partial(measure, cgroup=lab.cgroup()), other=measure)
+        found = plan.interleave(
+            one=partial(measure, cgroup=lab.cgroup()), other=partial(measure, cgroup=plain)
+        )
         yield Row(
             f"Control: {work[0].lower()}{work[1:]} with no hook",
             unit,

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Plan, Row
-from benchmarks.harness.servers import nginx
+from benchmarks.harness.servers import nginx, use_openssl_defaults
 from ebpf_egress.lab import Lab, Reply
 from ebpf_egress.lab.impairment import impaired
 from ebpf_egress.lab.origins import Request
@@ -71,6 +71,7 @@ WORK = {
 def rows(plan: Plan) -> Iterator[Row]:
     _fetch_packages()
     with Lab() as lab:
+        use_openssl_defaults(lab)
         _serve(lab)
         lab.write("credentials/model-key", "the-key-of-the-node", 0o600)
         for host in (lab, lab.world):

@@ -11,6 +11,7 @@
 #define _GNU_SOURCE
 #include <err.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <openssl/ssl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -70,6 +71,8 @@ static uint64_t pour(struct stream s, double until)
 {
 	uint64_t total = 1;
 	memset(buffer, 0, CHUNK);
+	/* Or the last byte could wait for a delayed acknowledgement, which takes longer than a round. */
+	setsockopt(s.fd, IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int));
 	for (; now() < until; total += CHUNK)
 		if (!put(s, buffer, CHUNK))
 			return 0;
@@ -149,20 +152,24 @@ static uint64_t in_threads(void *(*work)(void *))
 	return total;
 }
 
-static uint64_t upload(const char *name)
+static struct stream shake_hands(const char *name)
 {
 	struct stream s = dial(NULL);
 	if (s.tls && (!SSL_set_tlsext_host_name(s.tls, name) || SSL_connect(s.tls) != 1))
 		errx(1, "the handshake failed");
+	return s;
+}
+
+static uint64_t upload(struct stream s)
+{
 	uint64_t received, sent = put(s, &(char){ UPLOAD }, 1) ? pour(s, deadline) : 0;
 	if (!sent || get(s, &received, sizeof(received)) != sizeof(received) || received != sent)
 		errx(1, "the server did not receive all that was sent");
 	return sent;
 }
 
-static uint64_t download(void)
+static uint64_t download(struct stream s)
 {
-	struct stream s = dial(NULL);
 	uint64_t received = put(s, &(char){ DOWNLOAD }, 1) && put(s, &deadline, sizeof(deadline)) ? drain(s) : 0;
 	if (!received)
 		errx(1, "the download was cut short");
@@ -185,16 +192,18 @@ static void listen_and_serve(const char *pem)
 
 static int measure(const char *mode, const char *name, double seconds)
 {
+	alarm(seconds + PATIENCE);
+	/* A bulk load's connection is made before the clock starts. */
+	struct stream bulk = strstr(mode, "load") ? shake_hands(name) : (struct stream){ 0 };
 	double started = now(), spent = 0;
 	deadline = started + seconds;
-	alarm(seconds + PATIENCE);
 	if (!strcmp(mode, "connect-cost")) {
 		uintptr_t count = (uintptr_t)ping(&spent);
 		return dprintf(1, "%f\n", spent / count * 1e6) < 0;
 	}
 	double done = !strcmp(mode, "connections") ? in_threads(ping) :
-		      !strcmp(mode, "download")	   ? download() * 8e-9 :
-						     upload(name) * 8e-9;
+		      !strcmp(mode, "download")	   ? download(bulk) * 8e-9 :
+						     upload(bulk) * 8e-9;
 	return dprintf(1, "%f\n", done / (now() - started)) < 0;
 }
 
