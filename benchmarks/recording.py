@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import ebpf_egress
 from benchmarks.harness import Plan, Row
 from benchmarks.harness.load import ROOMY, enforced_cgroup, wrk
 from benchmarks.harness.processes import cpu_seconds
@@ -24,7 +23,7 @@ FlowAccounting._put_on_record = lambda self, size: True
 
 def rows(plan: Plan) -> Iterator[Row]:
     with Lab(broker_workers=1) as ours, Lab(broker_workers=1) as peer:
-        source_folder = Path(ebpf_egress.__file__).parent
+        source_folder = Path(__file__).parents[1] / "ebpf_egress"
         copy = shutil.copytree(source_folder, peer.dir / "without/ebpf_egress")
         with (copy / "broker/accounting.py").open("a") as source:
             source.write(WITHOUT)
