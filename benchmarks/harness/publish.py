@@ -53,7 +53,7 @@ def plot(rows: list[Row], path: Path) -> None:
     axes.set_yticks(range(len(rows)), [f"{row.work} / {row.beside}".replace("`", "") for row in rows])
     axes.invert_yaxis()
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.xaxis.set_major_formatter("{x:.2g}x")
     axes.set_xlabel("Our speed as a multiple of the other's (right is faster)")
     axes.grid(axis="x", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
