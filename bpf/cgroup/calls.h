@@ -8,7 +8,11 @@
 #include "lib/orig_dst.h"
 
 enum { REFUSE, PERMIT };
-#define STEERED_UNSENT_BYTES (64 * 1024)
+/*
+ * A socket polls writable below half of this, so the other half must hold a client's whole write. libcurl writes
+ * 64 KiB and its framing. By HTTP/2, version 7.88 sends those bytes twice if the write blocks part of the way.
+ */
+#define STEERED_UNSENT_BYTES (192 * 1024)
 
 INLINE int refuse_with(int error)
 {

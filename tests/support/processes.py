@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 from pathlib import Path
 
 
@@ -23,3 +24,23 @@ def stalled(lab):
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def short_of_cpu(pid):
+    """Within the block the process runs for 5 ms in every 25, as it might on a busy node."""
+    over = threading.Event()
+
+    def interrupt():
+        while not over.wait(0.005):
+            os.kill(pid, signal.SIGSTOP)
+            over.wait(0.02)
+            os.kill(pid, signal.SIGCONT)
+
+    thread = threading.Thread(target=interrupt)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()

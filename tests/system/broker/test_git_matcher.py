@@ -1,7 +1,6 @@
 """Real git and git-lfs, under a `git` rule, against a real Gitea."""
 
 import json
-import os
 import secrets
 from types import SimpleNamespace
 
@@ -9,6 +8,8 @@ import pytest
 
 from tests.support.contracts import contract_flags
 from tests.support.paths import REPOSITORY
+from tests.support.processes import short_of_cpu
+from tests.system.broker.helpers import broker_pids
 
 GITEA = REPOSITORY / ".cache/gitea/bin/gitea"
 HOST = "git.example.test"
@@ -16,6 +17,10 @@ URL = f"https://{HOST}/acme/app"
 CREDENTIAL = {"name": "git-password", "basic_user": "acme"}
 FETCH = {"id": "source", "destination": URL, "git": "fetch", "credential": CREDENTIAL}
 PUSH = FETCH | {"git": {"push": ["refs/heads/agent/*"]}, "ignore_case": True, "justification": "test"}
+# By HTTP/2, Debian 12's git hangs with any server if the window closes in the last 2 KiB of a push that does
+# not state its length. So a push that can fill a window either states its length or uses HTTP/1.1.
+LARGE_PUSHES = ["git -c http.postBuffer=64m push", "git -c http.version=HTTP/1.1 push"]
+COMMIT_NOISE = "head -c {} /dev/urandom > noise && git -c core.compression=0 add . && git commit -qm noise"
 SETTINGS = """
 I_AM_BEING_UNSAFE_RUNNING_AS_ROOT = true
 RUN_USER = root
@@ -76,7 +81,9 @@ def work(site, gitea):
 
     def work(rule, script, url=URL):
         name = secrets.token_hex(4)
-        start = f"git clone -q {url} {name} && cd {name} && git commit -q --allow-empty -m {name}"
+        start = (
+            f"git clone -q --single-branch {url} {name} && cd {name} && git commit -q --allow-empty -m {name}"
+        )
         policy = contract_flags(site, rule)
         result = site.egress("run", *policy, "--id", name, "--", "sh", "-ec", f"{start} && {script}")
         site.wait_event(run_id=name, event="run_ended")
@@ -89,12 +96,10 @@ def operations(events, decision):
     return {name for event in events if event["decision"] == decision for name in event.get("operation", ())}
 
 
-def test_a_large_push_with_lfs_lands_and_can_be_proposed(site, gitea, work):
-    site.write("large.txt", os.urandom(3 << 20).hex())
-    script = "cp ../large.txt . && echo new > new.bin && git add . && git commit -qm large"
-    result, events = work(
-        PUSH, f"cat model.bin && {script} && git push origin HEAD:agent/x", f"https://{HOST}/Acme/App.git"
-    )
+def test_a_streamed_push_with_lfs_lands_and_can_be_proposed(site, gitea, work):
+    commit = f"echo new > new.bin && {COMMIT_NOISE.format('200K')}"
+    push = "git -c http.postBuffer=64k push origin HEAD:agent/x"
+    result, events = work(PUSH, f"cat model.bin && {commit} && {push}", f"https://{HOST}/Acme/App.git")
     assert (result.returncode, result.stdout[:7]) == (0, "seeded\n"), result.stderr
     assert "refs/heads/agent/x" in gitea.refs()
     assert {"fetch", "lfs download", "lfs upload", "push refs/heads/agent/x"} <= operations(events, "allow")
@@ -105,6 +110,20 @@ def test_a_large_push_with_lfs_lands_and_can_be_proposed(site, gitea, work):
     assert site.egress("validate", site.write("proposed.yaml", json.dumps(proposed))).returncode == 0
 
 
+@pytest.mark.parametrize("push", LARGE_PUSHES)
+def test_a_large_push_lands_whole_when_the_worker_is_short_of_cpu(site, gitea, work, push):
+    """The worker's socket then fills while the HTTP/2 window is still open."""
+    work(FETCH, "true")
+    [worker] = broker_pids(site)
+    branch = f"agent/{secrets.token_hex(4)}"
+    with short_of_cpu(worker):
+        result, _ = work(
+            PUSH, f"{COMMIT_NOISE.format('24M')} && {push} origin HEAD:{branch} && git rev-parse HEAD"
+        )
+    assert result.returncode == 0, result.stderr
+    assert f"{result.stdout.split()[-1]} refs/heads/{branch}" in gitea.refs()
+
+
 @pytest.mark.parametrize(
     ("script", "why"),
     [
@@ -113,9 +132,9 @@ def test_a_large_push_with_lfs_lands_and_can_be_proposed(site, gitea, work):
         ("git tag v1 && git push origin v1", "push refs/tags/v1"),
         ("git push origin HEAD:refs/heads/agent/y HEAD:main", "push refs/heads/main"),
         ("git push -o repo.private=false origin HEAD:agent/z", "push-option repo.private=false"),
-        (
-            "head -c 4M /dev/urandom > f && git add f && git commit -qm f && git push origin HEAD:main",
-            "push refs/heads/main",
+        *(
+            (f"{COMMIT_NOISE.format('4M')} && {push} origin HEAD:main", "push refs/heads/main")
+            for push in LARGE_PUSHES
         ),
     ],
 )

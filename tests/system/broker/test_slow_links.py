@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import select
 import signal
+import socket
 import sys
 
 import pytest
@@ -74,6 +76,23 @@ def test_back_pressure_reaches_the_client(site, host, kind):
             sock.sendall(bytes(10_000))
             ahead.append(sent - origin.received)
     assert max(ahead) < size / 2  # Left to grow, the buffers on the way would take all of it.
+    agent.exit()
+
+
+def test_a_socket_that_polls_writable_takes_the_whole_of_a_write_by_libcurl(site, host):
+    """By HTTP/2, libcurl 7.88 sends bytes twice if one of these TLS records, after the first, would block."""
+    records, writes = [16406, 31] * 4, 400
+    site.world.sink(host, 80)
+    flags = contract_flags(site, {"destination": f"http://{host}", **WRITES})
+    agent = KINDS["run"](site, *flags, "--max-bytes", "40MB")
+    head = f"POST / HTTP/1.1\r\nHost: {host}\r\nContent-Length: {sum(records) * writes}\r\n\r\n"
+    with impaired(site, rtt=0.02, rate=200e6, queue=300_000), agent.take_socket(host, 80) as sock:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.sendall(head.encode())
+        sock.setblocking(False)
+        for _ in range(writes):
+            assert select.select([], [sock], [], 60)[1]
+            assert [sock.send(bytes(size)) for size in records] == records
     agent.exit()
 
 
