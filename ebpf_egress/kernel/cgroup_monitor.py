@@ -33,7 +33,7 @@ class CgroupMonitor:
 
     def drain(self) -> set[str]:
         """Give the cgroups that had the event in the watched folders since the last call."""
-        made = set()
+        changed = set()
         with contextlib.suppress(BlockingIOError):
             while self._fd >= 0:
                 data, at = os.read(self._fd, 1 << 16), 0
@@ -44,8 +44,8 @@ class CgroupMonitor:
                         self.complete = False
                     elif mask & self._event and watch in self._folders:
                         name = os.fsdecode(data[at - length : at].rstrip(b"\0"))
-                        made.add(f"{self._folders[watch]}/{name}")
-        return made
+                        changed.add(f"{self._folders[watch]}/{name}")
+        return changed
 
     def _add(self, paths: Iterable[str]) -> dict[int, str]:
         folders = set()

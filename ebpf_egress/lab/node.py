@@ -7,7 +7,6 @@ import os
 import select
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 from ebpf_egress.errors import CannotEnforce
+from ebpf_egress.ipc.fd_store import peer_of
 from ebpf_egress.kernel import mounts
 from ebpf_egress.lab import keeper, network
 from ebpf_egress.lab.authority import Authority
@@ -125,7 +125,7 @@ class Lab(Host):
         with socket.socket(socket.AF_UNIX) as sock:
             if sock.connect_ex(str(self.state_dir / "control.sock")):
                 return None
-            return int(struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+            return peer_of(sock)[0]
 
     def stop_daemon(self, signal_number: int = signal.SIGTERM) -> None:
         """Signal the daemon and wait until it is gone."""

@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import socket
-import struct
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +19,7 @@ from ebpf_egress import errors
 from ebpf_egress.client.transport import MESSAGE_LIMIT, VERSION
 from ebpf_egress.config import paths
 from ebpf_egress.errors import EgressError, InvalidInput
+from ebpf_egress.ipc.fd_store import peer_of
 from ebpf_egress.model.control import AnyCall, WaitCall
 from ebpf_egress.model.dimensions import DIMENSIONS
 from ebpf_egress.node.health.reserve import KEPT_FOR_FILES, DescriptorReserve, ReserveServer
@@ -218,8 +218,7 @@ class ControlServer:
     async def _answer(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, reserved: bool
     ) -> dict[str, object]:
-        credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        pid, uid, _ = struct.unpack("iII", credentials)
+        pid, uid = peer_of(writer.get_extra_info("socket"))
         try:
             with self._reserve.lent():
                 if self._inside_run(pid):

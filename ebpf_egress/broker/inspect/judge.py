@@ -75,7 +75,7 @@ class _LikeRequests:
         self._before, self._after = fields[:_PATH_FIELD], fields[_PATH_FIELD + 2 :]
 
     def facts_at(self, target: bytes) -> RequestFacts:
-        path, _, query = target.decode("ascii", "surrogateescape").partition("?")
+        path, query = _path_and_query(target)
         return tuple.__new__(RequestFacts, (*self._before, path, query, *self._after))
 
 
@@ -303,8 +303,13 @@ class Judge:
         return Verdict(decision, facts)
 
 
+def _path_and_query(target: bytes) -> tuple[str, str]:
+    path, _, query = target.decode("ascii", "surrogateescape").partition("?")
+    return path, query
+
+
 def _facts(request: RequestHead, foreign_cookies: list[str]) -> RequestFacts:
-    path, _, query = request.target.decode("ascii", "surrogateescape").partition("?")
+    path, query = _path_and_query(request.target)
     headers = [
         (name.decode().lower(), value.decode("ascii", "surrogateescape")) for name, value in request.headers
     ]

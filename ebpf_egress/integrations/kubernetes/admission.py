@@ -47,7 +47,9 @@ class Admission:
                 # This sandbox is going, or a new one has taken its place with no DEL in between.
                 earlier = self._finish(earlier)
             if command == "ADD" and not (earlier and not earlier.end and is_current):
-                self._add(request, self._pod(request), earlier, None)
+                pod = self._pod(request)
+                if annotations.opts_in(pod.annotations):
+                    self._add(request, pod, earlier, None)
 
     def admit_gate(self, request: SandboxRequest) -> None:
         """Return only if the gate's sandbox is enforced, or its pod has no contract."""
@@ -70,8 +72,6 @@ class Admission:
         self, request: SandboxRequest, pod: Pod, earlier: PodRun | None, network: NetworkReply | None
     ) -> None:
         """Only a gate gives `network`. The plugin's role has no right to read the CNI's configuration."""
-        if not annotations.opts_in(pod.annotations):
-            return
         flags = annotations.attach_flags(pod.annotations, self.contracts_dir)
         if annotations.CONTRACT not in pod.annotations:
             raise InvalidInput(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ebpf_egress.errors import EgressError, InvalidInput
 from ebpf_egress.integrations.kubernetes import sandboxes
 from ebpf_egress.integrations.kubernetes.sandboxes import SandboxRequest
+from ebpf_egress.ipc.fd_store import peer_of
 
 PROTOCOL = "1"
 ANNOTATIONS = "io.kubernetes.cri.pod-annotations"
@@ -57,7 +58,7 @@ def answer_next(listener: socket.socket, handle: Callable[[CniRequest], None]) -
     with listener.accept()[0] as connection, connection.makefile("rb") as stream:
         connection.settimeout(READ_SECONDS)
         try:
-            handle(parse(stream.read(MAX_REQUEST), sandboxes.peer_of(connection)))
+            handle(parse(stream.read(MAX_REQUEST), peer_of(connection)[0]))
             reply = "ok"
         except (EgressError, OSError) as error:
             message = sandboxes.refusal(error)

@@ -20,6 +20,7 @@ from ebpf_egress.integrations.kubernetes import objects, sandboxes
 from ebpf_egress.integrations.kubernetes.api import Api
 from ebpf_egress.integrations.kubernetes.pods import GATE
 from ebpf_egress.integrations.kubernetes.sandboxes import SandboxRequest
+from ebpf_egress.ipc.fd_store import peer_of
 
 PROTOCOL = "1"
 SOCKET = "gate.sock"
@@ -72,7 +73,7 @@ class Gates:
         with _connect(self._socket_of(uid)) as connection, connection.makefile("rb") as stream:
             data, request, cause = stream.read(MAX_REQUEST), None, ""
             try:
-                request = parse(data, uid, sandboxes.peer_of(connection))
+                request = parse(data, uid, peer_of(connection)[0])
                 self._admit(request)
             except (EgressError, OSError) as error:
                 cause = sandboxes.refusal(error)

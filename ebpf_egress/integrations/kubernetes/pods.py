@@ -10,6 +10,7 @@ from ebpf_egress.integrations.kubernetes.api import Json
 
 JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 JOB_LABEL = "batch.kubernetes.io/controller-uid"
+UNFINISHED = "status.phase!=Failed,status.phase!=Succeeded"  # This is a field selector.
 GATE = "ebpf-egress-gate"  # The init container, its volume and its admission policy all have this name.
 
 

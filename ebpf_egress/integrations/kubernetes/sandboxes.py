@@ -3,8 +3,6 @@
 import glob
 import os
 import shlex
-import socket
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import quote
@@ -31,11 +29,6 @@ class SandboxRequest:
     pid: int
     container: str = ""  # The runtime names the sandbox, but only to the plugin.
     annotations: Mapping[str, str] | None = None  # Only the plugin is passed these, and not by every runtime.
-
-
-def peer_of(connection: socket.socket) -> int:
-    """Give the pid at the other end, as the kernel states it."""
-    return int(struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
 
 
 def pod_path(request: SandboxRequest) -> str:

@@ -7,7 +7,7 @@ from ebpf_egress.integrations import annotations
 from ebpf_egress.integrations.kubernetes import objects, task_budgets
 from ebpf_egress.integrations.kubernetes.api import Api, selector
 from ebpf_egress.integrations.kubernetes.journal import PodRun, PodRunJournal
-from ebpf_egress.integrations.kubernetes.pods import GATE, Pod
+from ebpf_egress.integrations.kubernetes.pods import GATE, UNFINISHED, Pod
 from ebpf_egress.integrations.kubernetes.runs import RunTracker
 
 
@@ -35,11 +35,10 @@ class Sweeper:
 
     def pods_without_gate(self) -> list[str]:
         """Name the pods with a contract that only the plugin would hold, here or wherever they are to run."""
-        unfinished = ("status.phase!=Failed", "status.phase!=Succeeded")
         found = []
         for node in ("", self._node):  # In this order, a pod that is being scheduled is in one list or both.
             for pod in self._api.list(
-                "/api/v1/pods", fieldSelector=selector({"spec.nodeName": node}, *unfinished)
+                "/api/v1/pods", fieldSelector=selector({"spec.nodeName": node}, UNFINISHED)
             ):
                 metadata, first = pod["metadata"], pod["spec"].get("initContainers", [{}])[0]
                 if annotations.opts_in(metadata.get("annotations", {})) and first.get("name") != GATE:

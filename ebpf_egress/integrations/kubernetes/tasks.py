@@ -3,7 +3,7 @@
 from ebpf_egress.errors import EgressError
 from ebpf_egress.integrations.kubernetes import objects
 from ebpf_egress.integrations.kubernetes.api import Api, Json, selector
-from ebpf_egress.integrations.kubernetes.pods import JOB_LABEL, Pod
+from ebpf_egress.integrations.kubernetes.pods import JOB_LABEL, UNFINISHED, Pod
 
 
 def check_task(api: Api, pod: Pod) -> Json | None:
@@ -43,7 +43,7 @@ def _check_reported(api: Api, pod: Pod, active: list[Json]) -> None:
     """A retry can outrun the news of an exhaustion: that node's agent may be down, or cut off."""
     if not active:
         return
-    query = {"fieldSelector": "status.phase!=Failed,status.phase!=Succeeded"}
+    query = {"fieldSelector": UNFINISHED}
     if pod.job and pod.has_job_label and not pod.named_task:
         query["labelSelector"] = f"{JOB_LABEL}={pod.job['uid']}"
     pods = api.list(f"/api/v1/namespaces/{pod.namespace}/pods", metadata_only=True, **query)
