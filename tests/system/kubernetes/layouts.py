@@ -27,6 +27,11 @@ def ip(host, *commands):
             host.run("ip", *flags, "-batch", "-", input="\n".join(chosen), check=True)
 
 
+def add_address(address, link):
+    """Give the command. Without `nodad`, an IPv6 address cannot be used until a kernel worker has run."""
+    return f"address add {address} dev {link}" + (" nodad" if ":" in address else "")
+
+
 class PodNetwork:
     """`number` is the last byte of the pod's addresses."""
 
@@ -61,7 +66,7 @@ class PodNetwork:
         """Give the pod one address, and a default route through a next hop that is on its link."""
         neighbour = [f"neigh replace {next_hop} lladdr {mac} dev eth0 nud permanent"] if mac else []
         routes = [f"route replace {next_hop} dev eth0", f"route add default via {next_hop} dev eth0"]
-        ip(self.pod, f"address add {address} dev eth0", *routes, *neighbour)
+        ip(self.pod, add_address(address, "eth0"), *routes, *neighbour)
 
     def result(self, *addresses, interfaces=None):
         interfaces = interfaces or [{"name": self.links[0]}, {"name": "eth0", "sandbox": self.pod.netns}]
@@ -165,7 +170,7 @@ def cilium(net, endpoint_routes=False, tcx=True):
             lab,
             "link add cilium_host index 4999 type veth peer name cilium_net",
             *(f"link set {name} arp off up" for name in ("cilium_host", "cilium_net")),
-            *(f"address add {address} dev cilium_host" for address in (GATEWAY, GATEWAY6)),
+            *(add_address(address, "cilium_host") for address in (GATEWAY, GATEWAY6)),
             f"route add {PODS} via {GATEWAY} dev cilium_host src {GATEWAY}",
             f"route add {PODS6} dev cilium_host",
         )

@@ -136,7 +136,7 @@ def test_a_pod_is_enforced_on(make_node, namespace, network, listed):
     node.start_daemon()
     for address in plain.addresses:
         target = ECHO6 if ":" in address else ECHO
-        layouts.ip(sandbox, f"address add {address} dev lo")
+        layouts.ip(sandbox, layouts.add_address(address, "lo"))
         with sandbox.socket(family_of(address)) as sock:
             sock.settimeout(0.3)
             sock.bind((address, 0))
