@@ -2,6 +2,8 @@
 
 import itertools
 
+from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD
+
 from ebpf_egress.lab.host import Host, LabResources, wait_for
 
 GATEWAY, GATEWAY6 = "198.51.100.1", "2001:db8:f000::1"
@@ -11,7 +13,6 @@ PRIVATE = "10.20.0.5"
 WORLD = ("203.0.113.0/24", "192.0.2.0/24", f"{PRIVATE}/32", "2001:db8::/48")
 BRIDGE, BRIDGE_ADDRESS, BRIDGE_ADDRESS6 = "br0", "198.51.100.129", "2001:db8:f100::1"
 GUEST_SLOTS = range(1, 32)
-IFA_F_NODAD = 2  # Without this flag, an IPv6 address cannot be used until a kernel worker has run.
 
 # These interface indexes are far above the kernel's own, because with the same index at both ends of a veth
 # the kernel takes up to a second to notice the carrier. Like the kernel's, they are never used twice.
@@ -37,6 +38,7 @@ def configure(host: Host, name: str, addresses: list[str], routes: dict[str, str
         index = ip.link("get", ifname=name)[0]["index"]
         for address in addresses:
             bare, length = address.split("/")
+            # Without the flag, an IPv6 address cannot be used until a kernel worker has run.
             ip.addr("add", index=index, address=bare, prefixlen=int(length), flags=IFA_F_NODAD)
         for network, gateway in (routes or {}).items():
             ip.route("add", dst=network, gateway=gateway, oif=index)
